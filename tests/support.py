@@ -1,0 +1,35 @@
+"""What tests of every part share."""
+
+import numpy as np
+
+from trinn.backends.reference import evaluate
+from trinn.graph import ops
+from trinn.graph.ir import nodes
+
+
+def interpret(graph, feeds):
+    """The outputs of `graph` by a plain loop over the reference ops, with no compiler and no actors."""
+    known = {value: np.asarray(feeds[value.name]) for value in graph.inputs}
+
+    def contents(value):
+        return value.type.value if value.is_constant else known[value]
+
+    for node in nodes(graph):
+        inputs = [contents(value) for value in node.inputs]
+        if isinstance(node.op, ops.Merge) and inputs[0] is not None:
+            results = [inputs[1 if inputs[0].item() else 2]]
+        elif any(array is None for array in inputs) or (
+            isinstance(node.op, ops.Switch) and bool(inputs[1].item()) != node.op.when
+        ):
+            results = [None] * len(node.outputs)
+        else:
+            results = evaluate(node.op, inputs)
+        known.update(zip(node.outputs, results, strict=True))
+    return {name: contents(value) for name, value in graph.outputs.items()}
+
+
+def relative_error(actual, expected):
+    """The L2 norm of the difference over that of `expected`."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    difference = np.linalg.norm(actual.astype(np.float64) - expected)
+    return difference / max(np.linalg.norm(expected.astype(np.float64)), 1e-30)

@@ -1,0 +1,1 @@
+"""Run ONNX and TFLite models as a network of trio actors."""

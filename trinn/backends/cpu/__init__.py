@@ -1,0 +1,1 @@
+"""Vectorised numba kernels, replayed natively on the runtime's own worker threads."""

@@ -1,0 +1,153 @@
+"""What the runtime asks of a backend. All of it is synchronous."""
+
+from __future__ import annotations
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, host_buffer
+from trinn.graph.ir import Node
+from trinn.graph.ops import Types
+from trinn.graph.types import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What the compiler and the device actor need to know of an open backend."""
+
+    device: str
+    """A description for people."""
+
+    host_memory: bool = True
+    """Whether kernels work in host memory. If not, the backend allocates, uploads and downloads."""
+
+    alignment: int = ALIGNMENT
+    """What the offset of every whole tensor in a buffer must be a multiple of, in bytes."""
+
+    subtensor_alignment: int | None = None
+    """The same for the offset and the pitch of a part of another tensor; None if there can be no parts."""
+
+    lanes: int = 1
+    """How many tasks can make progress at once."""
+
+    flops: float = 5e9
+    bandwidth: float = 5e9
+    overhead: float = 20e-6
+    """Rough arithmetic operations and bytes per second, and seconds per kernel, to size sequences by."""
+
+    binds_slowly: bool = False
+    """Whether `Kernel.bind` may block, to build a program say, and so must be called in a thread."""
+
+
+class Kernel(ABC):
+    """A node, prepared for one backend and for any sizes."""
+
+    packed: Mapping[int, Array] = MappingProxyType({})
+    """Constant inputs in the kernel's own layout, by position.
+
+    Such an input's tensor keeps its type and gets these bytes. The runtime empties this attribute once
+    it has stored them, and a kernel should keep no other reference to a large constant.
+    """
+
+    reads_gaps: bool = False
+    writes_gaps: bool = False
+    """Whether input 0, and whether output 0, may have a `Tensor.gap`. No other tensor ever has one."""
+
+    def workspace(self, inputs: Types, outputs: Types) -> int:
+        """How many bytes of temporary memory it needs for these static types."""
+        return 0
+
+    @abstractmethod
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Any:
+        """A step that computes `outputs`, for `Backend.record`. It may run any number of times.
+
+        The shape rule has passed, and some output has elements; an input may have none. No output
+        overlaps an input. Outputs and the workspace hold garbage at the start of each run.
+        """
+
+
+@dataclass(slots=True, eq=False)
+class Token:
+    """Stands for a launched task until `Backend.collect` returns it."""
+
+    error: Exception | None = None
+    failed_step: int | None = None
+    """Where the error is one step's, that step's position in what `Backend.record` was given."""
+
+
+class Backend(ABC):
+    """A device and its kernels.
+
+    `launch`, `cancel` and `collect` come from the event loop alone and must not block. The rest may be
+    called from any thread, several at once.
+    """
+
+    id: str
+    config: Config
+
+    @abstractmethod
+    def open(self, doorbell: socket.socket) -> None:
+        """Start, and set `config`. A byte sent to the non-blocking `doorbell` gets `collect` called."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop what has not started, wait until no memory is in use, and end every thread."""
+
+    @abstractmethod
+    def supports(self, node: Node) -> bool | str:
+        """True if it can run `node` at every size, or else the reason why not."""
+
+    @abstractmethod
+    def prepare(self, node: Node) -> Kernel:
+        """Compile what `node` needs, and pack its constants."""
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Raises `MemoryError` if there is no room. `nbytes` may be 0."""
+        return host_buffer(nbytes)
+
+    def store(self, array: Array) -> Buffer:
+        """A new buffer that holds `array` in row-major order."""
+        buffer = host_buffer(array.nbytes)
+        np.ndarray(array.shape, array.dtype, buffer.handle)[...] = array
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        """Release a buffer that no launched task uses."""
+        buffer.handle = None
+
+    def upload(self, source: Tensor, target: Tensor) -> Any:
+        """A step that copies from host memory, for a backend with memory of its own."""
+        raise NotImplementedError
+
+    def download(self, source: Tensor, target: Tensor) -> Any:
+        """A step that copies to host memory, for a backend with memory of its own."""
+        raise NotImplementedError
+
+    def record(self, steps: Sequence[Any]) -> Any:
+        """A task that runs `steps`, perhaps none, in order. It is never in flight twice at once."""
+        return tuple(steps)
+
+    @abstractmethod
+    def launch(self, task: Any, after: Sequence[Token], *, report: bool) -> Token:
+        """Queue `task` behind the uncollected tokens `after`.
+
+        The doorbell must ring when a task launched with `report` ends, and when the device falls idle.
+        """
+
+    @abstractmethod
+    def cancel(self, token: Token) -> None:
+        """Skip as much of an uncollected task as can still be skipped. It is collected as any other."""
+
+    @abstractmethod
+    def collect(self) -> list[Token]:
+        """The tokens of the tasks that have ended since the last call."""
+
+    def run_in_place(self, task: Any) -> Token | None:
+        """Run a very short task on the calling thread, or return None if the backend cannot."""
+        return None

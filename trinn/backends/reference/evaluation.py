@@ -1,0 +1,161 @@
+"""One function per core op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trinn.backends.reference.scalars import divide, run_map, sigmoid
+from trinn.backends.reference.windows import convolve, lowest, pool
+from trinn.errors import KernelError
+from trinn.graph import ops
+from trinn.graph.types import Array, TensorType
+
+
+def evaluate(op: ops.Op, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs of `op`, which may be views of its inputs."""
+    if isinstance(op, ops.Fused):
+        return evaluate(op.epilogue, [*evaluate(op.anchor, inputs[: op.arity]), *inputs[op.arity :]])
+    types = [TensorType.of(array) for array in inputs]
+    if isinstance(op, ops.Gather):
+        types[1] = TensorType(types[1].dtype, types[1].dims)  # a bad index is the data's fault
+    outputs = op.infer(types)
+    if not any(tensor.nbytes for tensor in outputs):
+        return [np.empty(tensor.sizes, tensor.dtype) for tensor in outputs]
+    with np.errstate(all="ignore"):
+        result = _compute(op, types, outputs[0], *inputs)
+        results = zip(result if isinstance(result, tuple) else [result], outputs, strict=True)
+        return [np.asarray(array, tensor.dtype).reshape(tensor.sizes) for array, tensor in results]
+
+
+def _compute(op: ops.Op, types: ops.Types, output: TensorType, *inputs: Array) -> Any:
+    x = inputs[0]
+    match op:
+        case ops.Map():
+            return run_map(op, inputs)
+        case ops.Alias():
+            return x
+        case ops.Measure():
+            return op.symbols(types)
+        case ops.Range():
+            return x + np.arange(output.sizes[0]) * inputs[2]
+        case ops.Transpose():
+            return x.transpose(op.order)
+        case ops.Slice():
+            return x[*(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in op.ranges(types))]
+        case ops.Expand():
+            return np.broadcast_to(x, output.sizes)
+        case ops.Merge():
+            return inputs[op.chosen(types)]
+        case ops.Concat():
+            return np.concatenate(inputs, op.axis)
+        case ops.Pad():
+            return _pad(op, x, op.widths(types), inputs[2])
+        case ops.Gather():
+            return _gather(op, *inputs)
+        case ops.Resize():
+            return _resize(op, types, x)
+        case ops.Pool():
+            return pool(op, op.axes(types), _widened(x))
+        case ops.Conv() | ops.ConvTranspose():
+            return convolve(op, op.axes(types), *map(_widened, inputs))
+        case ops.Reduce():
+            return _reduce(op, op.axes(types), _widened(x))
+        case ops.MatMul():
+            return sum(inputs[2:], start=_widened(x) @ _widened(inputs[1]))
+        case ops.Softmax():
+            return _softmax(_widened(x), log=op.log)
+        case ops.Normalize():
+            return _normalize(op, x.astype(np.float64), *inputs[1:])
+        case ops.Attention():
+            return _attention(op, *map(_widened, inputs))
+        case ops.Recurrent():
+            return _recurrent(op, *map(_widened, inputs))
+    raise NotImplementedError(op.name)
+
+
+def _widened(x: Array) -> Array:
+    """Sums of float16 are taken in float32."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def _pad(op: ops.Pad, x: Array, widths: list[tuple[int, int]], fill: Array) -> Array:
+    kept = zip(widths, x.shape, strict=True)
+    x = x[*(slice(max(-before, 0), size - max(-after, 0)) for (before, after), size in kept)]
+    added = np.maximum(widths, 0)
+    if not added.any():
+        return x
+    if op.mode == "constant":
+        return np.pad(x, added, constant_values=fill.reshape(()))
+    for axis, pair in enumerate(added):
+        x = x.take(np.pad(np.arange(x.shape[axis]), pair, op.mode), axis)
+    return x
+
+
+def _gather(op: ops.Gather, x: Array, indices: Array) -> Array:
+    size = x.shape[op.axis]
+    if (outside := indices[(indices < -size) | (indices >= size)]).size:
+        raise KernelError(f"index {outside[0]} is out of range for a size of {size}")
+    return x.take(indices, op.axis)
+
+
+def _resize(op: ops.Resize, types: ops.Types, x: Array) -> Array:
+    for axis, (indices, weights) in zip(op.axes, op.taps(types), strict=True):
+        if op.mode == "nearest":
+            x = x.take(indices[:, 0], axis)
+        else:
+            x = np.moveaxis((np.moveaxis(x, axis, -1)[..., indices] * weights).sum(-1), -1, axis)
+    return x
+
+
+def _reduce(op: ops.Reduce, axes: tuple[int, ...], x: Array) -> Any:
+    total = np.float64 if x.dtype.kind == "f" else np.int64 if x.dtype.kind == "i" else np.uint64
+    match op.kind:
+        case "sum":
+            return x.sum(axes, total).astype(x.dtype)
+        case "prod":
+            return x.prod(axes, total).astype(x.dtype)
+        case "mean":
+            count = math.prod(x.shape[axis] for axis in axes)
+            return divide(np.asarray(x.sum(axes, total)), np.array(count, total))
+        case "max":
+            return x.max(axes, initial=lowest(x.dtype))
+        case "min":
+            highest = (
+                np.inf if x.dtype.kind == "f" else True if x.dtype.kind == "b" else np.iinfo(x.dtype).max
+            )
+            return x.min(axes, initial=highest)
+        case "argmax":
+            return x.argmax(axes[0])
+        case "argmin":
+            return x.argmin(axes[0])
+
+
+def _softmax(x: Array, *, log: bool = False) -> Any:
+    shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+    powers = np.exp(shifted)
+    total = powers.sum(-1, keepdims=True)
+    return shifted - np.log(total) if log else powers / total
+
+
+def _normalize(op: ops.Normalize, x: Array, scale: Array, bias: Array) -> Any:
+    deviation = x - x.mean(-1, keepdims=True) if op.center else x
+    return deviation / np.sqrt(np.square(deviation).mean(-1, keepdims=True) + op.epsilon) * scale + bias
+
+
+def _attention(op: ops.Attention, q: Array, k: Array, v: Array, *mask: Array) -> Any:
+    scores = sum(mask, start=q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1) * op.scale)
+    return (_softmax(scores) @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+
+
+def _recurrent(op: ops.Recurrent, gates: Array, weights: Array, hidden: Array, cell: Array) -> Any:
+    states = np.empty((len(gates), *hidden.shape), hidden.dtype)
+    for step, contribution in enumerate(gates):
+        admit, forget, candidate, emit = np.split(contribution + hidden @ weights, 4, axis=-1)
+        cell = sigmoid(forget) * cell + sigmoid(admit) * np.tanh(candidate)
+        cell = np.clip(cell, -op.cell_clip, op.cell_clip)
+        states[step] = hidden = sigmoid(emit) * np.tanh(cell)
+    return states, hidden, cell

@@ -1,0 +1,77 @@
+"""The scalar primitives, on whole arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from trinn.graph.ops import Map
+from trinn.graph.types import Array
+
+
+def divide(left: Array, right: Array) -> Any:
+    if left.dtype.kind == "f":
+        return left / right
+    return (left - np.fmod(left, right)) // right
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    # numpy refuses negative powers of integers; rounded towards zero, only those of 1 and -1 are not 0.
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, np.power(base, np.abs(exponent)))
+
+
+def sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x.astype(np.float64)))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": divide,
+    "rem": np.fmod,
+    "mod": np.mod,
+    "pow": _power,
+    "max": np.maximum,
+    "min": np.minimum,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "erf": np.frompyfunc(math.erf, 1, 1),
+    "tanh": np.tanh,
+    "sigmoid": sigmoid,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "cast": np.asarray,
+    "where": np.where,
+}
+
+
+def run_map(op: Map, inputs: Sequence[Array]) -> Array:
+    results: list[Array] = []
+    for step in op.steps:
+        if step.primitive == "input":
+            result: Any = inputs[int(step.constant)]
+        elif step.primitive == "literal":
+            result = np.array(step.constant, step.dtype)
+        else:
+            result = _FUNCTIONS[step.primitive](*(results[position] for position in step.arguments))
+        results.append(np.asarray(result).astype(step.dtype, copy=False))
+    return np.broadcast_to(results[-1], np.broadcast_shapes(*(array.shape for array in inputs)))

@@ -1,0 +1,37 @@
+"""One error class per condition."""
+
+
+class Error(Exception):
+    """The base of every error that trinn raises."""
+
+
+class ModelError(Error):
+    """The model is damaged, inconsistent, or not a model at all."""
+
+
+class UnsupportedError(Error):
+    """The model is valid, but needs something that trinn or the chosen backends lack."""
+
+
+class InputError(Error):
+    """The inputs of a request do not fit the model."""
+
+
+class KernelError(Error):
+    """An operation failed while it ran, on an index out of range for example."""
+
+
+class DeviceError(Error):
+    """A backend or its device is missing or has failed."""
+
+
+class MemoryLimitError(Error):
+    """The memory that a model or a request needs cannot be had."""
+
+
+class OverloadedError(Error):
+    """Too many requests are already waiting."""
+
+
+class ClosedError(Error):
+    """The model or its runtime has been closed."""

@@ -1,0 +1,223 @@
+"""Functions that add nodes to a graph, for importers and for users alike.
+
+Sizes, axes and widths may be plain integers or integer values computed in the graph. Images are
+channels last.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from trinn.errors import ModelError
+from trinn.graph import ops
+from trinn.graph.dims import Dim, normalize_axis, unknown
+from trinn.graph.ir import Operand, Value, apply, as_value, constant, elementwise, supported_dtype
+from trinn.graph.ops.algebra import Reduction
+from trinn.graph.ops.movement import PadMode
+from trinn.graph.ops.windows import Padding
+from trinn.graph.types import INT64, TensorType
+
+Integers: TypeAlias = Value | Sequence[int]
+Steps: TypeAlias = int | Sequence[int]
+Widths: TypeAlias = int | Sequence[tuple[int, int]] | Literal["same_upper", "same_lower"]
+
+
+def placeholder(name: str, dtype: DTypeLike, shape: Sequence[int | str | None] | None) -> Value:
+    """An input. A size that is a name, None or negative may differ from one request to the next."""
+    if shape is None:
+        return Value(TensorType(supported_dtype(dtype), None), name=name)
+    dims = tuple(_declared(size, axis, len(shape)) for axis, size in enumerate(shape))
+    return Value(TensorType(supported_dtype(dtype), dims), name=name)
+
+
+def _declared(size: int | str | None, axis: int, rank: int) -> Dim:
+    if isinstance(size, numbers.Integral) and int(size) >= 0:
+        return int(size)
+    label = size if isinstance(size, str) and size not in ("", "?") else None
+    is_batch = axis == 0 or "batch" in (label or "").lower()
+    # Typical of a batch, of a picture's side and of a sentence.
+    return unknown(1 if is_batch else 320 if rank >= 4 else 128, label)
+
+
+def cast(x: Value, dtype: DTypeLike) -> Value:
+    target = supported_dtype(dtype)
+    return x if x.dtype == target else apply(ops.Map.single("cast", [x.dtype], target), x)
+
+
+def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = x if low is None else elementwise("max", x, low)
+    return x if high is None else elementwise("min", x, high)
+
+
+def relu(x: Value) -> Value:
+    return clip(x, 0, None)
+
+
+def prelu(x: Value, slope: Operand) -> Value:
+    return elementwise("where", elementwise("less", x, 0), x * slope, x)
+
+
+def hard_swish(x: Value) -> Value:
+    return x * clip(x * (1 / 6) + 0.5, 0, 1)
+
+
+def gelu(x: Value, *, approximate: bool = False) -> Value:
+    if approximate:
+        return x * 0.5 * (elementwise("tanh", (x + x * x * x * 0.044715) * (2 / np.pi) ** 0.5) + 1)
+    return x * 0.5 * (elementwise("erf", x * 0.5**0.5) + 1)
+
+
+def shape_of(x: Value) -> Value:
+    return apply(ops.ShapeOf(), x)
+
+
+def reshape(x: Value, shape: Integers) -> Value:
+    return apply(ops.Reshape(), x, as_value(shape, INT64))
+
+
+def squeeze(x: Value, axes: Integers) -> Value:
+    """Remove `axes`, or every axis of size 1 if there are none."""
+    return apply(ops.Squeeze(), x, as_value(axes, INT64))
+
+
+def unsqueeze(x: Value, axes: Integers) -> Value:
+    return apply(ops.Unsqueeze(), x, as_value(axes, INT64))
+
+
+def transpose(x: Value, order: Sequence[int]) -> Value:
+    if x.type.dims is not None and list(order) == list(range(x.rank)):
+        return x
+    return apply(ops.Transpose(tuple(map(int, order))), x)
+
+
+def move_axis(x: Value, source: int, target: int) -> Value:
+    if source == target:
+        return x
+    order = list(range(x.rank))
+    order.insert(normalize_axis(target, x.rank), order.pop(normalize_axis(source, x.rank)))
+    return transpose(x, order)
+
+
+def expand(x: Value, shape: Integers) -> Value:
+    return apply(ops.Expand(), x, as_value(shape, INT64))
+
+
+def slice_(
+    x: Value, starts: Integers, ends: Integers, axes: Integers, steps: Integers | None = None
+) -> Value:
+    axes = as_value(axes, INT64)
+    steps = expand(constant(1, INT64), shape_of(axes)) if steps is None and not axes.is_constant else steps
+    steps = [1] * axes.type.array.size if steps is None else steps
+    return apply(ops.Slice(), x, *(as_value(column, INT64) for column in (starts, ends, axes, steps)))
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    if not parts:
+        raise ModelError("there is nothing to concatenate")
+    return parts[0] if len(parts) == 1 else apply(ops.Concat(axis), *parts)
+
+
+def pad(
+    x: Value, widths: Value | Sequence[tuple[int, int]], *, mode: PadMode = "constant", fill: Operand = 0
+) -> Value:
+    return apply(ops.Pad(mode), x, as_value(widths, INT64), as_value(fill, x.dtype))
+
+
+def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
+    return apply(ops.Gather(axis), x, as_value(indices, INT64))
+
+
+def reduce(x: Value, kind: Reduction, axes: Integers, *, keep_axes: bool = False) -> Value:
+    return apply(ops.Reduce(kind, keep_axes), x, as_value(axes, INT64))
+
+
+def matmul(a: Value, b: Operand, bias: Operand | None = None) -> Value:
+    """numpy's `matmul`, plus a bias for each column."""
+    b = as_value(b, a.dtype)
+    if a.type.dims is not None and a.rank == 1:
+        is_dot = b.type.dims is not None and b.rank == 1
+        return squeeze(matmul(unsqueeze(a, [0]), b, bias), [-1 if is_dot else -2])
+    if b.type.dims is not None and b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, [1]), bias), [-1])
+    return apply(ops.MatMul(), a, b, *_optional(bias, a))
+
+
+def softmax(x: Value, axis: int = -1, *, log: bool = False) -> Value:
+    return move_axis(apply(ops.Softmax(log), move_axis(x, axis, -1)), -1, axis)
+
+
+def layer_norm(x: Value, scale: Operand, bias: Operand, *, epsilon: float = 1e-5) -> Value:
+    """Normalise along the last axis."""
+    return apply(ops.Normalize(epsilon), x, as_value(scale, x.dtype), as_value(bias, x.dtype))
+
+
+def conv(
+    x: Value,
+    weights: Operand,
+    bias: Operand | None = None,
+    *,
+    strides: Steps = 1,
+    dilations: Steps = 1,
+    padding: Widths = 0,
+    groups: int = 1,
+) -> Value:
+    """Convolve x [batch, *spatial, channels] with weights [outputs, *window, channels / groups]."""
+    weights = as_value(weights, x.dtype)
+    op = ops.Conv(*_geometry(weights.rank - 2, strides, dilations, padding), groups)
+    return apply(op, x, weights, *_optional(bias, x))
+
+
+def conv_transpose(
+    x: Value,
+    weights: Operand,
+    bias: Operand | None = None,
+    *,
+    strides: Steps = 1,
+    dilations: Steps = 1,
+    padding: Widths = 0,
+    groups: int = 1,
+    sizes: Sequence[int] | None = None,
+) -> Value:
+    """The transpose of `conv`, with weights in the same layout."""
+    weights = as_value(weights, x.dtype)
+    geometry = _geometry(weights.rank - 2, strides, dilations, padding)
+    op = ops.ConvTranspose(*geometry, groups, None if sizes is None else tuple(map(int, sizes)))
+    return apply(op, x, weights, *_optional(bias, x))
+
+
+def pool(
+    x: Value,
+    kind: Literal["max", "average"],
+    kernel: Sequence[int],
+    *,
+    strides: Steps = 1,
+    dilations: Steps = 1,
+    padding: Widths = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> Value:
+    geometry = _geometry(len(kernel), strides, dilations, padding)
+    return apply(ops.Pool(*geometry, kind, tuple(map(int, kernel)), ceil_mode, count_padding), x)
+
+
+def _geometry(
+    rank: int, strides: Steps, dilations: Steps, padding: Widths
+) -> tuple[tuple[int, ...], tuple[int, ...], Padding]:
+    def per_axis(steps: Steps) -> tuple[int, ...]:
+        return (steps,) * rank if isinstance(steps, int) else tuple(map(int, steps))
+
+    if padding == "same_upper" or padding == "same_lower":
+        return per_axis(strides), per_axis(dilations), padding
+    if isinstance(padding, str):
+        raise ModelError(f'padding must be widths, "same_upper" or "same_lower", got "{padding}"')
+    pairs = [(padding, padding)] * rank if isinstance(padding, int) else padding
+    return per_axis(strides), per_axis(dilations), tuple((int(before), int(after)) for before, after in pairs)
+
+
+def _optional(operand: Operand | None, like: Value) -> list[Value]:
+    return [] if operand is None else [as_value(operand, like.dtype)]

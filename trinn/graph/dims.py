@@ -1,0 +1,154 @@
+"""Sizes that are not known until a request arrives.
+
+A shape rule computes with `Dim`s, so one rule serves both loading, where some sizes are symbols,
+and binding, where all are integers. Equal symbols are equal sizes; unequal ones may be too.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from trinn.errors import ModelError
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, slots=True)
+class Symbol:
+    """An unknown size: `scale` times a product of opaque factors.
+
+    `nominal` is a guess, for estimating cost and memory at load. `label` is the model's name for it.
+    """
+
+    scale: int
+    factors: tuple[str, ...]
+    nominal: int = field(compare=False)
+    label: str | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return self.label or "?"
+
+    def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
+        if other == self:
+            return self * 2
+        return _derived("+", self, other, self.nominal + nominal(other))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: int) -> Dim:
+        return self + -other
+
+    def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, Symbol):
+            factors = tuple(sorted(self.factors + other.factors))
+            return Symbol(self.scale * other.scale, factors, self.nominal * other.nominal)
+        if other in (0, 1):
+            return self if other else 0
+        return Symbol(self.scale * other, self.factors, self.nominal * other)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
+        guess = self.nominal // max(nominal(other), 1)
+        scale, factors = (other.scale, other.factors) if isinstance(other, Symbol) else (other, ())
+        if scale and self.scale % scale == 0 and Counter(factors) <= Counter(self.factors):
+            left = tuple(sorted((Counter(self.factors) - Counter(factors)).elements()))
+            return Symbol(self.scale // scale, left, max(guess, 1)) if left else self.scale // scale
+        return _derived("/", self, other, guess)
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _derived("/", other, self, other // self.nominal)
+
+
+Dim: TypeAlias = int | Symbol
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def unknown(nominal: int = 1, label: str | None = None) -> Symbol:
+    """A size that is equal to no other."""
+    return Symbol(1, (f"#{next(_serials)}",), max(nominal, 1), label)
+
+
+def _derived(operator: str, left: Dim, right: Dim, guess: int) -> Symbol:
+    """The same symbol whenever the same operator meets the same operands."""
+    keys = [(dim.scale, dim.factors) if isinstance(dim, Symbol) else dim for dim in (left, right)]
+    digest = hashlib.blake2b(f"{operator}{keys}".encode(), digest_size=12).hexdigest()
+    return Symbol(1, (digest,), max(guess, 1))
+
+
+def nominal(dim: Dim) -> int:
+    return dim.nominal if isinstance(dim, Symbol) else dim
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)
+
+
+def differ(left: Dim, right: Dim) -> bool:
+    """Whether two sizes are known to be different."""
+    return left != right and isinstance(left, int) and isinstance(right, int)
+
+
+def unify(left: Dim, right: Dim, what: str) -> Dim:
+    """The better known of two sizes that must be equal."""
+    if differ(left, right):
+        raise ModelError(f"{what} must be equal, got {left} and {right}")
+    return right if isinstance(right, int) else left
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """numpy's broadcasting rule."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape == result:
+            continue
+        pairs = list(itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1))
+        if any(differ(left, right) and 1 not in (left, right) for left, right in pairs):
+            raise ModelError(f"shapes {' and '.join(map(show, shapes))} do not broadcast")
+        result = tuple(_broadcast_dim(left, right) for left, right in reversed(pairs))
+    return result
+
+
+def _broadcast_dim(left: Dim, right: Dim) -> Dim:
+    if left == right or right == 1:
+        return left
+    if left == 1 or isinstance(right, int):
+        return right
+    if isinstance(left, int):
+        return left
+    return replace(_derived("|", left, right, min(left.nominal, right.nominal)), label=left.label)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    result = tuple(normalize_axis(axis, rank) for axis in axes)
+    if len(set(result)) != len(result):
+        raise ModelError(f"axes {list(result)} repeat")
+    return result
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor, in elements."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def show(shape: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

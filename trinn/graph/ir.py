@@ -1,0 +1,258 @@
+"""Values, nodes and graphs.
+
+A graph is an immutable expression: whatever its outputs depend on. A pass builds a new one, so code
+that nothing uses is gone without being looked for.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph.dims import Shape
+from trinn.graph.ops import Map, Op, Switch, Types
+from trinn.graph.types import Array, DType, NotYetKnown, TensorType
+
+Evaluator: TypeAlias = Callable[[Op, Sequence[Array]], Sequence[Array]]
+Operand: TypeAlias = "Value | ArrayLike"
+
+FOLDING_GROWTH = 1 << 22
+"""Folding may make a constant this many bytes larger than its inputs; more is left to the kernels."""
+
+
+class Source(NamedTuple):
+    """An operator of the model file."""
+
+    operator: str
+    name: str
+
+    def __str__(self) -> str:
+        return f'{self.operator} "{self.name}"'
+
+
+_evaluator: ContextVar[Evaluator | None] = ContextVar("evaluator", default=None)
+_sources: ContextVar[tuple[Source, ...]] = ContextVar("sources", default=())
+_serials = itertools.count()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Value:
+    """A tensor in a graph: an input, a constant, or a node's output. Arithmetic on it adds nodes."""
+
+    type: TensorType
+    producer: Node | None = None
+    name: str = ""
+
+    __array_ufunc__ = None  # so that `array * value` comes here
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name or (self.producer.op.name if self.producer else 'constant')}: {self.type}>"
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def is_constant(self) -> bool:
+        return self.type.value is not None
+
+    def __add__(self, other: Operand) -> Value:
+        return elementwise("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return elementwise("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return elementwise("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return elementwise("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return elementwise("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return elementwise("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return elementwise("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return elementwise("div", other, self)
+
+    def __neg__(self) -> Value:
+        return elementwise("neg", self)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    """An op on its inputs. A node is always younger than its inputs, so `serial` is a topological order."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    sources: tuple[Source, ...]
+    outputs: tuple[Value, ...] = ()
+    serial: int = field(default_factory=_serials.__next__)
+
+    def __repr__(self) -> str:
+        return str(self.sources[0]) if self.sources else self.op.name
+
+    @property
+    def input_types(self) -> list[TensorType]:
+        return [value.type for value in self.inputs]
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that a kernel reads from memory."""
+        return [self.inputs[position] for position in self.op.operands(len(self.inputs))]
+
+    @property
+    def parameters(self) -> list[Value]:
+        """The inputs whose values the shape rule reads."""
+        return [self.inputs[position] for position in self.op.parameters]
+
+
+class Graph:
+    """A model: placeholders for its inputs, and the values computed from them, by output name."""
+
+    def __init__(self, inputs: Iterable[Value], outputs: Mapping[str, Value], *, name: str = "graph") -> None:
+        self.inputs = tuple(inputs)
+        self.outputs = dict(outputs)
+        self.name = name
+        if len({value.name for value in self.inputs}) != len(self.inputs):
+            raise ModelError(f"{name}: two inputs have the same name")
+
+    @cached_property
+    def _reachable(self) -> list[Node]:
+        inputs, found, stack = set(self.inputs), set(), list(self.outputs.values())
+        while stack:
+            value = stack.pop()
+            if value in inputs or value.is_constant or value.producer in found:
+                continue
+            if value.producer is None:
+                raise ModelError(f'{self.name}: "{value.name}" is used, but is not among the inputs')
+            found.add(value.producer)
+            stack += value.producer.inputs
+        return sorted(found, key=lambda node: node.serial)
+
+
+def nodes(graph: Graph) -> list[Node]:
+    """The nodes that the outputs depend on, in topological order."""
+    return graph._reachable
+
+
+@contextmanager
+def folding(evaluator: Evaluator) -> Iterator[None]:
+    """Inside, an op on constants gives constants in place of a node."""
+    token = _evaluator.set(evaluator)
+    try:
+        yield
+    finally:
+        _evaluator.reset(token)
+
+
+@contextmanager
+def attributed_to(*sources: Source) -> Iterator[None]:
+    """Inside, new nodes stand for these operators of the model file."""
+    token = _sources.set(tuple(dict.fromkeys(sources)))
+    try:
+        yield
+    finally:
+        _sources.reset(token)
+
+
+def constant(contents: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    """A value that is known at load. The array is not copied until the graph is loaded."""
+    array = np.asarray(contents, dtype)
+    return Value(TensorType.of(array.astype(supported_dtype(array.dtype), copy=False)))
+
+
+def supported_dtype(dtype: DTypeLike) -> DType:
+    """`dtype` in this machine's byte order."""
+    native = np.dtype(dtype).newbyteorder("=")
+    if native.kind not in "biuf" or native.itemsize > 8 or native.type.__module__ != "numpy":
+        raise UnsupportedError(f"tensors of {native} are not supported")
+    return native
+
+
+def as_value(operand: Operand, dtype: DTypeLike | None = None) -> Value:
+    """`operand` itself if it is a value, or else a constant of `dtype`."""
+    return operand if isinstance(operand, Value) else constant(operand, dtype)
+
+
+def apply_all(op: Op, *inputs: Value) -> tuple[Value, ...]:
+    """The outputs of `op`: a new node's, or constants where they are already known."""
+    types = [value.type for value in inputs]
+    results = op.infer(types)
+    evaluator = _evaluator.get()
+    if evaluator is not None and _is_worth_folding(op, types, results):
+        return tuple(map(constant, evaluator(op, [tensor.array for tensor in types])))
+    if (symbols := _symbols(op, types, results[0])) is not None:
+        if all(isinstance(element, int) for element in symbols.flat):
+            return (constant(symbols, results[0].dtype),)
+        results = (TensorType(results[0].dtype, results[0].dims, symbols=symbols),)
+    node = Node(op, inputs, _sources.get())
+    node.outputs = tuple(Value(result, node) for result in results)
+    return node.outputs
+
+
+def apply(op: Op, *inputs: Value) -> Value:
+    """The only output of `op`."""
+    (output,) = apply_all(op, *inputs)
+    return output
+
+
+def _is_worth_folding(op: Op, inputs: Types, results: Types) -> bool:
+    if isinstance(op, Switch) or any(tensor.value is None for tensor in inputs):
+        return False
+    if not all(tensor.is_static for tensor in results):
+        return False
+    # Twice the inputs, so that weights stored as float16 always widen.
+    allowance = 2 * sum(tensor.nbytes for tensor in inputs) + FOLDING_GROWTH
+    return sum(tensor.nbytes for tensor in results) <= allowance
+
+
+def _symbols(op: Op, inputs: Types, result: TensorType) -> Array | None:
+    if result.dtype.kind != "i" or not result.is_small:
+        return None
+    try:
+        symbols = op.symbols(inputs)
+    except NotYetKnown:
+        return None
+    return None if symbols is None else symbols.reshape(result.sizes)
+
+
+def elementwise(primitive: str, *operands: Operand) -> Value:
+    """One scalar primitive, with broadcasting. Plain numbers and arrays take the other operands' dtype."""
+    flags, shared = (operands[:1], operands[1:]) if primitive == "where" else ((), operands)
+    dtype = next((operand.dtype for operand in shared if isinstance(operand, Value)), None)
+    inputs = [*map(as_value, flags), *(_as_operand(operand, dtype) for operand in shared)]
+    return apply(Map.single(primitive, [value.dtype for value in inputs]), *inputs)
+
+
+def _as_operand(operand: Operand, dtype: DType | None) -> Value:
+    if isinstance(operand, Value) or dtype is None or dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return as_value(operand, dtype)
+    array = np.asarray(operand)
+    if array.dtype.kind == "f" and not all(math.isfinite(x) and x == int(x) for x in array.flat):
+        raise ModelError(f"{operand} is not {dtype}")
+    return constant(array, dtype)

@@ -1,0 +1,182 @@
+"""Ops that sum or compare along axes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from trinn.errors import ModelError
+from trinn.graph.dims import Shape, broadcast, differ, nominal, normalize_axes, show, unify, unknown
+from trinn.graph.ops.base import Op, Types, require_rank, same_dtype
+from trinn.graph.types import INT64, DType, TensorType
+
+Reduction: TypeAlias = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Inputs: x, axes. No axes means no reduction.
+
+    "argmax" and "argmin" take one axis and give the first best position. NaN beats every number.
+    An integer mean rounds towards zero. Over nothing, the result is the reduction's identity.
+    """
+
+    parameters = (1,)
+    kind: Reduction
+    keep_axes: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"Reduce({self.kind})"
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        dtype = same_dtype(inputs[:1], "iuf" if self.kind in ("sum", "mean", "prod") else "biuf")
+        return (INT64 if self.kind.startswith("arg") else dtype,)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        x, axes = inputs
+        if axes.value is None:
+            rank = x.rank if self.keep_axes else x.rank - len(axes.elements())
+            return (tuple(unknown() for _ in range(rank)),)
+        reduced = self.axes(inputs)
+        if self.kind.startswith("arg") and (len(reduced) != 1 or x.shape[reduced[0]] == 0):
+            raise ModelError(f"{self.kind} needs one axis that is not empty, got {show(reduced)} of {x}")
+        if self.keep_axes:
+            return (tuple(1 if axis in reduced else dim for axis, dim in enumerate(x.shape)),)
+        return (tuple(dim for axis, dim in enumerate(x.shape) if axis not in reduced),)
+
+    def axes(self, inputs: Types) -> tuple[int, ...]:
+        return tuple(sorted(normalize_axes(inputs[1].integers(), inputs[0].rank)))
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return inputs[0].nominal_count
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """Inputs: a [..., rows, depth], b [..., depth, columns], and optionally a bias [columns]."""
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype(inputs, "iuf"),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        a, b, *bias = inputs
+        if min(a.rank, b.rank) < 2 or differ(a.shape[-1], b.shape[-2]):
+            raise ModelError(f"cannot multiply {show(a.shape)} by {show(b.shape)}")
+        _require_vectors(bias, b, "the bias")
+        return ((*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]),)
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return 2 * outputs[0].nominal_count * _nominal_size(inputs[0], -1)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Along the last axis."""
+
+    log: bool = False
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype(inputs, "f"),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        require_rank(inputs[0], 1, "the input", or_more=True)
+        return (inputs[0].shape,)
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return 20 * outputs[0].nominal_count
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """Inputs: x, scale, bias, the last two being vectors along the last axis.
+
+    Gives `d / sqrt(mean(d²) + epsilon) * scale + bias` along that axis, where `d` is x less its mean,
+    or x itself unless `center`.
+    """
+
+    epsilon: float
+    center: bool = True
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype(inputs, "f"),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        x, scale, bias = inputs
+        require_rank(x, 1, "the input", or_more=True)
+        _require_vectors([scale, bias], x, "the scale and the bias")
+        return (x.shape,)
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return 8 * outputs[0].nominal_count
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """`softmax(q · k * scale + mask) · v` for each head, giving [batch, queries, heads, width].
+
+    Inputs: q [batch, queries, heads, depth], k [batch, keys, heads, depth], v [batch, keys, heads, width],
+    and optionally a mask that broadcasts to [batch, heads, queries, keys].
+    """
+
+    scale: float
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype(inputs, "f"),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        q, k, v, *masks = inputs
+        for tensor in (q, k, v):
+            require_rank(tensor, 4, "each of the queries, keys and values")
+        batch, queries, heads, depth = q.shape
+        keys = k.shape[1]
+        if any(map(differ, k.shape + v.shape[:3], (batch, keys, heads, depth, batch, keys, heads))):
+            raise ModelError(f"queries {show(q.shape)}, keys {show(k.shape)}, values {show(v.shape)} differ")
+        scores = (batch, heads, queries, keys)
+        for mask in masks:
+            if mask.rank > 4 or any(map(differ, broadcast(scores, mask.shape), scores)):
+                raise ModelError(f"a mask of {show(mask.shape)} does not fit scores of {show(scores)}")
+        return ((batch, queries, heads, v.shape[3]),)
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return 3 * (inputs[0].nominal_count + outputs[0].nominal_count) * _nominal_size(inputs[1], 1)
+
+
+@dataclass(frozen=True)
+class Recurrent(Op):
+    """The sequential part of an LSTM, whose gates are in the order input, forget, cell, output.
+
+    Inputs: what the inputs and biases add to the gates [steps, batch, 4 * units], the recurrent weights
+    [units, 4 * units], and the first hidden and cell states [batch, units]. Outputs: every hidden state
+    [steps, batch, units], and the last hidden and cell states.
+    """
+
+    cell_clip: float = math.inf
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype(inputs, "f"),) * 3
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        gates, weights, hidden, cell = inputs
+        require_rank(gates, 3, "the gates")
+        require_rank(weights, 2, "the recurrent weights")
+        (steps, batch, width), units = gates.shape, weights.shape[0]
+        unify(unify(width, weights.shape[1], "the gates' widths"), units * 4, "the gates' widths")
+        for state in (hidden, cell):
+            if state.rank != 2 or any(map(differ, state.shape, (batch, units))):
+                raise ModelError(f"a state must be {show((batch, units))}, got {show(state.shape)}")
+        return (steps, batch, units), (batch, units), (batch, units)
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return 2 * inputs[0].nominal_count * _nominal_size(inputs[1], 0)
+
+
+def _require_vectors(vectors: Types, along: TensorType, what: str) -> None:
+    for vector in vectors:
+        if vector.rank != 1 or differ(vector.shape[0], along.shape[-1]):
+            raise ModelError(f"{what} must be {show(along.shape[-1:])}, got {show(vector.shape)}")
+
+
+def _nominal_size(tensor: TensorType, axis: int) -> int:
+    return nominal(tensor.dims[axis]) if tensor.dims else 1

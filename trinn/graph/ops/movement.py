@@ -1,0 +1,93 @@
+"""Ops that rearrange elements in ways that no single view can."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from trinn.errors import ModelError
+from trinn.graph.dims import Dim, Shape, differ, nominal, normalize_axis, product, show, unify, unknown
+from trinn.graph.ops.base import Op, Types, object_array, require_rank, same_dtype
+from trinn.graph.types import INT32, INT64, Array, DType
+
+PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype(inputs),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        dims = list(inputs[0].shape)
+        joined = normalize_axis(self.axis, len(dims))
+        for part in inputs[1:]:
+            require_rank(part, len(dims), "every input")
+            for axis, dim in enumerate(part.shape):
+                dims[axis] = dims[axis] + dim if axis == joined else unify(dims[axis], dim, "other sizes")
+        return (tuple(dims),)
+
+    def symbols(self, inputs: Types) -> Array | None:
+        return np.concatenate([object_array(part) for part in inputs], self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Inputs: x, widths [rank, 2], and one fill value. The modes are numpy's.
+
+    A negative width crops, before anything is added.
+    """
+
+    parameters = (1,)
+    mode: PadMode = "constant"
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype([inputs[0], inputs[2]]),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        x, widths, fill = inputs
+        flat = widths.elements()
+        if len(flat) != 2 * x.rank or differ(product(fill.shape), 1):
+            raise ModelError(f"{x} needs two widths for each axis and one fill value")
+        dims: list[Dim] = []
+        for size, before, after in zip(x.shape, flat[::2], flat[1::2], strict=True):
+            if not (isinstance(before, int) and isinstance(after, int)):
+                dims.append(unknown(nominal(size)))
+                continue
+            if isinstance(size, int):
+                kept = size + min(before, 0) + min(after, 0)
+                if kept < 0 or (kept == 0 and self.mode != "constant" and max(before, after) > 0):
+                    raise ModelError(f"cannot pad {show(x.shape)} by {show(flat)} in mode {self.mode}")
+            dims.append(size + (before + after))
+        return (tuple(dims),)
+
+    def widths(self, inputs: Types) -> list[tuple[int, int]]:
+        flat = inputs[1].integers()
+        return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Inputs: x, indices. numpy's `take`; kernels must report an index outside [-size, size)."""
+
+    axis: int
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        if inputs[1].dtype not in (INT32, INT64):
+            raise ModelError(f"indices must be int32 or int64, got {inputs[1].dtype}")
+        return (inputs[0].dtype,)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        x, indices = inputs
+        axis = normalize_axis(self.axis, x.rank)
+        size, known = x.shape[axis], indices.value
+        if isinstance(size, int) and known is not None and ((known < -size) | (known >= size)).any():
+            raise ModelError(f"an index is out of range for axis {axis} of {show(x.shape)}")
+        return ((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]),)
+
+    def symbols(self, inputs: Types) -> Array | None:
+        return np.asarray(np.take(object_array(inputs[0]), inputs[1].array, self.axis), object)

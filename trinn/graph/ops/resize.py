@@ -1,0 +1,127 @@
+"""Resize: a weighted sum of input positions, along one axis after another."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from trinn.errors import ModelError
+from trinn.graph.dims import Dim, Shape, nominal, normalize_axes, show, unknown
+from trinn.graph.ops.base import Op, Types
+from trinn.graph.types import Array, TensorType
+
+Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
+Coordinates: TypeAlias = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "pixel_centers"
+]
+Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+
+
+class Taps(NamedTuple):
+    """Output position `i` is the sum over `k` of `weights[i, k]` times input position `indices[i, k]`."""
+
+    indices: Array
+    weights: Array
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    """Inputs: x, and for each of `axes` its new size (integers) or its scale (floats).
+
+    `coordinates` says where an output position lies in the input; "pixel_centers" is "half_pixel"
+    without its final shift by a half.
+    """
+
+    parameters = (1,)
+    axes: tuple[int, ...]
+    mode: Interpolation = "nearest"
+    coordinates: Coordinates = "half_pixel"
+    rounding: Rounding = "round_prefer_floor"
+    cubic_coefficient: float = -0.75
+    exclude_outside: bool = False
+    antialias: bool = False
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        x, target = inputs
+        if target.is_static and target.sizes != (len(self.axes),):
+            raise ModelError(f"{len(self.axes)} sizes or scales are needed, got {target}")
+        dims = list(x.shape)
+        for position, axis in enumerate(normalize_axes(self.axes, x.rank)):
+            size = _new_size(dims[axis], target, position)
+            if isinstance(size, int) and (size < 0 or (size > 0 and dims[axis] == 0)):
+                raise ModelError(f"cannot resize axis {axis} of {show(x.shape)} to {size}")
+            dims[axis] = size
+        return (tuple(dims),)
+
+    def taps(self, inputs: Types) -> list[Taps]:
+        """For the static types of a binding with a non-empty output, one table for each of `axes`."""
+        x, target = inputs
+        tables = []
+        for position, axis in enumerate(self.axes):
+            size, output = x.sizes[axis], nominal(_new_size(x.sizes[axis], target, position))
+            scale = float(target.array[position]) if target.dtype.kind == "f" else None
+            tables.append(self._taps(self._centres(size, output, scale), size, scale or output / size))
+        return tables
+
+    def _centres(self, size: int, output: int, scale: float | None) -> Array:
+        positions = np.arange(output, dtype=np.float64)
+        if self.coordinates == "align_corners":
+            return positions * (size - 1) / max(output - 1, 1)
+        if self.coordinates == "pytorch_half_pixel" and output == 1:
+            return positions
+        if self.coordinates != "asymmetric":
+            positions += 0.5
+        # Multiplying first keeps exact the ties that rounding decides.
+        centres = positions * size / output if scale is None else positions / scale
+        if self.coordinates == "half_pixel_symmetric" and scale is not None:
+            centres += (size - output / scale) / 2
+        return centres if self.coordinates in ("asymmetric", "pixel_centers") else centres - 0.5
+
+    def _taps(self, centres: Array, size: int, scale: float) -> Taps:
+        if self.mode == "nearest":
+            indices = _ROUNDINGS[self.rounding](centres)[:, None]
+            weights = np.ones_like(indices)
+        else:
+            stretch = 1 / min(scale, 1) if self.antialias else 1
+            reach = math.ceil((1 if self.mode == "linear" else 2) * stretch)
+            indices = np.floor(centres)[:, None] + np.arange(1 - reach, reach + 1)
+            weights = self._filter(np.abs(indices - centres[:, None]) / stretch)
+            if self.exclude_outside:
+                weights = weights * ((indices >= 0) & (indices < size))
+            weights = weights / weights.sum(axis=1, keepdims=True)
+        return Taps(np.clip(indices, 0, size - 1).astype(np.int64), weights)
+
+    def _filter(self, distance: Array) -> Array:
+        if self.mode == "linear":
+            return np.asarray(np.maximum(1 - distance, 0))
+        a = self.cubic_coefficient
+        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+        far = a * (((distance - 5) * distance + 8) * distance - 4)
+        return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+_ROUNDINGS = {
+    "floor": lambda centres: np.floor(centres),
+    "ceil": lambda centres: np.ceil(centres),
+    "round_prefer_floor": lambda centres: np.ceil(centres - 0.5),
+    "round_prefer_ceil": lambda centres: np.floor(centres + 0.5),
+}
+
+
+def _new_size(size: Dim, target: TensorType, position: int) -> Dim:
+    if target.dtype.kind != "f":
+        wanted = target.elements()[position] if target.is_static else None
+        return unknown(nominal(size)) if wanted is None else wanted
+    if target.value is None:
+        return unknown(nominal(size))
+    scale = target.value[position]
+    if not 0 < scale < 2**31:
+        raise ModelError(f"a scale must be positive and finite, got {scale}")
+    if float(scale).is_integer():
+        return size * int(scale)
+    # The product is taken in the scale's own precision: 10 times a float32 0.7 is 7.
+    scaled = int(scale * nominal(size))
+    return scaled if isinstance(size, int) else unknown(scaled)

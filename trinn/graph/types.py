@@ -1,0 +1,109 @@
+"""What is known about a tensor before it is computed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph.dims import Dim, Shape, nominal, show
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+FLOAT32 = np.dtype(np.float32)
+
+SMALL = 64
+"""The most elements that a tensor of sizes, axes or flags has. Such tensors are worked out on the host."""
+
+
+class NotYetKnown(UnsupportedError):
+    """A rank or a value was asked for at load, but only a request decides it."""
+
+
+@dataclass(slots=True, eq=False)
+class TensorType:
+    """A dtype, and as much of the shape and the contents as is known. Never changed once made.
+
+    `dims` is None where even the rank is unknown. `value` is the contents of a constant, or at bind
+    of a tensor that the host has worked out. `symbols` is the partly known contents of a small integer
+    tensor: an object array of ints, `Symbol`s (which are never negative) and None.
+    """
+
+    dtype: DType
+    dims: Shape | None
+    value: Array | None = None
+    symbols: Array | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> TensorType:
+        return cls(array.dtype, array.shape, array)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {'of any shape' if self.dims is None else show(self.dims)}"
+
+    @property
+    def shape(self) -> Shape:
+        if self.dims is None:
+            raise NotYetKnown("the rank of an input must be known when the model is loaded")
+        return self.dims
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return self.dims is not None and all(isinstance(dim, int) for dim in self.dims)
+
+    @property
+    def is_small(self) -> bool:
+        return self.is_static and math.prod(self.sizes) <= SMALL
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape of a static type, as every type is at bind."""
+        return cast("tuple[int, ...]", self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a static type."""
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+    @property
+    def nominal_count(self) -> int:
+        """The number of elements, with a guess for each unknown size."""
+        return SMALL if self.dims is None else math.prod(map(nominal, self.dims))
+
+    @property
+    def array(self) -> Array:
+        if self.value is None:
+            raise NotYetKnown("an input must be a constant")
+        return self.value
+
+    def integers(self) -> list[int]:
+        """The contents of a fully known integer tensor, flattened."""
+        self._require_integers()
+        return cast("list[int]", self.array.ravel().tolist())
+
+    def elements(self) -> list[Dim | None]:
+        """The contents of an integer tensor, flattened, with None for each unknown element."""
+        if self.value is not None:
+            return [*self.integers()]
+        self._require_integers()
+        if self.symbols is not None:
+            return list(self.symbols.ravel())
+        if not self.is_small:
+            raise NotYetKnown("the length of an input must be known when the model is loaded")
+        return [None] * math.prod(self.sizes)
+
+    def _require_integers(self) -> None:
+        if self.dtype.kind not in "iu":
+            raise ModelError(f"sizes and axes must be integers, got {self.dtype}")
