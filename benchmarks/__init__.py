@@ -1,0 +1,1 @@
+"""Measurements of trinn beside other engines, and the public models that they use."""

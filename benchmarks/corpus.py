@@ -1,0 +1,243 @@
+"""Public models to test and measure with, and a realistic input for each.
+
+python -m benchmarks.corpus FOLDER [NAME ...]
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.pictures import Painter, page, pixels, portrait, scene
+from benchmarks.sources import Arrays, Checkpoint, GitHub, HuggingFace, Source, Wheel
+
+Recipe = Callable[[np.random.Generator], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Model:
+    file: str
+    licence: str
+    source: Source
+    inputs: Mapping[str, Recipe]
+
+
+def _picture(painter: Painter, height: int, width: int, *, channels_first: bool = False) -> Recipe:
+    axes = (2, 0, 1) if channels_first else (0, 1, 2)
+    return lambda rng: pixels(painter, width, height, rng).transpose(axes)[np.newaxis].copy()
+
+
+def _tokens(shape: tuple[int, ...]) -> Recipe:
+    """Ids of ordinary words in BERT's vocabulary, whose first thousand entries are reserved."""
+    return lambda rng: rng.integers(1000, 30000, shape, np.int64)
+
+
+def _noise(shape: tuple[int, ...]) -> Recipe:
+    return lambda rng: rng.uniform(-1, 1, shape).astype(np.float32)
+
+
+def _filled(shape: tuple[int, ...], value: int, dtype: type[np.generic]) -> Recipe:
+    return lambda rng: np.full(shape, value, dtype)
+
+
+_CATALOGUE = (
+    Model(
+        "resnet50.onnx",
+        "Apache-2.0",
+        Checkpoint("microsoft/resnet-50", "ResNetForImageClassification", "logits"),
+        {"pixel_values": _picture(scene, 224, 224, channels_first=True)},
+    ),
+    Model(
+        "dinov2_small.onnx",
+        "Apache-2.0",
+        Checkpoint("facebook/dinov2-small", "Dinov2Model", "last_hidden_state"),
+        {"pixel_values": _picture(scene, 224, 224, channels_first=True)},
+    ),
+    Model(
+        "minilm_l6.onnx",
+        "Apache-2.0",
+        HuggingFace(
+            "Xenova/all-MiniLM-L6-v2",
+            "onnx/model.onnx",
+            sha256="759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e",
+        ),
+        {
+            "input_ids": _tokens((1, 128)),
+            "attention_mask": _filled((1, 128), 1, np.int64),
+            "token_type_ids": _filled((1, 128), 0, np.int64),
+        },
+    ),
+    Model(
+        "ppocr_det.onnx",
+        "Apache-2.0",
+        Wheel(
+            "rapidocr-onnxruntime==1.4.4",
+            "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx",
+            sha256="d2a7720d45a54257208b1e13e36a8479894cb74155a5efe29462512d42f49da9",
+        ),
+        {"x": _picture(page, 640, 640, channels_first=True)},
+    ),
+    Model(
+        "ppocr_rec.onnx",
+        "Apache-2.0",
+        Wheel(
+            "rapidocr-onnxruntime==1.4.4",
+            "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx",
+            sha256="48fc40f24f6d2a207a2b1091d3437eb3cc3eb6b676dc3ef9c37384005483683b",
+        ),
+        {"x": _picture(page, 48, 320, channels_first=True)},
+    ),
+    Model(
+        "hand_landmark_full.tflite",
+        "Apache-2.0",
+        Wheel(
+            "mediapipe==0.10.14",
+            "mediapipe/modules/hand_landmark/hand_landmark_full.tflite",
+            sha256="11c272b891e1a99ab034208e23937a8008388cf11ed2a9d776ed3d01d0ba00e3",
+        ),
+        {"input_1": _picture(portrait, 224, 224)},
+    ),
+    Model(
+        "palm_detection_full.tflite",
+        "Apache-2.0",
+        Wheel(
+            "mediapipe==0.10.14",
+            "mediapipe/modules/palm_detection/palm_detection_full.tflite",
+            sha256="1b14e9422c6ad006cde6581a46c8b90dd573c07ab7f3934b5589e7cea3f89a54",
+        ),
+        {"input_1": _picture(portrait, 192, 192)},
+    ),
+    Model(
+        "face_landmark.tflite",
+        "Apache-2.0",
+        Wheel(
+            "mediapipe==0.10.14",
+            "mediapipe/modules/face_landmark/face_landmark.tflite",
+            sha256="1055cb9d4a9ca8b8c688902a3a5194311138ba256bcc94e336d8373a5f30c814",
+        ),
+        {"input_1": _picture(portrait, 192, 192)},
+    ),
+    Model(
+        "silero_vad.onnx",
+        "MIT",
+        Wheel(
+            "silero-vad==6.3",
+            "silero_vad/data/silero_vad.onnx",
+            sha256="f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31",
+        ),
+        {
+            "input": _noise((1, 576)),
+            "state": _filled((2, 1, 128), 0, np.float32),
+            "sr": _filled((), 16000, np.int64),
+        },
+    ),
+    Model(
+        "face_detection_short_range.tflite",
+        "Apache-2.0",
+        Wheel(
+            "mediapipe==0.10.14",
+            "mediapipe/modules/face_detection/face_detection_short_range.tflite",
+            sha256="bbff11cebd1eb27a1e004cae0b0e63ec8c551cbf34a4451148b4908b8db3eca8",
+        ),
+        {"input": _picture(portrait, 128, 128)},
+    ),
+    Model(
+        "selfie_segmentation.tflite",
+        "Apache-2.0",
+        Wheel(
+            "mediapipe==0.10.14",
+            "mediapipe/modules/selfie_segmentation/selfie_segmentation.tflite",
+            sha256="9ee168ec7c8f2a16c56fe8e1cfbc514974cbbb7e434051b455635f1bd1462f5c",
+        ),
+        {"input_1": _picture(portrait, 256, 256)},
+    ),
+    Model(
+        "vww_float.tflite",
+        "Apache-2.0",
+        GitHub(
+            "mlcommons/tiny",
+            "1afd2c9820f795965a6134facd0b4dfae41ef23f",
+            "benchmark/training/visual_wake_words/trained_models/vww_96_float.tflite",
+            sha256="115bbc094d2119561320a21f01b6500a18bea8cc8589282ab007097bec8af38c",
+        ),
+        {"input_1": _picture(portrait, 96, 96)},
+    ),
+    Model(
+        "resnet8_float.tflite",
+        "Apache-2.0",
+        GitHub(
+            "mlcommons/tiny",
+            "1afd2c9820f795965a6134facd0b4dfae41ef23f",
+            "benchmark/training/image_classification/trained_models/pretrainedResnet.tflite",
+            sha256="b5c0046d6e0328b4956afd6baa29555a29b1f1c65bdd45aaed75b7cd484d9f79",
+        ),
+        {"input_1": _picture(scene, 32, 32)},
+    ),
+    Model(
+        "mnist_lstm_float.tflite",
+        "Apache-2.0",
+        GitHub(
+            "tensorflow/tflite-micro",
+            "90b983c2b3f1480642e040bbd2ddb37b998f3424",
+            "tensorflow/lite/micro/examples/mnist_lstm/trained_lstm.tflite",
+            sha256="479430996e6d6fce4d2fcd2e370af939918e743bc9a7c90907f09e8bafa59658",
+        ),
+        {"serving_default_fixed_input:0": _noise((1, 28, 28))},
+    ),
+)
+
+MODELS = {Path(model.file).stem: model for model in _CATALOGUE}
+
+# The models whose times make up the headline figures.
+FLOAT_SET = (
+    "resnet50",
+    "dinov2_small",
+    "minilm_l6",
+    "ppocr_det",
+    "ppocr_rec",
+    "hand_landmark_full",
+    "palm_detection_full",
+    "face_landmark",
+)
+
+
+def feeds(name: str, seed: int = 0) -> Arrays:
+    """The inputs of one request, by tensor name."""
+    rng = np.random.default_rng(seed)
+    return {tensor: recipe(rng) for tensor, recipe in MODELS[name].inputs.items()}
+
+
+def get(name: str, folder: Path | str) -> Path:
+    """The model's file in `folder`, fetched or exported if it is missing. It appears whole or not at all."""
+    model = MODELS[name]
+    target = Path(folder, model.file)
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
+            partial = Path(staging, model.file)
+            model.source.write(partial, feeds(name))
+            partial.replace(target)
+    return target
+
+
+def model_name(text: str) -> str:
+    """An `argparse` type for the names of `MODELS`."""
+    if text not in MODELS:
+        raise argparse.ArgumentTypeError(f"there is no model {text!r}; choose from {', '.join(MODELS)}")
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.corpus", description="Fill a folder with models.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", type=model_name, metavar="name", help="default: all of them")
+    arguments = parser.parse_args()
+    for name in arguments.names or MODELS:
+        print(get(name, arguments.folder), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""trinn and its peers behind one interface. Each engine's library is imported only when it is opened."""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from benchmarks.sources import Arrays
+
+
+class Peer(ABC):
+    """One copy of a model in another engine. `threads=None` means all cores."""
+
+    @abstractmethod
+    def __init__(self, path: Path, threads: int | None = None) -> None: ...
+
+    @abstractmethod
+    def run(self, feeds: Arrays) -> Arrays:
+        """Outputs by tensor name, in the model's order and in arrays that the caller may keep."""
+
+
+class OnnxRuntime(Peer):
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or usable_cores()
+        options.log_severity_level = 3  # errors only
+        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feeds: Arrays) -> Arrays:
+        return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
+
+
+class LiteRT(Peer):
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        self._interpreter = Interpreter(model_path=str(path), num_threads=threads or usable_cores())
+        self._interpreter.allocate_tensors()
+        self._inputs = {tensor["name"]: tensor["index"] for tensor in self._interpreter.get_input_details()}
+        self._outputs = {tensor["name"]: tensor["index"] for tensor in self._interpreter.get_output_details()}
+
+    def run(self, feeds: Arrays) -> Arrays:
+        for name, array in feeds.items():
+            self._interpreter.set_tensor(self._inputs[name], array)
+        self._interpreter.invoke()
+        return {name: self._interpreter.get_tensor(index) for name, index in self._outputs.items()}
+
+
+class OpenVINO(Peer):
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        # Without its telemetry package, OpenVINO uses a stand-in that sends nothing.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
+
+        settings: dict[str, object] = {"INFERENCE_PRECISION_HINT": "f32"}
+        if threads is not None:
+            # Pinned copies would all choose the same core.
+            settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        model = openvino.Core().compile_model(path, "CPU", settings)
+        self._request = model.create_infer_request()
+        self._outputs = [output.get_any_name() for output in model.outputs]
+
+    def run(self, feeds: Arrays) -> Arrays:
+        return dict(zip(self._outputs, self._request.infer(feeds).to_tuple(), strict=True))
+
+
+PEERS: dict[str, type[Peer]] = {"onnxruntime": OnnxRuntime, "litert": LiteRT, "openvino": OpenVINO}
+
+
+def own_peer(path: Path) -> str:
+    """The engine that defines what a file of this format computes."""
+    return "litert" if path.suffix == ".tflite" else "onnxruntime"
+
+
+def expected(path: Path, feeds: Arrays) -> Arrays:
+    """The right outputs for `feeds`, from a fresh copy of the format's own engine."""
+    return PEERS[own_peer(path)](path).run(feeds)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
