@@ -44,6 +44,11 @@ class Config:
     binds_slowly: bool = False
     """Whether `Kernel.bind` may block, to build a program say, and so must be called in a thread."""
 
+    @property
+    def capacity(self) -> int:
+        """The most tasks that are ever launched and not yet collected."""
+        return max(32, 4 * self.lanes)
+
 
 class Kernel(ABC):
     """A node, prepared for one backend and for any sizes."""

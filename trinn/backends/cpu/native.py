@@ -43,6 +43,7 @@ class Native:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._compiled: Any = None
+        self.arity = function.__code__.co_argcount
 
     @property
     def address(self) -> int:

@@ -39,7 +39,7 @@ def convolve(op: Conv | ConvTranspose, axes: Sequence[Axis], x: Array, weights: 
     result = np.zeros((len(x), *(axis.output for axis in axes), outputs), x.dtype)
     grouped = weights.reshape(op.groups, outputs // op.groups, *weights.shape[1:])
     for tap, source, target in _taps(axes, transposed=isinstance(op, ConvTranspose)):
-        patch, matrices = x[source], grouped[(..., *tap, slice(None))]
+        patch, matrices = x[source], np.moveaxis(grouped, (0, 1), (-3, -2))[tap]
         if op.groups == 1:
             result[target] += np.tensordot(patch, matrices[0], (-1, -1))
         else:

@@ -1,0 +1,75 @@
+"""Atomic operations on 64-bit words, and calls by address, for compiled code.
+
+All are sequentially consistent, which the scheduler's arguments about races rely on.
+"""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_WORD = ir.IntType(64)
+_ORDER = "seq_cst"
+
+
+def _on_words(emit: Callable[..., Any]) -> Any:
+    """An intrinsic that takes words and gives one, from a function that emits its instructions."""
+
+    def typer(context: Any, *arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pairs = zip(cgutils.unpack_tuple(builder, values[0]), arguments[0], strict=True)
+            words = [context.cast(builder, value, kind, types.int64) for value, kind in pairs]
+            return emit(builder, *words)
+
+        return types.int64(*arguments), generate
+
+    return intrinsic(typer)
+
+
+def _word_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _WORD.as_pointer())
+
+
+@_on_words
+def load(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(_word_at(builder, address), _ORDER, 8)
+
+
+@_on_words
+def swap(builder: Any, address: Any, value: Any) -> Any:
+    """Store `value`, and give what was there."""
+    return builder.atomic_rmw("xchg", _word_at(builder, address), value, _ORDER)
+
+
+@_on_words
+def swap_if(builder: Any, address: Any, expected: Any, value: Any) -> Any:
+    """Store `value` if `expected` is there, and say whether it was."""
+    outcome = builder.cmpxchg(_word_at(builder, address), expected, value, _ORDER)
+    return builder.zext(builder.extract_value(outcome, 1), _WORD)
+
+
+@_on_words
+def add(builder: Any, address: Any, amount: Any) -> Any:
+    """Add `amount`, and give the sum."""
+    return builder.add(builder.atomic_rmw("add", _word_at(builder, address), amount, _ORDER), amount)
+
+
+@_on_words
+def call(builder: Any, function: Any, *arguments: Any) -> Any:
+    """Call a C function of integers and pointers."""
+    signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
+    return builder.call(builder.inttoptr(function, signature.as_pointer()), arguments)
+
+
+@_on_words
+def relax(builder: Any) -> Any:
+    """Tell the core that this is a spin loop."""
+    hint = "pause" if platform.machine().lower() in ("x86_64", "amd64") else "yield"
+    builder.asm(ir.FunctionType(ir.VoidType(), []), hint, "", [], side_effect=True)
+    return _WORD(0)

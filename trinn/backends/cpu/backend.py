@@ -1,0 +1,59 @@
+"""The cpu backend's side of the interface."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+
+import llvmlite.binding
+
+from trinn.backends.cpu import kernels
+from trinn.backends.cpu.native import Call
+from trinn.backends.cpu.workers import Task, Workers
+from trinn.backends.interface import Backend, Config, Kernel, Token
+from trinn.graph.ir import Node
+
+CORE_FLOPS, CORE_BANDWIDTH = 30e9, 6e9
+"""What one AVX2 core sustains in real layers, per second."""
+
+
+class CpuBackend(Backend):
+    id = "cpu"
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def open(self, doorbell: socket.socket) -> None:
+        self.config = Config(
+            device=f"{llvmlite.binding.get_host_cpu_name()}, {self._threads} thread(s)",
+            subtensor_alignment=1,
+            lanes=self._threads,
+            flops=CORE_FLOPS * self._threads,
+            bandwidth=CORE_BANDWIDTH * self._threads,
+            overhead=2e-6,
+        )
+        self._workers = Workers(self._threads, self.config.capacity, doorbell)
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def supports(self, node: Node) -> bool | str:
+        return kernels.supports(node)
+
+    def prepare(self, node: Node) -> Kernel:
+        return kernels.prepare(node, self._threads)
+
+    def record(self, steps: Sequence[Sequence[Call]]) -> Task:
+        return Task(steps)
+
+    def launch(self, task: Task, after: Sequence[Token], *, report: bool) -> Token:
+        return self._workers.launch(task, after, report)
+
+    def cancel(self, token: Token) -> None:
+        self._workers.cancel(token)
+
+    def collect(self) -> list[Token]:
+        return self._workers.collect()
+
+    def run_in_place(self, task: Task) -> Token:
+        return self._workers.replay(task)

@@ -1,0 +1,160 @@
+"""The event loop's side of the scheduler: worker threads, recorded tasks and their tokens."""
+
+from __future__ import annotations
+
+import ctypes
+import heapq
+import itertools
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trinn.backends.cpu import scheduler as board
+from trinn.backends.cpu.native import FAULTS, SCRATCH_BYTES, Call, Native
+from trinn.backends.cpu.scheduler import LINE, WORD
+from trinn.backends.interface import Token
+from trinn.backends.tensor import host_buffer
+from trinn.errors import KernelError
+
+
+class Task:
+    """Steps, flattened into the table of calls that workers read."""
+
+    def __init__(self, steps: Sequence[Sequence[Call]]) -> None:
+        self._calls = [(step, call) for step, calls in enumerate(steps) for call in calls if call.tiles]
+        rows = [(call.kernel, call.arguments.ctypes.data, call.tiles) for _, call in self._calls]
+        # An empty task still waits for its leaders and holds up its followers: it gets one idle tile.
+        self._table = np.array([*(rows or [(0, 0, 1)]), (0, 0, 0)], np.int64)
+        self.address = self._table.ctypes.data
+
+    def blame(self, token: Token, fault: int, row: int) -> None:
+        token.error = KernelError(FAULTS[fault])
+        token.failed_step = self._calls[(row - self.address) // board.ROW_BYTES][0]
+
+
+@dataclass(slots=True, eq=False)
+class _Launched(Token):
+    task: Task | None = None
+    index: int = 0
+    slot: int = 0
+
+
+class Workers:
+    """Threads that enter native code once, and take the GIL again only to end."""
+
+    def __init__(self, count: int, capacity: int, doorbell: socket.socket) -> None:
+        self._launch, self._stop = _callable(board.launch), _callable(board.stop)
+        self._replay = _callable(board.replay)
+        serve = _callable(board.serve, releases_gil=True)
+
+        self._slot_bytes = board.SHARES + count * LINE + -(-capacity * WORD // LINE) * LINE
+        self._first_slot = board.HEADER_BYTES + count * LINE
+        self._memory = host_buffer(self._first_slot + capacity * self._slot_bytes)
+        self._memory.handle[:] = 0
+        self._words = memoryview(self._memory.handle).cast("q")
+        self._scratch = host_buffer((count + 1) * SCRATCH_BYTES)  # the first share is the loop's
+        self._locks = [_held_lock() for _ in range(count)]
+        self._write_header(doorbell)
+
+        self._free = list(range(capacity))
+        self._leaders = (ctypes.c_int64 * capacity)()
+        self._launched: list[_Launched] = []
+        self._order = itertools.count()
+        self._threads = [
+            threading.Thread(
+                target=serve, args=[self._memory.address, me], name=f"trinn-cpu-{me}", daemon=True
+            )
+            for me in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _write_header(self, doorbell: socket.socket) -> None:
+        sockets = ctypes.CDLL("ws2_32" if sys.platform == "win32" else None)
+        self._set(board.WORKERS, self._memory.address + board.HEADER_BYTES)
+        self._set(board.WORKER_COUNT, len(self._locks))
+        self._set(board.SLOTS, self._memory.address + self._first_slot)
+        self._set(board.SLOT_BYTES, self._slot_bytes)
+        self._set(board.ACQUIRE, _address(ctypes.pythonapi.PyThread_acquire_lock))
+        self._set(board.RELEASE, _address(ctypes.pythonapi.PyThread_release_lock))
+        self._set(board.SEND, _address(sockets.send))
+        self._set(board.DOORBELL, doorbell.fileno())
+        for index, lock in enumerate(self._locks):
+            worker = board.HEADER_BYTES + index * LINE
+            self._set(worker + board.LOCK, lock)
+            self._set(worker + board.SCRATCH, self._scratch.address + (index + 1) * SCRATCH_BYTES)
+
+    def _get(self, offset: int) -> int:
+        return self._words[offset // WORD]
+
+    def _set(self, offset: int, value: int) -> None:
+        self._words[offset // WORD] = value
+
+    def launch(self, task: Task, after: Sequence[Token], report: bool) -> Token:
+        index = heapq.heappop(self._free)  # low slots first: workers scan all that were ever used
+        slot = self._first_slot + index * self._slot_bytes
+        self._set(board.SLOTS_USED, max(self._get(board.SLOTS_USED), index + 1))
+        self._set(slot + board.CALL, task.address)
+        self._set(slot + board.STATE, board.RUNNING)
+        self._set(slot + board.ORDER, next(self._order))
+        self._set(slot + board.REPORT, report)
+        self._set(slot + board.SKIP, 0)
+        self._set(slot + board.FAULT, 0)
+        leaders = {token.index for token in after if isinstance(token, _Launched)}
+        self._leaders[: len(leaders)] = list(leaders)
+        self._launch(self._memory.address, index, ctypes.addressof(self._leaders), len(leaders))
+        token = _Launched(task=task, index=index, slot=slot)
+        self._launched.append(token)
+        return token
+
+    def cancel(self, token: Token) -> None:
+        assert isinstance(token, _Launched)
+        self._set(token.slot + board.SKIP, 1)
+
+    def collect(self) -> list[Token]:
+        ended = [token for token in self._launched if self._get(token.slot + board.STATE) == board.ENDED]
+        for token in ended:
+            if (fault := self._get(token.slot + board.FAULT)) and token.task is not None:
+                token.task.blame(token, fault, self._get(token.slot + board.FAULTY_CALL))
+            token.task = None
+            self._launched.remove(token)
+            heapq.heappush(self._free, token.index)
+        return [*ended]
+
+    def replay(self, task: Task) -> Token:
+        """Run `task` on the event loop's thread."""
+        token, row = Token(), ctypes.c_int64()
+        if fault := self._replay(task.address, self._scratch.address, ctypes.addressof(row)):
+            task.blame(token, fault, row.value)
+        return token
+
+    def close(self) -> None:
+        self._stop(self._memory.address)
+        for thread in self._threads:
+            thread.join()
+        for lock in self._locks:
+            _python_api("PyThread_free_lock", None, ctypes.c_void_p)(lock)
+
+
+def _callable(function: Native, *, releases_gil: bool = False) -> Callable[..., int]:
+    prototype = ctypes.CFUNCTYPE if releases_gil else ctypes.PYFUNCTYPE
+    return prototype(ctypes.c_int64, *[ctypes.c_int64] * function.arity)(function.address)
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _python_api(name: str, *types: type | None) -> Callable[..., int]:
+    return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))  # type: ignore[arg-type]
+
+
+def _held_lock() -> int:
+    """CPython's own lock is portable, as fast as a futex, and needs no GIL."""
+    lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)()
+    _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
+    return lock
