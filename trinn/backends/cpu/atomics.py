@@ -23,11 +23,11 @@ def _on_words(emit: Callable[..., Any]) -> Any:
 
     def typer(context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            pairs = zip(cgutils.unpack_tuple(builder, values[0]), arguments[0], strict=True)
+            pairs = zip(cgutils.unpack_tuple(builder, values[0]), arguments, strict=True)
             words = [context.cast(builder, value, kind, types.int64) for value, kind in pairs]
             return emit(builder, *words)
 
-        return types.int64(*arguments), generate
+        return types.int64(types.StarArgTuple.from_types(arguments)), generate
 
     return intrinsic(typer)
 
