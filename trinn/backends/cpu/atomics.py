@@ -70,6 +70,7 @@ def call(builder: Any, function: Any, *arguments: Any) -> Any:
 @_on_words
 def relax(builder: Any) -> Any:
     """Tell the core that this is a spin loop."""
-    hint = "pause" if platform.machine().lower() in ("x86_64", "amd64") else "yield"
-    builder.asm(ir.FunctionType(ir.VoidType(), []), hint, "", [], side_effect=True)
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        signature = ir.FunctionType(ir.VoidType(), [])
+        builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.sse2.pause"), [])
     return _WORD(0)
