@@ -22,7 +22,8 @@ def _power(base: Array, exponent: Array) -> Any:
     if base.dtype.kind != "i":
         return np.power(base, exponent)
     # numpy refuses negative powers of integers; rounded towards zero, only those of 1 and -1 are not 0.
-    return np.where((exponent < 0) & (np.abs(base) != 1), 0, np.power(base, np.abs(exponent)))
+    powers = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, powers)
 
 
 def sigmoid(x: Array) -> Any:
