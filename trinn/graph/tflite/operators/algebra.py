@@ -1,0 +1,90 @@
+"""Matrix products, reductions and normalisations."""
+
+from __future__ import annotations
+
+from trinn.graph import builder
+from trinn.graph.dims import normalize_axis
+from trinn.graph.ir import Value, elementwise
+from trinn.graph.ops.algebra import Reduction
+from trinn.graph.ops.base import require_rank
+from trinn.graph.tflite.operators.activations import activate
+from trinn.graph.tflite.operators.operands import integer, size_of, vector
+from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.registry import lowers
+
+_L2_NORM_FLOOR = 1e-6
+
+
+@lowers("FULLY_CONNECTED")
+def fully_connected(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    keep_num_dims: bool = False,
+    fused_activation_function: str = "NONE",
+) -> Value:
+    require_rank(weights.type, 2, "the weights")
+    if not keep_num_dims and x.shape[1:] != weights.shape[1:]:
+        x = builder.reshape(x, vector([-1, size_of(weights, 1)]))
+    if bias is not None and bias.rank != 1:
+        bias = builder.reshape(bias, [-1])
+    return activate(builder.matmul(x, builder.transpose(weights, [1, 0]), bias), fused_activation_function)
+
+
+@lowers("BATCH_MATMUL")
+def batch_matmul(a: Value, b: Value, *, adj_x: bool = False, adj_y: bool = False) -> Value:
+    for operand in (a, b):
+        require_rank(operand.type, 2, "each input", or_more=True)
+    a = builder.move_axis(a, -1, -2) if adj_x else a
+    b = builder.move_axis(b, -1, -2) if adj_y else b
+    return builder.matmul(a, b)
+
+
+def _lower_reduction(kind: str, reduction: Reduction) -> None:
+    @lowers(kind)
+    def reduce(x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+        if not axes.is_constant:
+            return builder.reduce(x, reduction, axes, keep_axes=keep_dims)
+        # An axis may be listed twice, and a scalar ignores the list.
+        distinct = {normalize_axis(axis, x.rank) for axis in axes.type.integers() if x.rank}
+        return builder.reduce(x, reduction, sorted(distinct), keep_axes=keep_dims)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "MEAN": "mean",
+    "REDUCE_ALL": "min",
+    "REDUCE_ANY": "max",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+    "REDUCE_PROD": "prod",
+    "SUM": "sum",
+}
+for _kind, _reduction in _REDUCTIONS.items():
+    _lower_reduction(_kind, _reduction)
+
+
+@lowers("ARG_MAX")
+def arg_max(x: Value, axis: Value, *, output: Tensor, output_type: int = 0) -> Value:
+    return builder.cast(builder.reduce(x, "argmax", [integer(axis, "the axis")]), output.dtype)
+
+
+@lowers("ARG_MIN")
+def arg_min(x: Value, axis: Value, *, output: Tensor, output_type: int = 0) -> Value:
+    return builder.cast(builder.reduce(x, "argmin", [integer(axis, "the axis")]), output.dtype)
+
+
+@lowers("L2_NORMALIZATION")
+def l2_normalization(x: Value) -> Value:
+    norm = elementwise("sqrt", builder.reduce(x * x, "sum", [-1], keep_axes=True))
+    return x / builder.clip(norm, _L2_NORM_FLOOR, None)
+
+
+@lowers("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
+    require_rank(x.type, 4, "the input")
+    # With one more axis the channels are spatial, so that a pool can slide along them.
+    squares, width = builder.reshape(x * x, vector([-1, size_of(x, 3), 1])), 2 * radius + 1
+    means = builder.pool(squares, "average", [width], padding=radius, count_padding=True)
+    scale = builder.reshape(means, builder.shape_of(x)) * (alpha * width) + bias
+    return x * elementwise("pow", scale, -beta)

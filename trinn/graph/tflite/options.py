@@ -1,0 +1,80 @@
+"""Reads the options of any builtin operator, from the schema's generated classes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+import flatbuffers
+import tflite
+
+
+class Option(NamedTuple):
+    value: Any
+    is_default: bool
+
+
+def enumerator(enum: type, code: int) -> str:
+    """The schema's name for `code`. A file may be newer than the schema, so there may be none."""
+    return _enumerators(enum).get(code, f"#{code}")
+
+
+@functools.cache
+def _enumerators(enum: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enum).items() if not name.startswith("_")}
+
+
+_ENUMS = {
+    "FusedActivationFunction": tflite.ActivationFunctionType,
+    "Mode": tflite.MirrorPadMode,
+    "Padding": tflite.Padding,
+    "WeightsFormat": tflite.FullyConnectedOptionsWeightsFormat,
+}
+_NOT_A_FIELD = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|AsNumpy|Length|IsNone)")
+
+
+def read_options(operator: tflite.Operator) -> dict[str, Option]:
+    """Each option by its name in the schema, with enumerators as their names and vectors as lists."""
+    kind = getattr(tflite, enumerator(tflite.BuiltinOptions, operator.BuiltinOptionsType()), None)
+    table = operator.BuiltinOptions()
+    if kind is None or table is None:
+        return {}
+    options = kind()
+    options.Init(table.Bytes, table.Pos)
+    defaults = _defaults(kind)
+    return {name: Option(value, value == defaults[name]) for name, value in _fields(options).items()}
+
+
+@functools.cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    """What the fields of an empty table read as."""
+    builder = flatbuffers.Builder()
+    builder.StartObject(0)
+    builder.Finish(builder.EndObject())
+    return _fields(kind.GetRootAs(builder.Output()))
+
+
+def _fields(options: Any) -> dict[str, Any]:
+    return {name: _field(options, accessor) for name, accessor in _accessors(options.__class__).items()}
+
+
+@functools.cache
+def _accessors(kind: type) -> dict[str, str]:
+    """The method that reads each field: `DilationWFactor` for `dilation_w_factor`."""
+    accessors = [accessor for accessor in vars(kind) if not _NOT_A_FIELD.fullmatch(accessor)]
+    return {re.sub(r"(?<!^)(?=[A-Z])", "_", accessor).lower(): accessor for accessor in accessors}
+
+
+def _field(table: Any, accessor: str) -> Any:
+    if hasattr(table, f"{accessor}Length"):
+        return read_vector(table, accessor)
+    value = getattr(table, accessor)()
+    return enumerator(_ENUMS[accessor], value) if accessor in _ENUMS else value
+
+
+def read_vector(table: Any, accessor: str) -> list[Any]:
+    """A vector of numbers, which is empty if the table has none."""
+    if getattr(table, f"{accessor}IsNone")():
+        return []
+    return list(getattr(table, f"{accessor}AsNumpy")().tolist())

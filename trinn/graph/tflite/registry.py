@@ -1,0 +1,78 @@
+"""Finds the function that lowers an operator, and calls it.
+
+A lowering takes the operator's inputs as positional parameters, annotated `Value | None` where they may
+be omitted. It takes options as keyword parameters, named as in the schema; an option that it does not
+take must be at its default. It may also ask for `output`, the file's record of its first output, and
+for `custom_options`. It returns its outputs, followed by the new value of each variable that it updates.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph.ir import Value
+from trinn.graph.tflite.reader import Operator
+
+Function: TypeAlias = Callable[..., Value | Sequence[Value]]
+F = TypeVar("F", bound=Function)
+
+_QUANTISATION_OPTIONS = {"asymmetric_quantize_inputs", "pot_scale_int16", "quantized_bias_type"}
+"""Converters set these on float operators too, where they mean nothing."""
+
+
+class Lowering:
+    def __init__(self, function: Function, updates: Sequence[int]) -> None:
+        self.updates = updates
+        self._function = function
+        parameters = inspect.signature(function).parameters.values()
+        self._inputs = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self._keywords = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+        self._rest = next((each for each in parameters if each.kind is each.VAR_POSITIONAL), None)
+
+    def __call__(self, operator: Operator, inputs: Sequence[Value | None]) -> list[Value]:
+        self._check_inputs(inputs)
+        results = self._function(*inputs, **self._arguments(operator))
+        return [results] if isinstance(results, Value) else list(results)
+
+    def _check_inputs(self, inputs: Sequence[Value | None]) -> None:
+        if len(inputs) > len(self._inputs) and self._rest is None:
+            raise ModelError(f"it takes at most {len(self._inputs)} input(s), got {len(inputs)}")
+        for position in range(max(len(inputs), len(self._inputs))):
+            parameter = self._inputs[position] if position < len(self._inputs) else self._rest
+            is_optional = parameter is not None and parameter.annotation == "Value | None"
+            if not is_optional and (position >= len(inputs) or inputs[position] is None):
+                raise ModelError(f"input {position} is missing")
+
+    def _arguments(self, operator: Operator) -> dict[str, Any]:
+        offered = {"output": operator.outputs[0], "custom_options": operator.custom_options}
+        for name, option in operator.options.items():
+            if not (name in self._keywords or option.is_default or name in _QUANTISATION_OPTIONS):
+                raise UnsupportedError(f"the option {name}={option.value} is not supported")
+            offered[name] = option.value
+        for name, parameter in self._keywords.items():
+            if name not in offered and parameter.default is parameter.empty:
+                raise ModelError(f"the option {name} is missing")
+        return {name: offered[name] for name in self._keywords if name in offered}
+
+
+_lowerings: dict[tuple[str, bool], Lowering] = {}
+
+
+def lowers(*kinds: str, custom: bool = False, updates: Sequence[int] = ()) -> Callable[[F], F]:
+    """Register a lowering. `updates` are the positions of the inputs that are variables it writes."""
+
+    def register(function: F) -> F:
+        for kind in kinds:
+            _lowerings[kind, custom] = Lowering(function, updates)
+        return function
+
+    return register
+
+
+def find_lowering(operator: Operator) -> Lowering:
+    if (lowering := _lowerings.get((operator.kind, operator.is_custom))) is None:
+        raise UnsupportedError(f"this {'custom ' * operator.is_custom}operator is not supported")
+    return lowering
