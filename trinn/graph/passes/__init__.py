@@ -1,0 +1,38 @@
+"""Rewrites that make a graph cheaper to run, and leave its answers as they are up to rounding."""
+
+from trinn.graph.ir import Evaluator, Graph, folding
+from trinn.graph.passes.activations import standardize_activations
+from trinn.graph.passes.affine import fold_into_weights
+from trinn.graph.passes.attention import recognize_attention
+from trinn.graph.passes.division import replace_divisions
+from trinn.graph.passes.epilogues import fuse_epilogues
+from trinn.graph.passes.fusion import fuse_maps
+from trinn.graph.passes.norms import recognize_norms
+from trinn.graph.passes.shapes import shorten_shape_arithmetic
+from trinn.graph.passes.simplify import simplify
+from trinn.graph.passes.transposes import cancel_transposes
+
+__all__ = ["optimize"]
+
+# Recognition needs single primitives, so it comes before folding into weights and fusion.
+_PASSES = (
+    simplify,
+    shorten_shape_arithmetic,
+    cancel_transposes,
+    replace_divisions,
+    standardize_activations,
+    recognize_norms,
+    recognize_attention,
+    fold_into_weights,
+    simplify,
+    fuse_maps,
+    fuse_epilogues,
+)
+
+
+def optimize(graph: Graph, evaluator: Evaluator) -> Graph:
+    """A new graph with the same inputs and output names. `evaluator` computes ops on constants."""
+    with folding(evaluator):
+        for run_pass in _PASSES:
+            graph = run_pass(graph)
+    return graph

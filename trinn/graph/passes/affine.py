@@ -1,0 +1,161 @@
+"""Folds constant scales, shifts and zero padding into the op beside them. Batch norm is such a pair."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.graph import ops
+from trinn.graph.ir import Graph, Node, Value, apply, constant
+from trinn.graph.passes.patterns import Capture, Constant, call, primitive, scalar
+from trinn.graph.passes.rewriting import Match, rewrite, rule, standing_for
+from trinn.graph.types import Array
+
+_x = Capture("x")
+
+
+def fold_into_weights(graph: Graph) -> Graph:
+    return rewrite(graph, _fold_padding, _fold_before, _fold_after)
+
+
+class _Affine(NamedTuple):
+    """`x * scale + shift`, with a vector along the last axis for each."""
+
+    x: Value
+    scale: Array
+    shift: Array
+
+
+def _as_affine(node: Node | None) -> _Affine | None:
+    """What `node` computes, if it is arithmetic with a finite scalar or per-channel constant."""
+    if node is None or (name := primitive(node)) not in ("add", "sub", "mul", "div"):
+        return None
+    is_reversed = node.inputs[0].is_constant
+    x, operand = node.inputs[::-1] if is_reversed else node.inputs
+    if not _is_per_channel(operand, x) or (is_reversed and name == "div"):
+        return None
+    one, zero = np.ones(x.type.sizes[-1], x.dtype), np.zeros(x.type.sizes[-1], x.dtype)
+    vector = operand.type.array.reshape(-1) * one
+    with np.errstate(all="ignore"):
+        scale, shift = {
+            "add": (one, vector),
+            "sub": (-one, vector) if is_reversed else (one, -vector),
+            "mul": (vector, zero),
+            "div": (one / vector, zero),
+        }[name]
+    return _Affine(x, scale, shift) if np.isfinite([scale, shift]).all() else None
+
+
+def _is_per_channel(operand: Value, x: Value) -> bool:
+    # Half precision has no range to spare for regrouping.
+    if not operand.is_constant or not x.type.dims or x.dtype not in (np.float32, np.float64):
+        return False
+    channels = x.shape[-1]
+    fits = operand.rank <= x.rank and all(size == 1 for size in operand.shape[:-1])
+    return fits and isinstance(channels, int) and channels > 0 and operand.type.array.size in (1, channels)
+
+
+def _can_absorb(match: Match, anchor: Node, affine: _Affine) -> bool:
+    """Whether the weights and bias are constants, and no copy of shared weights would have to be kept."""
+    weights, *bias = anchor.inputs[1:]
+    if not all(value.is_constant for value in (weights, *bias)):
+        return False
+    return match.uses(weights) <= 1 or weights.type.is_small or bool((affine.scale == 1).all())
+
+
+def _bias(anchor: Node) -> Array:
+    if len(anchor.inputs) > 2:
+        return anchor.inputs[2].type.array
+    result = anchor.outputs[0].type
+    return np.zeros(result.sizes[-1], result.dtype)
+
+
+def _rebuilt(anchor: Node, x: Value, scale: Array, bias: Array) -> Value | None:
+    """`anchor` on `x`, with its weights times `scale`. None if anything overflows."""
+    weights = anchor.inputs[1]
+    if not np.isfinite(bias).all():
+        return None
+    if (scale != 1).any():
+        try:
+            with np.errstate(over="raise", invalid="raise", under="ignore"):
+                weights = constant(weights.type.array * scale)
+        except FloatingPointError:
+            return None
+    needs_bias = len(anchor.inputs) > 2 or bias.any()
+    return apply(anchor.op, x, weights, *([constant(bias)] if needs_bias else []))
+
+
+@rule(call(ops.Map))
+def _fold_after(match: Match) -> Value | None:
+    affine = _as_affine(match.node)
+    if affine is None or match.uses(affine.x) != 1 or (anchor := affine.x.producer) is None:
+        return None
+    has_weights = isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul | ops.Normalize)
+    if not has_weights or not _can_absorb(match, anchor, affine):
+        return None
+    scale = affine.scale
+    with np.errstate(all="ignore"):
+        bias = _bias(anchor) * scale + affine.shift
+    if isinstance(anchor.op, ops.Conv | ops.ConvTranspose):
+        scale = scale.reshape(-1, *[1] * (anchor.inputs[1].rank - 1))
+    with standing_for(anchor, match.node):
+        return _rebuilt(anchor, anchor.inputs[0], scale, bias)
+
+
+@rule(call(ops.Conv) | call(ops.MatMul))
+def _fold_before(match: Match) -> Value | None:
+    """Takes in a shift, and then the scale before it."""
+    result = _absorb_input(match, match.node)
+    if result is None or result.producer is None:
+        return None
+    return _absorb_input(match, result.producer) or result
+
+
+def _absorb_input(match: Match, anchor: Node) -> Value | None:
+    x, weights = anchor.inputs[:2]
+    affine = _as_affine(x.producer)
+    if affine is None or x.producer is None or match.uses(x) != 1 or not _can_absorb(match, anchor, affine):
+        return None
+    with np.errstate(all="ignore"):
+        if isinstance(anchor.op, ops.Conv):
+            if affine.shift.any() and _pads(anchor.op, weights):
+                return None  # the padding would have to be shifted as well
+            scale = _along_filters(affine.scale, anchor.op, weights)
+            shift = _along_filters(affine.shift, anchor.op, weights)
+            gain = (weights.type.array * shift).sum(tuple(range(1, weights.rank)))
+        elif weights.rank == 2:
+            scale, gain = affine.scale[:, None], affine.shift @ weights.type.array
+        else:
+            return None
+        bias = _bias(anchor) + gain
+    with standing_for(anchor, x.producer):
+        return _rebuilt(anchor, affine.x, scale, bias)
+
+
+def _pads(op: ops.Conv, weights: Value) -> bool:
+    if isinstance(op.padding, str):
+        return any(taps > 1 for taps in weights.type.sizes[1:-1])
+    return any(map(any, op.padding))
+
+
+def _along_filters(vector: Array, op: ops.Conv, weights: Value) -> Array:
+    """A number for each input channel, arranged to broadcast against the weights that read it."""
+    outputs, *window, depth = weights.type.sizes
+    rows = np.repeat(vector.reshape(op.groups, depth), outputs // op.groups, axis=0)
+    return rows.reshape(outputs, *[1] * len(window), depth)
+
+
+@rule(call(ops.Conv, call(ops.Pad, _x, Capture("widths", Constant()), Capture("fill"))))
+def _fold_padding(match: Match, x: Value, widths: Value, fill: Value) -> Value | None:
+    conv, pad = match.nodes
+    assert isinstance(conv.op, ops.Conv)
+    if pad.op != ops.Pad("constant") or scalar(fill) != 0 or isinstance(conv.op.padding, str):
+        return None
+    pairs = widths.type.array.reshape(-1, 2)
+    if len(pairs) != len(conv.op.strides) + 2 or pairs[[0, -1]].any() or (pairs < 0).any():
+        return None
+    padding = tuple((int(before), int(after)) for before, after in pairs[1:-1] + conv.op.padding)
+    with standing_for(conv, pad):
+        return apply(replace(conv.op, padding=padding), x, *conv.inputs[1:])

@@ -1,0 +1,80 @@
+"""Builds one Map out of several."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+from trinn.graph import ops
+from trinn.graph.ir import Node, Value
+from trinn.graph.passes.patterns import scalar
+from trinn.graph.types import BOOL, FLOAT32
+
+
+class Expression:
+    """The steps that `maps`, in topological order, take together. No step and no input appears twice.
+
+    Scalar constants become literals. `first`, if given, is input 0.
+    """
+
+    def __init__(self, maps: Sequence[Node], first: Value | None = None) -> None:
+        self.inputs: list[Value] = []
+        self._steps: dict[ops.Step, int] = {}
+        self._positions: dict[Value, int] = {}
+        if first is not None:
+            self._read(first, literals=())
+        for node in maps:
+            self._inline(node)
+
+    @property
+    def op(self) -> ops.Map:
+        return ops.Map(tuple(self._steps))
+
+    def _inline(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Map)
+        literals = _literals(node)
+        placed: list[int] = []
+        for step in node.op.steps:
+            if step.primitive == "input":
+                placed.append(self._read(node.inputs[int(step.constant)], literals))
+            else:
+                arguments = tuple(placed[position] for position in step.arguments)
+                placed.append(self._add(ops.Step(step.primitive, step.dtype, arguments, step.constant)))
+        self._positions[node.outputs[0]] = placed[-1]
+
+    def _read(self, value: Value, literals: Collection[Value]) -> int:
+        if value in literals:
+            return self._add(ops.Step("literal", value.dtype, constant=value.type.array.item()))
+        if value not in self._positions:
+            self._positions[value] = self._add(ops.Step("input", value.dtype, constant=len(self.inputs)))
+            self.inputs.append(value)
+        return self._positions[value]
+
+    def _add(self, step: ops.Step) -> int:
+        return self._steps.setdefault(step, len(self._steps))
+
+
+def _literals(node: Node) -> list[Value]:
+    """The constant inputs that can become steps without changing the shape of the result."""
+    scalars = [value for value in node.inputs if _is_plain_number(scalar(value))]
+    ranks = [len(value.type.dims or ()) for value in node.inputs if value not in scalars]
+    return [value for value in scalars if ranks and value.rank <= max(ranks)]
+
+
+def _is_plain_number(number: float | None) -> bool:
+    """Steps are told apart by `==`, which is wrong about NaN and about the sign of zero."""
+    return number is not None and not math.isnan(number) and (number != 0 or math.copysign(1, number) > 0)
+
+
+def is_float_work(op: ops.Map) -> bool:
+    """Whether every step is on float32 or booleans, apart from reading inputs and casting them to float32."""
+
+    def is_float(step: ops.Step) -> bool:
+        return step.dtype in (FLOAT32, BOOL)
+
+    def fits(step: ops.Step) -> bool:
+        if step.primitive == "cast" and step.dtype == FLOAT32:
+            return op.steps[step.arguments[0]].dtype.kind != "f" or is_float(op.steps[step.arguments[0]])
+        return is_float(step) and all(is_float(op.steps[position]) for position in step.arguments)
+
+    return all(fits(step) for step in op.steps if step.arguments)

@@ -1,0 +1,156 @@
+"""Removes nodes that do nothing, and shortens chains of aliases."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trinn.graph import builder, ops
+from trinn.graph.dims import broadcast
+from trinn.graph.ir import Graph, Value, apply, constant, elementwise
+from trinn.graph.passes.layout import RESHAPING, moves_data, reshaped, reshaping, transposition
+from trinn.graph.passes.patterns import Capture, Constant, call, producer, scalar
+from trinn.graph.passes.rewriting import Match, rewrite, rule, standing_for
+from trinn.graph.types import BOOL
+
+_x, _y = Capture("x"), Capture("y")
+_c = Capture("c", Constant())
+
+
+def simplify(graph: Graph) -> Graph:
+    return rewrite(
+        graph,
+        _neutral_factor,
+        _neutral_term,
+        _same_dtype,
+        _known_comparison,
+        _known_choice,
+        _square,
+        _implied_expansion,
+        _whole_slice,
+        _no_padding,
+        _no_expansion,
+        _empty_parts,
+        _shorten_aliases,
+    )
+
+
+def alias_transposes(graph: Graph) -> Graph:
+    """Turns each transpose that moves only axes of size 1 into aliases."""
+    return rewrite(graph, _free_transpose, _shorten_aliases)
+
+
+def _unless_broadcast(match: Match, x: Value) -> Value | None:
+    """`x` in place of a Map, if its other inputs leave the shape as it is."""
+    if x.type.dims is None:
+        return x if all(other is x or other.type.dims == () for other in match.node.inputs) else None
+    return x if x.type.dims == match.result.type.dims else None
+
+
+@rule(_x * _c | _x / _c | call("pow", _x, _c))
+def _neutral_factor(match: Match, x: Value, c: Value) -> Value | None:
+    return _unless_broadcast(match, x) if (c.type.array == 1).all() else None
+
+
+@rule(_x + _c | _x - _c)
+def _neutral_term(match: Match, x: Value, c: Value) -> Value | None:
+    # Adding a float zero is not nothing: it turns -0.0 into 0.0.
+    is_neutral = x.dtype.kind != "f" and not c.type.array.any()
+    return _unless_broadcast(match, x) if is_neutral else None
+
+
+@rule(call("cast", _x))
+def _same_dtype(match: Match, x: Value) -> Value | None:
+    return x if x.dtype == match.result.dtype else None
+
+
+@rule(call("equal", _x, _c))
+def _known_comparison(match: Match, x: Value, c: Value) -> Value | None:
+    """Exporters look for -1 in a shape before they expand to it, but a size is never negative."""
+    if x.type.symbols is None:
+        return None
+    pairs = list(np.broadcast(x.type.symbols, c.type.array))
+    if not all(isinstance(size, int) or (size is not None and number < 0) for size, number in pairs):
+        return None
+    answers = [isinstance(size, int) and size == number for size, number in pairs]
+    return constant(np.reshape(answers, match.result.type.sizes), BOOL)
+
+
+@rule(call("where", _c, _x, _y))
+def _known_choice(match: Match, c: Value, x: Value, y: Value) -> Value | None:
+    if c.type.array.all():
+        return _unless_broadcast(match, x)
+    return None if c.type.array.any() else _unless_broadcast(match, y)
+
+
+@rule(call("pow", _x, _c))
+def _square(match: Match, x: Value, c: Value) -> Value | None:
+    return elementwise("mul", x, x) if scalar(c) == 2 and _unless_broadcast(match, x) else None
+
+
+@rule(call(ops.Map))
+def _implied_expansion(match: Match) -> Value | None:
+    """A Map broadcasts by itself, so it need not wait for an Expand to a shape that it has anyway."""
+    node = match.node
+    inputs = [expand.inputs[0] if (expand := producer(value, ops.Expand)) else value for value in node.inputs]
+    if inputs == list(node.inputs) or any(value.type.dims is None for value in (*inputs, match.result)):
+        return None
+    is_implied = broadcast(*(value.shape for value in inputs)) == match.result.shape
+    return apply(node.op, *inputs) if is_implied else None
+
+
+@rule(call(ops.Slice, _x))
+def _whole_slice(match: Match, x: Value) -> Value | None:
+    steps = match.node.inputs[4]
+    runs_forwards = steps.is_constant and (steps.type.array > 0).all()
+    return x if runs_forwards and _keeps_shape(match, x) else None
+
+
+@rule(call(ops.Pad, _x, _c))
+def _no_padding(match: Match, x: Value, c: Value) -> Value | None:
+    return None if c.type.array.any() else x
+
+
+@rule(call(ops.Expand, _x))
+def _no_expansion(match: Match, x: Value) -> Value | None:
+    """An Expand that adds only axes of size 1 is an alias."""
+    dims = match.result.type.dims
+    return None if dims is None else reshaped(x, dims)
+
+
+def _keeps_shape(match: Match, x: Value) -> bool:
+    return x.type.dims is not None and x.type.dims == match.result.type.dims
+
+
+@rule(call(ops.Concat))
+def _empty_parts(match: Match) -> Value | None:
+    node = match.node
+    assert isinstance(node.op, ops.Concat)
+    if match.result.type.dims is None:
+        return None
+    parts = [part for part in node.inputs if part.shape[node.op.axis] != 0]
+    return builder.concat(parts, node.op.axis) if 0 < len(parts) < len(node.inputs) else None
+
+
+@rule(call(ops.Transpose))
+def _free_transpose(match: Match) -> Value | None:
+    if match.result.type.dims is None:
+        return None
+    x, order = transposition(match.result)
+    if x is match.result or moves_data(x.shape, order):
+        return None
+    # Where one alias cannot do it, two can: away with every axis of size 1, and back with them.
+    without_ones = reshaped(x, tuple(dim for dim in x.shape if dim != 1))
+    return reshaped(x, match.result.shape) or (without_ones and reshaped(without_ones, match.result.shape))
+
+
+@rule(RESHAPING)
+def _shorten_aliases(match: Match) -> Value | None:
+    """One alias with constant parameters, from as far back as it can reach."""
+    x, dims = match.node.inputs[0], match.result.type.dims
+    if dims is None:
+        return None
+    if earlier := reshaping(x):
+        with standing_for(earlier, match.node):
+            if shorter := reshaped(earlier.inputs[0], dims):
+                return shorter
+    return reshaped(x, dims)
