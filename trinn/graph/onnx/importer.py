@@ -1,0 +1,126 @@
+"""From a model's bytes to a graph."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+
+from trinn.errors import Error, ModelError, UnsupportedError
+from trinn.graph.builder import placeholder
+from trinn.graph.ir import Graph, Value
+from trinn.graph.onnx.ordering import needed_nodes, output_names, tensor_names, with_subgraphs
+from trinn.graph.onnx.registry import NEWEST_OPSET, STANDARD_DOMAINS, find_lowering
+from trinn.graph.onnx.scope import Context, Scope, initializers, outermost
+from trinn.graph.onnx.tensors import dtype_of
+
+
+def import_onnx(
+    model: bytes | onnx.ModelProto,
+    *,
+    name: str,
+    folder: Path | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Graph:
+    """Lower `model`, which is left unchanged, to core ops. Call it inside `folding`.
+
+    `name` names the graph and starts every error message. External data is read from `folder` and from
+    nowhere else. `outputs` picks any tensors of the main graph in place of the model's own outputs,
+    and only what they depend on has to be supported.
+    """
+    context = Context(folder)
+    try:
+        inputs, results = _import(_parse(model), context, outputs)
+    except Exception as error:  # a damaged file can make protobuf or numpy raise almost anything
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelError
+        reason = str(error) if isinstance(error, Error) else f"it is invalid ({error!r})"
+        cause = error.__cause__ if isinstance(error, Error) else error
+        raise kind(": ".join([name, *context.places[-1:], reason])) from cause
+    return Graph(inputs, results, name=name)
+
+
+def _parse(model: bytes | onnx.ModelProto) -> onnx.ModelProto:
+    if not isinstance(model, onnx.ModelProto):
+        try:
+            model = onnx.ModelProto.FromString(model)
+        except Exception as error:
+            raise ModelError("this is not an ONNX model, or it is damaged or cut short") from error
+    if not model.HasField("graph"):
+        raise ModelError("this is not an ONNX model, or it is cut short: it has no graph")
+    return model
+
+
+def _import(
+    model: onnx.ModelProto, context: Context, outputs: Sequence[str] | None
+) -> tuple[list[Value], dict[str, Value]]:
+    graph = model.graph
+    context.opset = _standard_opset(model)
+    names = _chosen_outputs(graph, outputs)
+    nodes = needed_nodes(graph, names)
+    _refuse_unsupported(nodes, context.opset)
+    inputs = _placeholders(graph, context)
+    for info in graph.output:
+        if info.name in names and info.type.WhichOneof("value"):
+            with context.at(f'output "{info.name}"'):
+                _require_tensor(info.type)
+    scope = Scope(context, graph, outermost({value.name: value for value in inputs}))
+    return inputs, dict(zip(names, scope.lower(nodes, names), strict=True))
+
+
+def _standard_opset(model: onnx.ModelProto) -> int:
+    if not model.opset_import:
+        raise ModelError("it declares no opset, so it may be cut short")
+    opset = max((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), default=0)
+    if opset > NEWEST_OPSET:
+        raise UnsupportedError(f"opset {opset} is not supported; the newest is {NEWEST_OPSET}")
+    return int(opset)
+
+
+def _chosen_outputs(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
+    names = output_names(graph) if outputs is None else list(outputs)
+    if not names:
+        raise ModelError("there are no outputs to compute")
+    known = tensor_names(graph)
+    for name in names:
+        if name not in known:
+            hints = [f'; did you mean "{match}"?' for match in difflib.get_close_matches(name, known, 1)]
+            raise ModelError(f'there is no tensor "{name}" to output{"".join(hints)}')
+    return names
+
+
+def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
+    missing = {
+        node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        for node in with_subgraphs(nodes)
+        if find_lowering(node.domain, node.op_type, opset) is None
+    }
+    if missing:
+        raise UnsupportedError(f"unsupported operators at opset {opset}: {', '.join(sorted(missing))}")
+
+
+def _placeholders(graph: onnx.GraphProto, context: Context) -> list[Value]:
+    """The inputs. One that has an initializer is a constant."""
+    constants, inputs = initializers(graph), []
+    for info in graph.input:
+        if info.name not in constants:
+            with context.at(f'input "{info.name}"'):
+                inputs.append(_placeholder(info))
+    return inputs
+
+
+def _placeholder(info: onnx.ValueInfoProto) -> Value:
+    _require_tensor(info.type)
+    tensor = info.type.tensor_type
+    sizes = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in tensor.shape.dim]
+    return placeholder(info.name, dtype_of(tensor.elem_type), sizes if tensor.HasField("shape") else None)
+
+
+def _require_tensor(declared: onnx.TypeProto) -> None:
+    kind = declared.WhichOneof("value")
+    if kind is None:
+        raise ModelError("it has no type")
+    if kind != "tensor_type":
+        noun = kind.removesuffix("_type").replace("_", " ")
+        raise UnsupportedError(f"{noun}s are not supported, only tensors")

@@ -1,0 +1,56 @@
+"""Operators that choose what runs, or pass a tensor on."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import builder, ops
+from trinn.graph.ir import Value, apply, constant
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.onnx.scope import Subgraph
+
+
+@lowers("If", since=1)
+def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, output_count: int) -> list[Value]:
+    if not output_count <= len(then_branch.graph.output) == len(else_branch.graph.output):
+        raise ModelError("each branch must have as many outputs as the node")
+    if condition.is_constant:
+        if condition.type.array.size != 1:
+            raise ModelError(f"a condition must have one element, got {condition.type}")
+        return (then_branch if condition.type.array.item() else else_branch).inline()
+    if_true = then_branch.inline(partial(_switch, condition, True))
+    if_false = else_branch.inline(partial(_switch, condition, False))
+    return [apply(ops.Merge(), condition, *pair) for pair in zip(if_true, if_false, strict=True)]
+
+
+def _switch(condition: Value, when: bool, x: Value) -> Value:
+    return x if x.is_constant else apply(ops.Switch(when), x, condition)
+
+
+@lowers("Identity", since=1)
+def identity(x: Value) -> Value:
+    return x
+
+
+@lowers("Dropout", since=7)
+def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return x, builder.expand(constant(1, x.dtype), builder.shape_of(x))
+
+
+@lowers("Dropout", since=10)
+def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return dropout(x)
+
+
+@lowers("Dropout", since=12)
+def dropout(
+    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
+) -> tuple[Value, Value]:
+    if not (training_mode is None or _is_zero(training_mode) or (ratio is not None and _is_zero(ratio))):
+        raise UnsupportedError("training mode is not supported")
+    return x, builder.expand(constant(True), builder.shape_of(x))
+
+
+def _is_zero(x: Value) -> bool:
+    return x.is_constant and not x.type.array.any()

@@ -1,0 +1,175 @@
+"""Operators that copy elements to other places."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from trinn.errors import ModelError
+from trinn.graph import builder
+from trinn.graph.dims import show
+from trinn.graph.ir import Operand, Value, constant, elementwise
+from trinn.graph.onnx.operators.common import (
+    Size,
+    along,
+    as_vector,
+    choice,
+    entries,
+    positions,
+    quotient,
+    reshaped,
+    size_of,
+    sizes_of,
+)
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.ops.base import require_rank
+from trinn.graph.ops.movement import PadMode
+from trinn.graph.types import INT64
+
+_PAD_MODES: dict[str, PadMode] = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "edge": "edge",
+    "wrap": "wrap",
+}
+
+
+@lowers("Transpose", since=1)
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return builder.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@lowers("Concat", since=4)
+def concat(*parts: Value, axis: int) -> Value:
+    return builder.concat(parts, axis)
+
+
+@lowers("Expand", since=8)
+def expand(x: Value, shape: Value) -> Value:
+    return builder.expand(x, shape)
+
+
+@lowers("Gather", since=1)
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return builder.gather(x, indices, axis)
+
+
+@lowers("Slice", since=1)
+def slice_1(x: Value, *, starts: list[int], ends: list[int], axes: list[int] | None = None) -> Value:
+    return builder.slice_(x, starts, ends, range(len(starts)) if axes is None else axes)
+
+
+@lowers("Slice", since=10)
+def slice_(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    return builder.slice_(x, starts, ends, positions(size_of(starts, 0)) if axes is None else axes, steps)
+
+
+@lowers("Split", since=2)
+def split_2(x: Value, *, axis: int = 0, split: list[int] | None = None, output_count: int) -> list[Value]:
+    return split_13(x, constant(split, INT64) if split else None, axis=axis, output_count=output_count)
+
+
+@lowers("Split", since=13)
+def split_13(x: Value, split: Value | None = None, *, axis: int = 0, output_count: int) -> list[Value]:
+    lengths = [quotient(size_of(x, axis), output_count)] * output_count if split is None else entries(split)
+    return _split(x, axis, lengths, output_count)
+
+
+@lowers("Split", since=18)
+def split_18(
+    x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
+) -> list[Value]:
+    if split is not None and num_outputs is None:
+        return _split(x, axis, entries(split), output_count)
+    if split is not None or num_outputs != output_count:
+        raise ModelError(f"it needs either the lengths or a num_outputs of {output_count}")
+    size = size_of(x, axis)
+    length = quotient(size + (output_count - 1), output_count)
+    return _split(x, axis, [length] * (output_count - 1) + [size - length * (output_count - 1)], output_count)
+
+
+def _split(x: Value, axis: int, lengths: Sequence[Size], count: int) -> list[Value]:
+    if len(lengths) != count or any(isinstance(length, int) and length < 0 for length in lengths):
+        raise ModelError(f"cannot split {show(x.shape)} into {count} parts of lengths {show(lengths)}")
+    bounds = [0, *itertools.accumulate(lengths)]
+    size, end = size_of(x, axis), bounds[-1]
+    if isinstance(size, Value) or isinstance(end, Value):
+        # A slice would clamp, but this fails for a request whose size is not the sum of the lengths.
+        sizes = sizes_of(x)
+        sizes[axis] = end
+        x = reshaped(x, *sizes)
+    elif size != end:
+        raise ModelError(f"cannot split a size of {size} into lengths {show(lengths)}")
+    return [
+        builder.slice_(x, as_vector([start]), as_vector([stop]), [axis])
+        for start, stop in itertools.pairwise(bounds)
+    ]
+
+
+@lowers("Pad", since=2)
+def pad_2(x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return _pad(x, _pairs(constant(pads, INT64)), mode, value)
+
+
+@lowers("Pad", since=11)
+def pad(
+    x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
+) -> Value:
+    widths = _pairs(pads)
+    if axes is not None:
+        every = positions(x.rank)
+        is_chosen = elementwise("equal", along(every, 0, 2), builder.gather(every, axes))
+        widths = builder.matmul(builder.cast(is_chosen, INT64), widths)
+    return _pad(x, widths, mode, 0 if fill is None else fill)
+
+
+def _pairs(pads: Value) -> Value:
+    """ONNX lists every width before, and then every width after."""
+    count, is_odd = divmod(len(pads.type.elements()), 2)
+    if is_odd:
+        raise ModelError(f"each axis needs two widths, got {pads.type}")
+    return builder.gather(pads, along(positions(count), 0, 2) + constant([0, count], INT64))
+
+
+def _pad(x: Value, widths: Value, mode: str, fill: Operand) -> Value:
+    return builder.pad(x, widths, mode=choice("mode", mode, _PAD_MODES), fill=fill)
+
+
+@lowers("Tile", since=6)
+def tile(x: Value, repeats: Value) -> Value:
+    counts, sizes = entries(repeats), sizes_of(x)
+    if len(counts) != x.rank:
+        raise ModelError(f"{x.type} needs {x.rank} repeats, got {len(counts)}")
+    spread = reshaped(x, *(size for each in sizes for size in (1, each)))
+    repeated = builder.expand(spread, as_vector(size for count in counts for size in (count, 1)))
+    return reshaped(repeated, *(count * size for count, size in zip(counts, sizes, strict=True)))
+
+
+@lowers("DepthToSpace", since=1)
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _image_sizes(x, blocksize)
+    depth = quotient(channels, blocksize**2)
+    if choice("mode", mode, {"DCR": True, "CRD": False}):
+        blocks, order = (blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)
+    else:
+        blocks, order = (depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    moved = builder.transpose(reshaped(x, batch, *blocks, height, width), order)
+    return reshaped(moved, batch, depth, height * blocksize, width * blocksize)
+
+
+@lowers("SpaceToDepth", since=1)
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _image_sizes(x, blocksize)
+    rows, columns = quotient(height, blocksize), quotient(width, blocksize)
+    order = choice("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    moved = builder.transpose(reshaped(x, batch, channels, rows, blocksize, columns, blocksize), order)
+    return reshaped(moved, batch, channels * blocksize**2, rows, columns)
+
+
+def _image_sizes(x: Value, blocksize: int) -> list[Size]:
+    require_rank(x.type, 4, "the input")
+    if blocksize < 1:
+        raise ModelError(f"blocksize must be positive, got {blocksize}")
+    return sizes_of(x)

@@ -1,0 +1,164 @@
+"""Normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import builder, ops
+from trinn.graph.dims import differ, normalize_axis
+from trinn.graph.ir import Value, apply, elementwise
+from trinn.graph.onnx.operators.common import (
+    along,
+    choice,
+    filled,
+    in_floats,
+    merge_from,
+    quotient,
+    require_rank,
+    reshaped,
+    shaped_like,
+    size_of,
+    sizes_of,
+    total,
+)
+from trinn.graph.onnx.operators.reductions import reduce_l1, reduce_l2
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.onnx.tensors import dtype_of
+
+
+@lowers("BatchNormalization", since=7)
+@in_floats
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    output_count: int,
+) -> Value:
+    """Unless `spatial`, the statistics have the shape of a whole sample, and broadcast just the same."""
+    if training_mode or output_count > 1:
+        raise UnsupportedError("training mode is not supported")
+    factor = scale / elementwise("sqrt", variance + epsilon)
+    return _per_channel(x, factor, bias - mean * factor)
+
+
+@lowers("InstanceNormalization", since=6)
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    require_rank(x, 3)
+    return _per_channel(_standardized(x, 2, epsilon), scale, bias)
+
+
+@lowers("GroupNormalization", since=18)
+def group_normalization_18(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    """The scale and the bias have one element for each group."""
+    return shaped_like(_per_channel(_standardized(_grouped(x, num_groups), 2, epsilon), scale, bias), x)
+
+
+@lowers("GroupNormalization", since=21)
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    return _per_channel(shaped_like(_standardized(_grouped(x, num_groups), 2, epsilon), x), scale, bias)
+
+
+def _grouped(x: Value, groups: int) -> Value:
+    require_rank(x, 2)
+    if groups < 1:
+        raise ModelError(f"num_groups must be positive, got {groups}")
+    batch, channels, *spatial = sizes_of(x)
+    return reshaped(x, batch, groups, total([quotient(channels, groups), *spatial]))
+
+
+def _per_channel(x: Value, scale: Value, shift: Value) -> Value:
+    channels = x.shape[1] if x.rank > 1 else 1
+    for vector in (scale, shift):
+        if vector.rank == 0 or differ(vector.shape[0], channels):
+            raise ModelError(f"{vector.type} does not have one element for each of {channels} channels")
+    return x * along(scale, 1, x.rank) + along(shift, 1, x.rank)
+
+
+@lowers("LayerNormalization", since=17)
+def layer_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    output_count: int,
+) -> Sequence[Value]:
+    result = _normalized(x, scale, bias, axis, ops.Normalize(epsilon))
+    if output_count == 1:
+        return [result]
+    stashed, axes = builder.cast(x, dtype_of(stash_type)), range(normalize_axis(axis, x.rank), x.rank)
+    mean, variance = _moments(stashed, axes)
+    return result, mean, 1 / elementwise("sqrt", variance + epsilon)
+
+
+@lowers("RMSNormalization", since=23)
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    op = ops.Normalize(epsilon, center=False)
+    if x.dtype == scale.dtype:
+        return _normalized(x, scale, None, axis, op)
+    return builder.cast(_normalized(x, None, None, axis, op), scale.dtype) * scale
+
+
+def _standardized(x: Value, axis: int, epsilon: float) -> Value:
+    return _normalized(x, None, None, axis, ops.Normalize(epsilon))
+
+
+def _normalized(x: Value, scale: Value | None, bias: Value | None, axis: int, op: ops.Normalize) -> Value:
+    """`op` over `axis` and all later axes. It takes over the scale and the bias where they fit."""
+    axis = normalize_axis(axis, x.rank)
+    rows = merge_from(x, axis)
+    width = size_of(rows, -1)
+    ones, zeros = filled(1, x, width), filled(0, x, width)
+    if all(each is None or each.type.dims == x.shape[axis:] for each in (scale, bias)):
+        scale = ones if scale is None else merge_from(scale, 0)
+        bias = zeros if bias is None else merge_from(bias, 0)
+        return shaped_like(apply(op, rows, scale, bias), x)
+    result = shaped_like(apply(op, rows, ones, zeros), x)
+    result = result if scale is None else result * scale
+    return result if bias is None else result + bias
+
+
+@lowers("MeanVarianceNormalization", since=9)
+@in_floats
+def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    mean, variance = _moments(x, axes or range(x.rank))
+    return (x - mean) / (elementwise("sqrt", variance) + epsilon)
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    mean = builder.reduce(x, "mean", axes, keep_axes=True)
+    deviation = x - mean
+    return mean, builder.reduce(deviation * deviation, "mean", axes, keep_axes=True)
+
+
+@lowers("LpNormalization", since=1)
+@in_floats
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = choice("p", p, {1: reduce_l1, 2: reduce_l2})(x, axes=[axis], keep=True)
+    return elementwise("where", elementwise("equal", norm, 0), 0, x / norm)
+
+
+@lowers("LRN", since=1)
+@in_floats
+def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    """The mean square of the neighbouring channels is a pool whose one spatial axis is the channels."""
+    require_rank(x, 3)
+    widths = [((size - 1) // 2, size // 2)]
+    means = builder.pool(merge_from(x * x, 2), "average", [size], padding=widths, count_padding=True)
+    return x / elementwise("pow", shaped_like(means, x) * alpha + bias, beta)

@@ -1,0 +1,48 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from trinn.errors import UnsupportedError
+from trinn.graph import builder
+from trinn.graph.ir import Value
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.ops.base import require_rank
+
+
+@lowers("MatMul", since=1)
+def matmul(a: Value, b: Value) -> Value:
+    return builder.matmul(a, b)
+
+
+@lowers("Gemm", since=7)
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    a, b = _matrix(a, transA), _matrix(b, transB)
+    if c is None or beta == 0:
+        return _scaled(builder.matmul(a, b), alpha)
+    c, columns = _scaled(c, beta), b.shape[1]
+    if alpha == 1 and c.type.dims == (columns,):
+        return builder.matmul(a, b, c)
+    if alpha == 1 and c.type.dims == (1, columns):
+        return builder.matmul(a, b, builder.squeeze(c, [0]))
+    return _scaled(builder.matmul(a, b), alpha) + c
+
+
+def _matrix(x: Value, transposed: int) -> Value:
+    if x.type.dims is not None:
+        require_rank(x.type, 2, "each factor")
+    return builder.transpose(x, (1, 0) if transposed else (0, 1))
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    if x.dtype.kind != "f" and not factor.is_integer():
+        raise UnsupportedError(f"scaling {x.dtype} by {factor} is not supported")
+    return x if factor == 1 else x * factor

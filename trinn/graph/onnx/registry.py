@@ -1,0 +1,103 @@
+"""Which function lowers which operator, and the check of a node against its operator's schema."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import onnx
+from onnx.defs import OpSchema
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph.ir import Value
+from trinn.graph.onnx.tensors import schema_name
+
+Function: TypeAlias = Callable[..., Value | Sequence[Value]]
+F = TypeVar("F", bound=Function)
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
+"""A later opset may give any operator another meaning."""
+
+_functions: defaultdict[str, dict[int, Function]] = defaultdict(dict)
+
+
+def lowers(operator: str, *, since: int) -> Callable[[F], F]:
+    """Make a function the meaning of `operator` from opset `since`, until another takes over."""
+
+    def register(function: F) -> F:
+        _functions[operator][since] = function
+        return function
+
+    return register
+
+
+@functools.lru_cache(maxsize=1024)
+def find_lowering(domain: str, operator: str, opset: int) -> Lowering | None:
+    if domain not in STANDARD_DOMAINS:
+        return None
+    versions = [since for since in _functions.get(operator, ()) if since <= opset]
+    if not versions:
+        return None
+    return Lowering(_functions[operator][max(versions)], onnx.defs.get_schema(operator, opset))
+
+
+class Lowering:
+    """An operator at one opset. Its function sees only nodes that fit the operator's schema."""
+
+    def __init__(self, function: Function, schema: OpSchema) -> None:
+        self._function = function
+        self._schema = schema
+        self._formal_inputs = schema.inputs
+        self._formal_attributes = schema.attributes
+        parameters = inspect.signature(function).parameters.values()
+        self._keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+    def check(self, node: onnx.NodeProto) -> None:
+        """Refuse a node with the wrong number of inputs or outputs, or with the wrong attributes."""
+        schema = self._schema
+        if not schema.min_input <= len(node.input) <= schema.max_input:
+            raise ModelError(f"it cannot have {len(node.input)} input(s)")
+        if not schema.min_output <= len(node.output) <= schema.max_output:
+            raise ModelError(f"it cannot have {len(node.output)} output(s)")
+        for attribute in node.attribute:
+            self._check_attribute(attribute)
+        given = {attribute.name for attribute in node.attribute}
+        for name, formal in self._formal_attributes.items():
+            if formal.required and name not in given:
+                raise ModelError(f'attribute "{name}" is missing')
+
+    def __call__(
+        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int
+    ) -> Sequence[Value]:
+        for position, value in enumerate(inputs):
+            self._check_input(position, value)
+        context = {"output_count": output_count} if "output_count" in self._keywords else {}
+        results = self._function(*inputs, **attributes, **context)
+        return [results] if isinstance(results, Value) else results
+
+    def _check_attribute(self, attribute: onnx.AttributeProto) -> None:
+        if attribute.name not in self._keywords:
+            raise UnsupportedError(f'attribute "{attribute.name}" is not supported')
+        formal = self._formal_attributes.get(attribute.name)
+        if formal is None:
+            raise ModelError(f'attribute "{attribute.name}" does not exist at this opset')
+        if attribute.type != formal.type.value:
+            raise ModelError(f'attribute "{attribute.name}" must be of type {formal.type.name}')
+
+    def _check_input(self, position: int, value: Value | None) -> None:
+        formal = self._formal_inputs[min(position, len(self._formal_inputs) - 1)]
+        if value is None:
+            # Exporters leave out Resize's roi and scales even at the opset that requires them.
+            if formal.option != OpSchema.FormalParameterOption.Optional and not self._has_default(position):
+                raise ModelError(f'input "{formal.name}" is missing')
+        elif schema_name(value.dtype) not in formal.types:
+            raise ModelError(f'input "{formal.name}" cannot be {value.dtype}')
+
+    def _has_default(self, position: int) -> bool:
+        parameters = list(inspect.signature(self._function).parameters.values())
+        return position < len(parameters) and parameters[position].default is None

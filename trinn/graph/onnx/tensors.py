@@ -1,0 +1,100 @@
+"""Element types, and tensors stored in a model or beside it."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph.dims import show
+from trinn.graph.types import Array, DType
+
+_DTYPES: dict[int, DType] = {
+    TensorProto.BOOL: np.dtype(np.bool_),
+    TensorProto.INT8: np.dtype(np.int8),
+    TensorProto.INT16: np.dtype(np.int16),
+    TensorProto.INT32: np.dtype(np.int32),
+    TensorProto.INT64: np.dtype(np.int64),
+    TensorProto.UINT8: np.dtype(np.uint8),
+    TensorProto.UINT16: np.dtype(np.uint16),
+    TensorProto.UINT32: np.dtype(np.uint32),
+    TensorProto.UINT64: np.dtype(np.uint64),
+    TensorProto.FLOAT16: np.dtype(np.float16),
+    TensorProto.FLOAT: np.dtype(np.float32),
+    TensorProto.DOUBLE: np.dtype(np.float64),
+}
+_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items() if code != TensorProto.UNDEFINED}
+_SCHEMA_NAMES = {dtype: f"tensor({_NAMES[code]})" for code, dtype in _DTYPES.items()}
+
+
+def dtype_of(element_type: int) -> DType:
+    if element_type in _DTYPES:
+        return _DTYPES[element_type]
+    if element_type in _NAMES:
+        raise UnsupportedError(f"tensors of {_NAMES[element_type]} are not supported")
+    raise ModelError(f"{element_type} is not an element type")
+
+
+def schema_name(dtype: DType) -> str:
+    """What operator schemas call a tensor of `dtype`."""
+    return _SCHEMA_NAMES[dtype]
+
+
+def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Array:
+    """The contents of `tensor`, whose external data, if it has any, is in `folder`."""
+    shape = tuple(tensor.dims)
+    if any(size < 0 for size in shape):
+        raise ModelError(f"{show(shape)} is not a valid shape")
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _densify(read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder), shape)
+    dtype = dtype_of(tensor.data_type)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        return _read_external(entries, folder, dtype, math.prod(shape)).reshape(shape)
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise ModelError(f"the stored data is not that of a {dtype} {show(shape)}") from error
+
+
+def _densify(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    dense = np.zeros(shape, values.dtype)
+    coordinates = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
+    dense.flat[np.ravel_multi_index(coordinates, shape)] = values
+    return dense
+
+
+def _read_external(entries: dict[str, str], folder: Path | None, dtype: DType, count: int) -> Array:
+    location, needed = entries.get("location", ""), count * dtype.itemsize
+    path = _external_path(location, folder)
+    offset, length = _byte_count(entries, "offset", 0), _byte_count(entries, "length", needed)
+    if length != needed:
+        raise ModelError(f"its external data has a length of {length} bytes, but it needs {needed}")
+    try:
+        if offset + length > (size := path.stat().st_size):
+            raise ModelError(f'"{location}" has {size} bytes, but its data ends at byte {offset + length}')
+        return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset)
+    except OSError as error:
+        raise ModelError(f'cannot read "{location}": {error.strerror}') from error
+
+
+def _external_path(location: str, folder: Path | None) -> Path:
+    if folder is None:
+        raise ModelError(f'its data is in the separate file "{location}", so load the model by its path')
+    path = (folder / location).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise ModelError(f'its external data "{location}" is outside the model\'s folder')
+    if not path.is_file():
+        raise ModelError(f'its external data "{location}" is not a file in {folder}')
+    return path
+
+
+def _byte_count(entries: dict[str, str], key: str, default: int) -> int:
+    text = entries.get(key, str(default))
+    if not text.isdecimal():
+        raise ModelError(f'the {key} of its external data must be a number of bytes, got "{text}"')
+    return int(text)
