@@ -4,12 +4,14 @@ python -m benchmarks.corpus FOLDER [NAME ...]
 """
 
 import argparse
+import os
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
 from benchmarks.pictures import Painter, page, pixels, portrait, scene
 from benchmarks.sources import Arrays, Checkpoint, GitHub, HuggingFace, Source, Wheel
@@ -228,6 +230,12 @@ def model_name(text: str) -> str:
     if text not in MODELS:
         raise argparse.ArgumentTypeError(f"there is no model {text!r}; choose from {', '.join(MODELS)}")
     return text
+
+
+def add_folder_option(parser: argparse.ArgumentParser) -> None:
+    default = os.environ.get("TRINN_MODELS") or platformdirs.user_cache_dir("trinn-models")
+    explanation = "where the models are kept; default: $TRINN_MODELS, or else the user's cache"
+    parser.add_argument("--models", type=Path, default=default, metavar="FOLDER", help=explanation)
 
 
 def main() -> None:

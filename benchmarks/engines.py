@@ -1,11 +1,94 @@
 """trinn and its peers behind one interface. Each engine's library is imported only when it is opened."""
 
+from __future__ import annotations
+
 import os
 import sys
+import time
 from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from benchmarks.sources import Arrays
+from benchmarks.timing import elapsed
+
+if TYPE_CHECKING:
+    import trinn
+
+
+class Engine(Protocol):
+    """A loaded model."""
+
+    async def run(self, feeds: Arrays) -> Arrays:
+        """One request, on all cores."""
+
+    async def stream(self, feeds: Arrays, count: int) -> float:
+        """The seconds that `count` requests take, with as many in flight as suits the engine."""
+
+
+@asynccontextmanager
+async def open_engine(name: str, path: Path, backends: Sequence[str] | None = None) -> AsyncIterator[Engine]:
+    """`name` is "trinn" or a key of `PEERS`; `backends` matters only to trinn."""
+    if name == "trinn":
+        import trinn
+
+        async with trinn.open_runtime(backends=backends) as runtime:
+            yield _Trinn(await runtime.load(path))
+    else:
+        yield _PeerEngine(PEERS[name], path)
+
+
+class _Trinn:
+    def __init__(self, model: trinn.Model) -> None:
+        self._model = model
+
+    async def run(self, feeds: Arrays) -> Arrays:
+        return await self._model.run(feeds)
+
+    async def stream(self, feeds: Arrays, count: int) -> float:
+        async def consume() -> None:
+            async with self._model.stream([feeds] * count) as results:
+                async for _ in results:
+                    pass
+
+        return await elapsed(consume)
+
+
+class _PeerEngine:
+    """Calls block the event loop, so that no hop to a thread is added to the peer's time."""
+
+    def __init__(self, peer: type[Peer], path: Path) -> None:
+        self._open = partial(peer, path)
+        self._on_all_cores = self._open()
+
+    @cached_property
+    def _one_per_core(self) -> list[Peer]:
+        return [self._open(threads=1) for _ in range(usable_cores())]
+
+    async def run(self, feeds: Arrays) -> Arrays:
+        return self._on_all_cores.run(feeds)
+
+    async def stream(self, feeds: Arrays, count: int) -> float:
+        """The better of one copy on all cores and one single-threaded copy per core."""
+        return min(_share(copies, feeds, count) for copies in (self._one_per_core, [self._on_all_cores]))
+
+
+def _share(copies: Sequence[Peer], feeds: Arrays, count: int) -> float:
+    """The seconds that `copies` take over `count` requests. Every peer releases the GIL while it computes."""
+    requests = iter([feeds] * count)
+
+    def serve(copy: Peer) -> None:
+        for request in requests:
+            copy.run(request)
+
+    with ThreadPoolExecutor(len(copies)) as pool:
+        started = time.perf_counter()
+        list(pool.map(serve, copies))
+        return time.perf_counter() - started
 
 
 class Peer(ABC):

@@ -9,7 +9,6 @@ import zipfile
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -82,36 +81,9 @@ class Checkpoint:
     output: str
 
     def write(self, target: Path, sample: Arrays) -> None:
-        import transformers
+        from benchmarks.networks import Pretrained, export
 
-        network = getattr(transformers, self.architecture).from_pretrained(self.repository)
-        export(network, sample, self.output, target)
+        export(Pretrained(self.architecture, self.repository, self.output), sample, self.output, target)
 
 
 Source = Download | Checkpoint
-
-
-def export(network: Any, sample: Arrays, output: str, target: Path) -> None:
-    """Write one output of a `transformers` network as an ONNX model with a dynamic batch."""
-    import torch
-
-    torch.onnx.export(
-        positional(network, list(sample), output),
-        tuple(torch.from_numpy(array) for array in sample.values()),
-        target,
-        input_names=list(sample),
-        output_names=[output],
-        dynamic_axes={name: {0: "batch"} for name in [*sample, output]},
-        opset_version=17,
-        dynamo=False,
-    )
-
-
-def positional(network: Any, inputs: list[str], output: str) -> Any:
-    """A `transformers` network as a module from positional tensors to one tensor, ready for inference."""
-    import torch
-
-    module = torch.nn.Module()
-    module.network = network
-    module.forward = lambda *tensors: getattr(network(**dict(zip(inputs, tensors, strict=True))), output)
-    return module.eval()
