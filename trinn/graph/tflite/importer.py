@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import trinn.graph.tflite.operators  # noqa: F401 (registers the lowerings)
 from trinn.errors import Error, ModelError, UnsupportedError
@@ -11,6 +12,12 @@ from trinn.graph.builder import placeholder
 from trinn.graph.ir import Graph, Source, Value, attributed_to, constant
 from trinn.graph.tflite.reader import Operator, Subgraph, Tensor, read_main_subgraph
 from trinn.graph.tflite.registry import find_lowering
+
+_Refusals: TypeAlias = dict[tuple[str, str], list[Source]]
+"""The unsupported operators, by their kind and the reason."""
+
+_ABSURD_SIZES = (MemoryError, OverflowError, ValueError)
+"""What numpy raises when a damaged file asks it to fold an impossible tensor."""
 
 
 def import_tflite(model: bytes, *, name: str, outputs: Sequence[str] | None = None) -> Graph:
@@ -72,7 +79,7 @@ class _Scope:
         return self._values[tensor]
 
     def lower_all(self, operators: Iterable[Operator]) -> None:
-        refusals: dict[tuple[str, str], list[Source]] = defaultdict(list)
+        refusals: _Refusals = defaultdict(list)
         for operator in operators:
             source = Source(operator.kind, operator.outputs[0].name if operator.outputs else "")
             try:
@@ -81,13 +88,12 @@ class _Scope:
             except UnsupportedError as error:
                 refusals[operator.kind, str(error)].append(source)
                 self._unavailable.update(operator.outputs)
-            except (Error, OverflowError, ValueError) as error:  # the last two are numpy's, on absurd sizes
+            except (Error, *_ABSURD_SIZES) as error:
                 if not refusals:
                     raise ModelError(f"{source}: {error}") from error
                 self._unavailable.update(operator.outputs)  # a stand-in may be to blame
         if refusals:
-            lines = [_refusal(sources, reason) for (_, reason), sources in refusals.items()]
-            raise UnsupportedError("\n  ".join(lines))
+            raise UnsupportedError(_describe(refusals))
 
     def _lower(self, operator: Operator) -> None:
         lowering = find_lowering(operator)
@@ -95,7 +101,8 @@ class _Scope:
             raise ModelError("it has no outputs")
         if any(tensor and tensor.is_quantised for tensor in [*operator.inputs, *operator.outputs]):
             raise UnsupportedError("quantised tensors are not supported")
-        results = lowering(operator, [tensor and self.value(tensor) for tensor in operator.inputs])
+        inputs = [self.value(tensor) if tensor else None for tensor in operator.inputs]
+        results = lowering(operator, inputs)
         variables = [_variable(operator, position) for position in lowering.updates]
         if (count := len(results) - len(variables)) != len(operator.outputs):
             raise ModelError(f"it gives {count} output(s), but the file lists {len(operator.outputs)}")
@@ -116,6 +123,10 @@ def _variable(operator: Operator, position: int) -> Tensor:
     return tensor
 
 
-def _refusal(sources: Sequence[Source], reason: str) -> str:
-    others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
-    return f"{sources[0]}{others}: {reason}"
+def _describe(refusals: _Refusals) -> str:
+    lines = []
+    for (_, reason), (first, *others) in refusals.items():
+        lines.append(f"{first} and {len(others)} more: {reason}" if others else f"{first}: {reason}")
+    if len(lines) > 1:
+        lines.insert(0, f"{sum(map(len, refusals.values()))} operators cannot be imported:")
+    return "\n  ".join(lines)

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _SCHEMA_VERSION = 3
 _OMITTED = -1
+_MOST_AXES = 32
+_MOST_ELEMENTS = 2**40
 _NUMPY_TYPES = {"BOOL", "FLOAT16", "FLOAT32", "FLOAT64"} | {
     f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)
 }
@@ -48,7 +50,7 @@ class Tensor:
         """What it holds before any operator has run: a view of the file, or zeros for a variable."""
         if self.is_sparse:
             raise UnsupportedError("sparse tensors are not supported")
-        if min(self.shape, default=0) < 0:
+        if not _is_possible(self.shape):
             raise ModelError(f'tensor "{self.name}" cannot have the shape {show(self.shape)}')
         if self.is_variable:
             return np.broadcast_to(np.zeros((), self.dtype), self.shape)
@@ -62,6 +64,12 @@ class Tensor:
             )
         array = np.frombuffer(self.data, self.dtype.newbyteorder("<")).reshape(self.shape)
         return np.require(array, requirements="A")
+
+
+def _is_possible(shape: Sequence[int]) -> bool:
+    if len(shape) > _MOST_AXES or any(size < 0 for size in shape):
+        return False
+    return math.prod(max(size, 1) for size in shape) <= _MOST_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)

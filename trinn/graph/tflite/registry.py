@@ -2,8 +2,9 @@
 
 A lowering takes the operator's inputs as positional parameters, annotated `Value | None` where they may
 be omitted. It takes options as keyword parameters, named as in the schema; an option that it does not
-take must be at its default. It may also ask for `output`, the file's record of its first output, and
-for `custom_options`. It returns its outputs, followed by the new value of each variable that it updates.
+take must be at its default. It may also ask for `output` (the file's record of its first output),
+`output_count` and `custom_options`. It returns its outputs, followed by the new value of each variable
+that it updates.
 """
 
 from __future__ import annotations
@@ -19,15 +20,21 @@ from trinn.graph.tflite.reader import Operator
 Function: TypeAlias = Callable[..., Value | Sequence[Value]]
 F = TypeVar("F", bound=Function)
 
-_QUANTISATION_OPTIONS = {"asymmetric_quantize_inputs", "pot_scale_int16", "quantized_bias_type"}
-"""Converters set these on float operators too, where they mean nothing."""
+_IRRELEVANT_OPTIONS = {
+    # Converters set these on float operators too, where they mean nothing.
+    *("asymmetric_quantize_inputs", "pot_scale_int16", "quantized_bias_type"),
+    # These only repeat the types and the numbers of the operator's tensors.
+    *("in_data_type", "out_data_type", "out_type", "output_type", "num", "num_splits", "values_count"),
+}
 
 
 class Lowering:
+    """A registered function, which is called only with inputs and options that fit its signature."""
+
     def __init__(self, function: Function, updates: Sequence[int]) -> None:
         self.updates = updates
         self._function = function
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
         self._inputs = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
         self._keywords = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._rest = next((each for each in parameters if each.kind is each.VAR_POSITIONAL), None)
@@ -42,14 +49,18 @@ class Lowering:
             raise ModelError(f"it takes at most {len(self._inputs)} input(s), got {len(inputs)}")
         for position in range(max(len(inputs), len(self._inputs))):
             parameter = self._inputs[position] if position < len(self._inputs) else self._rest
-            is_optional = parameter is not None and parameter.annotation == "Value | None"
+            is_optional = parameter is not None and parameter.annotation == Value | None
             if not is_optional and (position >= len(inputs) or inputs[position] is None):
                 raise ModelError(f"input {position} is missing")
 
     def _arguments(self, operator: Operator) -> dict[str, Any]:
-        offered = {"output": operator.outputs[0], "custom_options": operator.custom_options}
+        offered = {
+            "output": operator.outputs[0],
+            "output_count": len(operator.outputs),
+            "custom_options": operator.custom_options,
+        }
         for name, option in operator.options.items():
-            if not (name in self._keywords or option.is_default or name in _QUANTISATION_OPTIONS):
+            if not (name in self._keywords or option.is_default or name in _IRRELEVANT_OPTIONS):
                 raise UnsupportedError(f"the option {name}={option.value} is not supported")
             offered[name] = option.value
         for name, parameter in self._keywords.items():

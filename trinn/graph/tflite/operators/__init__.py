@@ -1,5 +1,14 @@
 """One small function per TFLite operator. Importing this package registers them all."""
 
-from trinn.graph.tflite.operators import activations, algebra, arithmetic, movement, recurrent, windows
-
-__all__ = ["activations", "algebra", "arithmetic", "movement", "recurrent", "windows"]
+from trinn.graph.tflite.operators import (  # noqa: F401
+    activations,
+    algebra,
+    arithmetic,
+    indexing,
+    movement,
+    recurrent,
+    resizing,
+    shapes,
+    slicing,
+    windows,
+)

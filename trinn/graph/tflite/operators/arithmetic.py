@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -123,9 +124,15 @@ def select_v2(condition: Value, if_true: Value, if_false: Value) -> Value:
     return elementwise("where", condition, if_true, if_false)
 
 
+@lowers("BUCKETIZE")
+def bucketize(x: Value, *, boundaries: Sequence[float]) -> Value:
+    wide = x if x.dtype == np.float32 else builder.cast(x, np.float64)
+    is_below = elementwise("less", builder.unsqueeze(wide, [-1]), boundaries)
+    return len(boundaries) - builder.reduce(builder.cast(is_below, np.int32), "sum", [-1])
+
+
 @lowers("CAST")
-def cast(x: Value, *, output: Tensor, in_data_type: int = 0, out_data_type: int = 0) -> Value:
-    """The options, which most files leave out, only repeat the types of the tensors."""
+def cast(x: Value, *, output: Tensor) -> Value:
     return builder.cast(x, output.dtype)
 
 

@@ -1,21 +1,26 @@
-"""Operators that reshape, join or pad."""
+"""Operators that join, pad, repeat or reorder."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 
+from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
+from trinn.graph.dims import normalize_axes
 from trinn.graph.ir import Value
+from trinn.graph.ops.base import require_rank
 from trinn.graph.tflite.operators.activations import activate
+from trinn.graph.tflite.operators.operands import (
+    Size,
+    entries,
+    refuse_negative,
+    reshaped,
+    sizes_of,
+    vector,
+)
 from trinn.graph.tflite.registry import lowers
 
-
-@lowers("RESHAPE")
-def reshape(x: Value, shape: Value | None = None, *, new_shape: Sequence[int] = ()) -> Value:
-    """Old files give the shape as an option, in which [0] stands for a scalar."""
-    if shape is not None and shape.rank == 1:
-        return builder.reshape(x, shape)
-    return builder.reshape(x, [] if list(new_shape) == [0] else new_shape)
+_SWAP_MIDDLE_AXES = (0, 1, 3, 2, 4, 5)
 
 
 @lowers("CONCATENATION")
@@ -23,6 +28,101 @@ def concatenation(*parts: Value, axis: int = 0, fused_activation_function: str =
     return activate(builder.concat(parts, axis), fused_activation_function)
 
 
+@lowers("PACK")
+def pack(*parts: Value, axis: int = 0) -> Value:
+    return builder.concat([builder.unsqueeze(part, [axis]) for part in parts], axis)
+
+
 @lowers("PAD", "PADV2")
 def pad(x: Value, widths: Value, fill: Value | None = None) -> Value:
+    refuse_negative(widths, "a width")
     return builder.pad(x, widths, fill=0 if fill is None else fill)
+
+
+@lowers("MIRROR_PAD")
+def mirror_pad(x: Value, widths: Value, *, mode: str) -> Value:
+    if mode not in ("REFLECT", "SYMMETRIC"):
+        raise UnsupportedError(f"the option mode={mode} is not supported")
+    refuse_negative(widths, "a width")
+    return builder.pad(x, widths, mode="reflect" if mode == "REFLECT" else "symmetric")
+
+
+@lowers("TRANSPOSE")
+def transpose(x: Value, order: Value) -> Value:
+    return builder.transpose(x, normalize_axes(order.type.integers(), x.rank))
+
+
+@lowers("TILE")
+def tile(x: Value, multiples: Value) -> Value:
+    for axis, multiple in enumerate(entries(multiples, x.rank, "the multiples")):
+        if multiple.type.elements() != [1]:
+            sizes = sizes_of(x)
+            copies = builder.expand(builder.unsqueeze(x, [axis]), vector([multiple, *sizes[axis:]]))
+            x = reshaped(copies, [*sizes[:axis], multiple * sizes[axis], *sizes[axis + 1 :]])
+    return x
+
+
+@lowers("SPACE_TO_DEPTH")
+def space_to_depth(x: Value, *, block_size: int) -> Value:
+    batch, height, width, channels = _image_sizes(x, block_size)
+    rows, columns = height / block_size, width / block_size
+    blocks = reshaped(x, [batch, rows, block_size, columns, block_size, channels])
+    return reshaped(
+        builder.transpose(blocks, _SWAP_MIDDLE_AXES), [batch, rows, columns, channels * block_size**2]
+    )
+
+
+@lowers("DEPTH_TO_SPACE")
+def depth_to_space(x: Value, *, block_size: int) -> Value:
+    batch, rows, columns, depth = _image_sizes(x, block_size)
+    height, width, channels = rows * block_size, columns * block_size, depth / block_size**2
+    blocks = reshaped(x, [batch, rows, columns, block_size, block_size, channels])
+    return reshaped(builder.transpose(blocks, _SWAP_MIDDLE_AXES), [batch, height, width, channels])
+
+
+def _image_sizes(x: Value, block_size: int) -> list[Value]:
+    require_rank(x.type, 4, "the input")
+    if block_size < 1:
+        raise ModelError(f"the block size must be positive, got {block_size}")
+    return sizes_of(x)
+
+
+@lowers("SPACE_TO_BATCH_ND")
+def space_to_batch_nd(x: Value, block_shape: Value, widths: Value) -> Value:
+    block = _block(x, block_shape)
+    x = builder.pad(x, _spatial_widths(x, widths))
+    batch, *spatial, channels = sizes_of(x)
+    outer = [size / step for size, step in zip(spatial, block, strict=True)]
+    split: list[Size] = [size for pair in zip(outer, block, strict=True) for size in pair]
+    blocks = builder.transpose(reshaped(x, [batch, *split, channels]), _blocks_first(len(block)))
+    return reshaped(blocks, [batch * math.prod(block), *outer, channels])
+
+
+@lowers("BATCH_TO_SPACE_ND")
+def batch_to_space_nd(x: Value, block_shape: Value, crops: Value) -> Value:
+    block = _block(x, block_shape)
+    stacked, *outer, channels = sizes_of(x)
+    batch, order = stacked / math.prod(block), _blocks_first(len(block))
+    blocks = reshaped(x, [*block, batch, *outer, channels])
+    blocks = builder.transpose(blocks, [order.index(axis) for axis in range(len(order))])
+    spatial = [size * step for size, step in zip(outer, block, strict=True)]
+    return builder.pad(reshaped(blocks, [batch, *spatial, channels]), -_spatial_widths(x, crops))
+
+
+def _block(x: Value, block_shape: Value) -> list[int]:
+    block = block_shape.type.integers()
+    require_rank(x.type, len(block) + 2, "the input")
+    if min(block, default=0) < 1:
+        raise ModelError(f"the block's sizes must be positive, got {block}")
+    return block
+
+
+def _spatial_widths(x: Value, widths: Value) -> Value:
+    refuse_negative(widths, "a width")
+    return vector([0, 0, *entries(widths, 2 * (x.rank - 2), "the widths"), 0, 0])
+
+
+def _blocks_first(count: int) -> list[int]:
+    """Takes [batch, outer, inner, outer, inner..., channels] to [*inners, batch, *outers, channels]."""
+    channels = 2 * count + 1
+    return [*range(2, channels, 2), 0, *range(1, channels, 2), channels]

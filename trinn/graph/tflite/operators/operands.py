@@ -1,13 +1,18 @@
-"""Reading the operands that give sizes and axes, and building such operands."""
+"""Arithmetic on sizes. They are int64 scalars in the graph, so one lowering serves static and dynamic
+shapes: what is known at load folds to constants.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from trinn.errors import ModelError
-from trinn.graph import builder
-from trinn.graph.ir import Value, as_value, constant
-from trinn.graph.types import INT64, NotYetKnown
+from trinn.graph import builder, ops
+from trinn.graph.ir import Value, apply, as_value, constant
+from trinn.graph.types import INT64
+
+Size: TypeAlias = int | Value
 
 
 def integer(x: Value, what: str) -> int:
@@ -18,20 +23,38 @@ def integer(x: Value, what: str) -> int:
     return elements[0]
 
 
-def fixed_size(x: Value, axis: int, what: str) -> int:
-    size = x.shape[axis]
-    if not isinstance(size, int):
-        raise NotYetKnown(f"{what} must be known when the model is loaded")
-    return size
+def entries(x: Value, count: int, what: str) -> list[Value]:
+    """The elements of an integer tensor, which must have `count` of them."""
+    if len(x.type.elements()) != count:
+        raise ModelError(f"{what} must have {count} element(s), got {x.type}")
+    flat = builder.reshape(builder.cast(x, INT64), [count])
+    return [builder.gather(flat, position) for position in range(count)]
+
+
+def vector(sizes: Sequence[Size]) -> Value:
+    parts = [builder.reshape(as_value(size, INT64), [1]) for size in sizes]
+    return builder.concat(parts, 0) if parts else constant([], INT64)
 
 
 def size_of(x: Value, axis: int) -> Value:
-    """A scalar, which is a constant unless the size is dynamic."""
     size = x.shape[axis]
     return constant(size, INT64) if isinstance(size, int) else builder.gather(builder.shape_of(x), axis)
 
 
-def vector(entries: Sequence[int | Value]) -> Value:
-    """An int64 vector of numbers and scalar values."""
-    parts = [builder.reshape(builder.cast(as_value(entry, INT64), INT64), [1]) for entry in entries]
-    return builder.concat(parts, 0) if parts else constant([], INT64)
+def sizes_of(x: Value) -> list[Value]:
+    return [size_of(x, axis) for axis in range(x.rank)]
+
+
+def reshaped(x: Value, sizes: Sequence[Size]) -> Value:
+    return builder.reshape(x, vector(sizes))
+
+
+def positions(count: Size) -> Value:
+    """0, 1, 2 and so on."""
+    return apply(ops.Range(), *(as_value(size, INT64) for size in (0, count, 1)))
+
+
+def refuse_negative(x: Value, what: str) -> None:
+    """For operands where a core op gives a negative number a meaning that TFLite does not."""
+    if x.is_constant and (lowest := min(x.type.integers(), default=0)) < 0:
+        raise ModelError(f"{what} cannot be negative, got {lowest}")

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing."""
+"""Convolution and pooling."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ import struct
 from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-
 from trinn.errors import ModelError, UnsupportedError
-from trinn.graph import builder, ops
-from trinn.graph.ir import Value, apply, elementwise
+from trinn.graph import builder
+from trinn.graph.dims import nominal
+from trinn.graph.ir import Value, elementwise
 from trinn.graph.ops.base import require_rank
-from trinn.graph.ops.resize import Coordinates
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.operators.operands import fixed_size
+from trinn.graph.tflite.operators.operands import entries, size_of, vector
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 
@@ -45,9 +43,7 @@ def conv_2d(
 ) -> Value:
     _require_images(x, weights)
     channels, depth = x.shape[3], weights.shape[3]
-    groups = (
-        max(channels // depth, 1) if isinstance(channels, int) and isinstance(depth, int) and depth else 1
-    )
+    groups = max(channels // max(nominal(depth), 1), 1) if isinstance(channels, int) else 1
     strides, dilations = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
     y = builder.conv(
         x, weights, bias, strides=strides, dilations=dilations, padding=_widths(padding), groups=groups
@@ -73,12 +69,51 @@ def depthwise_conv_2d(
     _require_images(x, weights)
     groups = x.shape[3]
     if not isinstance(groups, int):
-        groups = fixed_size(weights, 3, "the number of channels") // max(depth_multiplier, 1)
+        groups = nominal(weights.shape[3]) // max(depth_multiplier, 1)
     weights = builder.transpose(weights, [3, 1, 2, 0])
     strides, dilations = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
     y = builder.conv(
         x, weights, bias, strides=strides, dilations=dilations, padding=_widths(padding), groups=groups
     )
+    return activate(y, fused_activation_function)
+
+
+@lowers("CONV_3D")
+def conv_3d(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: str,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+    fused_activation_function: str,
+) -> Value:
+    _require_images(x, weights, rank=5)
+    weights = builder.move_axis(weights, -1, 0)
+    strides = stride_d, stride_h, stride_w
+    dilations = dilation_d_factor, dilation_h_factor, dilation_w_factor
+    y = builder.conv(x, weights, bias, strides=strides, dilations=dilations, padding=_widths(padding))
+    return activate(y, fused_activation_function)
+
+
+@lowers("TRANSPOSE_CONV")
+def transpose_conv(
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+    fused_activation_function: str,
+) -> Value:
+    y = _transpose_conv(x, weights, bias, shape, (stride_h, stride_w), padding)
     return activate(y, fused_activation_function)
 
 
@@ -91,25 +126,34 @@ def transpose_conv_with_bias(
         raise ModelError(f"the custom options must have 12 bytes or more, got {len(custom_options)}")
     code, stride_w, stride_h = struct.unpack_from("<3i", custom_options)
     padding = {1: "SAME", 2: "VALID"}.get(code, f"#{code}")
-    _require_images(x, weights)
-    if len(output.shape) != 4:
-        raise ModelError(f"the output must have rank 4, got {output.shape}")
-    return _transpose_conv(x, weights, bias, output.shape[1:3], (stride_h, stride_w), padding)
+    if not all(isinstance(size, int) for size in x.shape[1:3]):
+        raise UnsupportedError("an input of dynamic height or width is not supported")
+    return _transpose_conv(x, weights, bias, vector(output.shape), (stride_h, stride_w), padding)
 
 
 def _transpose_conv(
-    x: Value, weights: Value, bias: Value | None, sizes: Sequence[int], strides: Sequence[int], padding: str
+    x: Value, weights: Value, bias: Value | None, shape: Value, strides: Sequence[int], padding: str
 ) -> Value:
-    """The gradient of the convolution that would take an image of `sizes` to x."""
+    """The gradient of the convolution that would take an image of `shape` to x."""
+    _require_images(x, weights)
     if min(strides) < 1:
         raise ModelError(f"strides must be positive, got {list(strides)}")
-    widths = []
-    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True), start=1):
-        kernel = fixed_size(weights, axis, "the window")
-        before = max(kernel - 1 - (size - 1) % stride, 0) // 2 if _widths(padding) else 0
-        uncropped = (fixed_size(x, axis, "the input's size") - 1) * stride + kernel
-        widths.append((before, uncropped - before - size))
-    return builder.conv_transpose(x, weights, bias, strides=strides, padding=widths)
+    _, *sizes, _ = entries(shape, 4, "the output's shape")
+    is_padded = _widths(padding) != 0
+    crops = []
+    for axis, size, stride in zip((1, 2), sizes, strides, strict=True):
+        kernel = size_of(weights, axis)
+        overhang = builder.relu(kernel - 1 - elementwise("mod", size - 1, stride))
+        before = overhang / 2 if is_padded else 0
+        crops += [before, (size_of(x, axis) - 1) * stride + kernel - before - size]
+    if (widths := vector(crops)).is_constant:
+        top, bottom, left, right = widths.type.integers()
+        return builder.conv_transpose(
+            x, weights, bias, strides=strides, padding=[(top, bottom), (left, right)]
+        )
+    # Each request decides the widths, so the result is cropped, or extended, afterwards.
+    y = builder.pad(builder.conv_transpose(x, weights, strides=strides), -vector([0, 0, *crops, 0, 0]))
+    return y if bias is None else y + bias
 
 
 def _lower_pool(kind: str, reduction: Literal["max", "average", "l2"]) -> None:
@@ -135,14 +179,3 @@ def _lower_pool(kind: str, reduction: Literal["max", "average", "l2"]) -> None:
 _lower_pool("MAX_POOL_2D", "max")
 _lower_pool("AVERAGE_POOL_2D", "average")
 _lower_pool("L2_POOL_2D", "l2")
-
-
-@lowers("RESIZE_BILINEAR")
-def resize_bilinear(
-    x: Value, sizes: Value, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Value:
-    require_rank(x.type, 4, "the input")
-    coordinates: Coordinates = (
-        "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    )
-    return apply(ops.Resize((1, 2), "linear", coordinates), x, builder.cast(sizes, np.int64))

@@ -1,0 +1,70 @@
+"""Operators that look elements up by index."""
+
+from __future__ import annotations
+
+import math
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import builder
+from trinn.graph.dims import differ, normalize_axis, show
+from trinn.graph.ir import Value, as_value, elementwise
+from trinn.graph.ops.base import require_rank
+from trinn.graph.tflite.operators.operands import positions, refuse_negative, reshaped, size_of, sizes_of
+from trinn.graph.tflite.registry import lowers
+from trinn.graph.types import INT32, INT64
+
+
+@lowers("GATHER")
+def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    batch_dims += indices.rank if batch_dims < 0 else 0
+    if batch_dims == 0:
+        return _take(x, indices, axis)
+    if not 0 < batch_dims <= min(axis, indices.rank) or any(map(differ, x.shape[:batch_dims], indices.shape)):
+        raise ModelError(f"{show(x.shape)} and {show(indices.shape)} do not share {batch_dims} batch axes")
+    *outer, size = sizes_of(x)[: axis + 1]
+    rows = reshaped(positions(math.prod(outer)), [*outer, *[1] * (indices.rank - batch_dims)])
+    columns = builder.unsqueeze(_checked(indices, size), range(batch_dims, axis))
+    return builder.gather(_merge_leading_axes(x, axis + 1), rows * size + columns)
+
+
+@lowers("GATHER_ND")
+def gather_nd(x: Value, indices: Value) -> Value:
+    require_rank(indices.type, 1, "the indices", or_more=True)
+    count = indices.shape[-1]
+    if not isinstance(count, int):
+        raise UnsupportedError("the last size of the indices must be known when the model is loaded")
+    if not 0 < count <= x.rank:
+        raise ModelError(f"{count} coordinates cannot index {x.type}")
+    flat = as_value(0, INT64)
+    for axis, size in enumerate(sizes_of(x)[:count]):
+        flat = flat * size + _checked(builder.gather(indices, axis, axis=-1), size)
+    return builder.gather(_merge_leading_axes(x, count), flat)
+
+
+@lowers("EMBEDDING_LOOKUP")
+def embedding_lookup(indices: Value, table: Value) -> Value:
+    require_rank(table.type, 2, "the table", or_more=True)
+    return _take(table, indices, 0)
+
+
+def _take(x: Value, indices: Value, axis: int) -> Value:
+    """In TFLite a negative index is an error, so it is moved below the range that Gather accepts."""
+    if indices.dtype.kind != "i":
+        raise ModelError(f"indices must be signed integers, got {indices.dtype}")
+    refuse_negative(indices, "an index")
+    indices = indices if indices.dtype == INT64 else builder.cast(indices, INT32)
+    if not indices.is_constant:
+        moved = indices - builder.cast(size_of(x, axis), indices.dtype)
+        indices = elementwise("where", elementwise("less", indices, 0), moved, indices)
+    return builder.gather(x, indices, axis)
+
+
+def _checked(indices: Value, size: Value) -> Value:
+    """The same indices as int64, after a lookup that fails on any that is out of range."""
+    return _take(positions(size), indices, 0)
+
+
+def _merge_leading_axes(x: Value, count: int) -> Value:
+    sizes = sizes_of(x)
+    return reshaped(x, [math.prod(sizes[:count]), *sizes[count:]])
