@@ -79,6 +79,18 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     return builder.gelu(x, approximate=choice("approximate", approximate, {"none": False, "tanh": True}))
 
 
+@lowers("SwiGLU", since=28)
+@in_floats
+def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return swish(gate, alpha=alpha) * x
+
+
+@lowers("GeGLU", since=29)
+@in_floats
+def geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
+    return gelu(gate, approximate=approximate) * x
+
+
 @lowers("Softplus", since=1)
 @in_floats
 def softplus(x: Value) -> Value:

@@ -7,7 +7,6 @@ import math
 
 import numpy as np
 
-from trinn.errors import UnsupportedError
 from trinn.graph import builder
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.onnx.operators.common import choice, in_floats
@@ -129,11 +128,13 @@ def _fits(x: Value, dtype: DType) -> bool:
 
 @lowers("BitShift", since=11)
 def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
-    if x.dtype.kind != "u":
-        raise UnsupportedError(f"shifting {x.dtype} is not supported")
-    # A power too great for the dtype wraps round to 0, and dividing by 0 gives 0.
+    """A power of two that is negative or too great for the dtype is 0, and dividing by 0 gives 0."""
     factor = elementwise("pow", 2, amount)
-    return elementwise(choice("direction", direction, {"LEFT": "mul", "RIGHT": "div"}), x, factor)
+    if choice("direction", direction, {"LEFT": True, "RIGHT": False}):
+        return x * factor
+    # A negative number is shifted as its complement, so that ones come in from the left.
+    fill = -builder.cast(elementwise("less", x, 0), x.dtype)
+    return elementwise("xor", elementwise("xor", x, fill) / factor, fill)
 
 
 @lowers("Reciprocal", since=6)

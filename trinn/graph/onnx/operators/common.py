@@ -82,6 +82,15 @@ def positions(size: Size) -> Value:
     return apply(ops.Range(), *(as_value(bound, INT64) for bound in (0, size, 1)))
 
 
+def diagonals(x: Value) -> Value:
+    """For each place in the matrices of `x`, how far it is above the main diagonal."""
+    return positions(size_of(x, -1)) - along(positions(size_of(x, -2)), 0, 2)
+
+
+def is_zero(x: Value) -> bool:
+    return x.is_constant and not x.type.array.any()
+
+
 def flip(x: Value, axis: int) -> Value:
     return builder.slice_(x, [-1], [LOWEST], [axis], [-1])
 
@@ -95,10 +104,6 @@ def choice(attribute: str, given: Any, options: Mapping[Any, T]) -> T:
     if given not in options:
         raise ModelError(f"{attribute} must be one of {', '.join(map(str, options))}, got {given!r}")
     return options[given]
-
-
-def require_rank(x: Value, least: int, what: str = "the input") -> None:
-    ops.base.require_rank(x.type, least, what, or_more=True)
 
 
 def in_floats(function: Callable[..., Value]) -> Callable[..., Value]:

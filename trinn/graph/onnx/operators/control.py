@@ -7,6 +7,7 @@ from functools import partial
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder, ops
 from trinn.graph.ir import Value, apply, constant
+from trinn.graph.onnx.operators.common import is_zero
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.scope import Subgraph
 
@@ -47,10 +48,6 @@ def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
 def dropout(
     x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
 ) -> tuple[Value, Value]:
-    if not (training_mode is None or _is_zero(training_mode) or (ratio is not None and _is_zero(ratio))):
+    if not (training_mode is None or is_zero(training_mode) or (ratio is not None and is_zero(ratio))):
         raise UnsupportedError("training mode is not supported")
     return x, builder.expand(constant(True), builder.shape_of(x))
-
-
-def _is_zero(x: Value) -> bool:
-    return x.is_constant and not x.type.array.any()

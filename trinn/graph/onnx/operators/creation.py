@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.ir import Value, apply, constant, elementwise
-from trinn.graph.onnx.operators.common import along, positions, size_of
+from trinn.graph.onnx.operators.common import diagonals, positions
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.ops.base import require_rank
 from trinn.graph.types import FLOAT32, INT64, Array
 
 
@@ -45,11 +48,30 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 @lowers("EyeLike", since=9)
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    ops.base.require_rank(x.type, 2, "the input")
+    require_rank(x.type, 2, "the input")
     ones = elementwise("equal", diagonals(x), k)
     return builder.cast(ones, x.dtype if dtype is None else dtype_of(dtype))
 
 
-def diagonals(x: Value) -> Value:
-    """For each place in the matrices of `x`, how far it is above the main diagonal."""
-    return positions(size_of(x, -1)) - along(positions(size_of(x, -2)), 0, 2)
+@lowers("HannWindow", since=17)
+def hann_window(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_window(size, [0.5, -0.5], periodic, output_datatype)
+
+
+@lowers("HammingWindow", since=17)
+def hamming_window(
+    size: Value, *, alpha: float = 25 / 46, beta: float = 21 / 46, output_datatype: int = 1, periodic: int = 1
+) -> Value:
+    return _cosine_window(size, [alpha, -beta], periodic, output_datatype)
+
+
+@lowers("BlackmanWindow", since=17)
+def blackman_window(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_window(size, [0.42, -0.5, 0.08], periodic, output_datatype)
+
+
+def _cosine_window(size: Value, weights: list[float], periodic: int, element_type: int) -> Value:
+    period = builder.cast(size if periodic else size - 1, float)
+    angles = builder.cast(positions(builder.cast(size, INT64)), float) * math.tau / period
+    harmonics = elementwise("cos", builder.unsqueeze(angles, [1]) * range(len(weights)))
+    return builder.cast(builder.reduce(harmonics * weights, "sum", [1]), dtype_of(element_type))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from trinn.errors import ModelError
 from trinn.graph import builder
-from trinn.graph.dims import show
+from trinn.graph.dims import normalize_axes, show
 from trinn.graph.ir import Operand, Value, constant, elementwise
 from trinn.graph.onnx.operators.common import (
     Size,
@@ -135,6 +135,15 @@ def _pairs(pads: Value) -> Value:
 
 def _pad(x: Value, widths: Value, mode: str, fill: Operand) -> Value:
     return builder.pad(x, widths, mode=choice("mode", mode, _PAD_MODES), fill=fill)
+
+
+@lowers("CenterCropPad", since=18)
+def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] = ()) -> Value:
+    """Integer division rounds towards zero, so an odd element is added or removed at the end."""
+    chosen = constant(normalize_axes(axes or range(x.rank), x.rank), INT64)
+    growth = builder.cast(shape, INT64) - builder.gather(builder.shape_of(x), chosen)
+    before = growth / 2
+    return pad(x, builder.concat([before, growth - before], 0), None, chosen)
 
 
 @lowers("Tile", since=6)

@@ -15,7 +15,6 @@ from trinn.graph.onnx.operators.common import (
     in_floats,
     merge_from,
     quotient,
-    require_rank,
     reshaped,
     shaped_like,
     size_of,
@@ -25,6 +24,7 @@ from trinn.graph.onnx.operators.common import (
 from trinn.graph.onnx.operators.reductions import reduce_l1, reduce_l2
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.ops.base import require_rank
 
 
 @lowers("BatchNormalization", since=7)
@@ -51,7 +51,7 @@ def batch_normalization(
 
 @lowers("InstanceNormalization", since=6)
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    require_rank(x, 3)
+    require_rank(x.type, 3, "the input", or_more=True)
     return _per_channel(_standardized(x, 2, epsilon), scale, bias)
 
 
@@ -71,7 +71,7 @@ def group_normalization(
 
 
 def _grouped(x: Value, groups: int) -> Value:
-    require_rank(x, 2)
+    require_rank(x.type, 2, "the input", or_more=True)
     if groups < 1:
         raise ModelError(f"num_groups must be positive, got {groups}")
     batch, channels, *spatial = sizes_of(x)
@@ -158,7 +158,7 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 @in_floats
 def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     """The mean square of the neighbouring channels is a pool whose one spatial axis is the channels."""
-    require_rank(x, 3)
+    require_rank(x.type, 3, "the input", or_more=True)
     widths = [((size - 1) // 2, size // 2)]
     means = builder.pool(merge_from(x * x, 2), "average", [size], padding=widths, count_padding=True)
     return x / elementwise("pow", shaped_like(means, x) * alpha + bias, beta)

@@ -11,8 +11,9 @@ from trinn.graph import builder
 from trinn.graph.builder import Widths
 from trinn.graph.dims import differ, show
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import choice, in_floats, quotient, require_rank, reshaped, sizes_of
+from trinn.graph.onnx.operators.common import choice, in_floats, quotient, reshaped, sizes_of
 from trinn.graph.onnx.registry import lowers
+from trinn.graph.ops.base import require_rank
 
 _AUTO_PADS: dict[str, Widths | None] = {
     "NOTSET": None,
@@ -226,7 +227,7 @@ def _channels_first(x: Value, rank: int) -> Value:
 
 
 def _spatial_rank(weights: Value, kernel_shape: Sequence[int]) -> int:
-    require_rank(weights, 3, "the weights")
+    require_rank(weights.type, 3, "the weights", or_more=True)
     window = weights.shape[2:]
     if kernel_shape and (len(kernel_shape) != len(window) or any(map(differ, kernel_shape, window))):
         raise ModelError(f"kernel_shape is {show(kernel_shape)}, but the weights are {show(weights.shape)}")

@@ -1,0 +1,84 @@
+"""Einsum, as transposes, sums and matrix products from left to right."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import builder
+from trinn.graph.ir import Value
+from trinn.graph.onnx.operators.common import reshaped, sizes_of, total
+from trinn.graph.onnx.registry import lowers
+
+_SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+
+
+class Term(NamedTuple):
+    """A tensor with a label for each axis: a letter, or for an axis under "..." a negative number."""
+
+    value: Value
+    labels: list[str]
+
+    def arranged(self, labels: list[str]) -> Value:
+        return builder.transpose(self.value, [self.labels.index(label) for label in labels])
+
+    def keeping(self, wanted: Collection[str]) -> Term:
+        """Summed over the axes that are not wanted."""
+        axes = [axis for axis, label in enumerate(self.labels) if label not in wanted]
+        value = builder.reduce(self.value, "sum", axes) if axes else self.value
+        return Term(value, [label for label in self.labels if label in wanted])
+
+
+@lowers("Einsum", since=12)
+def einsum(*inputs: Value, equation: str) -> Value:
+    (result, *others), output = _parse(equation, inputs)
+    for place, other in enumerate(others):
+        wanted = set(output).union(*(term.labels for term in others[place + 1 :]))
+        left, right = result.keeping({*wanted, *other.labels}), other.keeping({*wanted, *result.labels})
+        result = _contract(left, right, wanted)
+    return result.keeping(output).arranged(output)
+
+
+def _contract(left: Term, right: Term, wanted: Collection[str]) -> Term:
+    """The product, summed over the shared axes that are not wanted."""
+    batch = [label for label in left.labels if label in right.labels and label in wanted]
+    depth = [label for label in left.labels if label in right.labels and label not in wanted]
+    rows = [label for label in left.labels if label not in right.labels]
+    columns = [label for label in right.labels if label not in left.labels]
+    a, b = left.arranged(batch + rows + depth), right.arranged(batch + depth + columns)
+    a_sizes, b_sizes, split = sizes_of(a), sizes_of(b), len(batch)
+    heights, depths = a_sizes[split : split + len(rows)], a_sizes[split + len(rows) :]
+    widths = b_sizes[split + len(depth) :]
+    product = builder.matmul(
+        reshaped(a, *a_sizes[:split], total(heights), total(depths)),
+        reshaped(b, *b_sizes[:split], total(depths), total(widths)),
+    )
+    return Term(reshaped(product, *sizes_of(product)[:split], *heights, *widths), batch + rows + columns)
+
+
+def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Term], list[str]]:
+    sources, arrow, target = equation.replace(" ", "").partition("->")
+    if sources.count(",") + 1 != len(inputs):
+        raise ModelError(f'"{equation}" does not have {len(inputs)} input(s)')
+    terms = [Term(x, _labels(text, x.rank)) for x, text in zip(inputs, sources.split(","), strict=True)]
+    if any(len(set(term.labels)) != len(term.labels) for term in terms):
+        raise UnsupportedError("diagonals are not supported")
+    counts = Counter(label for term in terms for label in term.labels)
+    if not arrow:
+        target = "..." + "".join(sorted(label for label in counts if label.isalpha() and counts[label] == 1))
+    unnamed = sum(not label.isalpha() for label in counts) if "..." in target else 0
+    output = _labels(target, len(target.replace("...", "")) + unnamed)
+    if len(set(output)) != len(output) or not counts.keys() >= set(output):
+        raise ModelError(f'each output label of "{equation}" must be used once, and by an input too')
+    return terms, output
+
+
+def _labels(subscripts: str, rank: int) -> list[str]:
+    match = _SUBSCRIPTS.fullmatch(subscripts)
+    unnamed = rank - len(subscripts.replace("...", ""))
+    if match is None or unnamed < 0 or (unnamed and not match[2]):
+        raise ModelError(f'"{subscripts}" does not label a tensor of rank {rank}')
+    return [*match[1], *map(str, range(-unnamed, 0)), *match[3]]
