@@ -8,6 +8,7 @@ from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder, ops
 from trinn.graph.ir import Value, apply
 from trinn.graph.ops.base import require_rank
+from trinn.graph.ops.resize import Coordinates
 from trinn.graph.tflite.operators.operands import entries, vector
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import Array
@@ -25,11 +26,9 @@ def resize_bilinear(
         raise ModelError("align_corners and half_pixel_centers cannot both be set")
     if x.dtype.kind != "f":
         raise UnsupportedError(f"an input of {x.dtype} is not supported")
-    if align_corners:
-        return _resize(ops.Resize(_SPATIAL_AXES, "linear", "align_corners"), x, sizes)
-    return _resize(
-        ops.Resize(_SPATIAL_AXES, "linear", "half_pixel" if half_pixel_centers else "asymmetric"), x, sizes
-    )
+    coordinates: Coordinates = "half_pixel" if half_pixel_centers else "asymmetric"
+    op = ops.Resize(_SPATIAL_AXES, "linear", "align_corners" if align_corners else coordinates)
+    return _resize(op, x, sizes)
 
 
 @lowers("RESIZE_NEAREST_NEIGHBOR")
@@ -41,29 +40,28 @@ def resize_nearest_neighbor(
     if align_corners:
         op = ops.Resize(_SPATIAL_AXES, "nearest", "align_corners", "round_prefer_ceil")
     else:
-        op = ops.Resize(
-            _SPATIAL_AXES, "nearest", "pixel_centers" if half_pixel_centers else "asymmetric", "floor"
-        )
+        coordinates: Coordinates = "pixel_centers" if half_pixel_centers else "asymmetric"
+        op = ops.Resize(_SPATIAL_AXES, "nearest", coordinates, "floor")
     y = _resize(op, x, sizes)
-    sides = [*x.shape[1:3], *y.shape[1:3]]
-    if not sizes.is_constant or not all(
-        isinstance(side, int) and 0 < side <= _LONGEST_SIDE for side in sides
-    ):
+    if not (sizes.is_constant and _has_known_sides(x) and _has_known_sides(y)):
         return y
     # Resize places each pixel exactly. LiteRT uses float32, which at some sizes tips a tie the other way.
-    tables = [_nearest_in_float32(op, x.type.sizes[axis], y.type.sizes[axis]) for axis in _SPATIAL_AXES]
+    rows, columns = (_nearest_in_float32(op, x.type.sizes[axis], y.type.sizes[axis]) for axis in op.axes)
     exact = [taps.indices[:, 0] for taps in op.taps([x.type, sizes.type])]
-    if all(map(np.array_equal, tables, exact)):
+    if all(map(np.array_equal, (rows, columns), exact)):
         return y
-    return builder.gather(builder.gather(x, tables[0], axis=1), tables[1], axis=2)
+    return builder.gather(builder.gather(x, rows, axis=1), columns, axis=2)
+
+
+def _has_known_sides(image: Value) -> bool:
+    return all(isinstance(side, int) and 0 < side <= _LONGEST_SIDE for side in image.shape[1:3])
 
 
 def _nearest_in_float32(op: ops.Resize, size: int, output: int) -> Array:
     ends = int(op.coordinates == "align_corners" and output > 1)
     scale = np.float32(size - ends) / np.float32(output - ends)
-    centres = (
-        np.arange(output, dtype=np.float32) + (0.5 if op.coordinates == "pixel_centers" else 0)
-    ) * scale
+    offset = 0.5 if op.coordinates == "pixel_centers" else 0
+    centres = (np.arange(output, dtype=np.float32) + offset) * scale
     nearest = np.floor(centres.astype(np.float64) + (0 if op.rounding == "floor" else 0.5))
     return np.minimum(nearest.astype(np.int64), size - 1)
 

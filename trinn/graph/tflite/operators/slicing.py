@@ -47,6 +47,10 @@ def _reverse(x: Value, axes: Sequence[int]) -> Value:
     return builder.slice_(x, [-1] * len(axes), [-_END] * len(axes), axes, [-1] * len(axes)) if axes else x
 
 
+def _if_minus_one(number: Value, then: Size, otherwise: Value) -> Value:
+    return elementwise("where", elementwise("equal", number, -1), then, otherwise)
+
+
 def _require_size(x: Value, axis: int, size: Size, problem: str) -> Value:
     """Slices clamp where TFLite fails. Unless the sizes are known now, a reshape checks each request's."""
     actual, (wanted,) = x.shape[axis], as_value(size, INT64).type.elements()
@@ -66,10 +70,7 @@ def slice_(x: Value, begin: Value, size: Value) -> Value:
     """A size of -1 takes the rest of the axis."""
     refuse_negative(begin, "a start")
     starts, sizes = entries(begin, x.rank, "the starts"), entries(size, x.rank, "the sizes")
-    takes_rest = [elementwise("equal", length, -1) for length in sizes]
-    ends = [
-        elementwise("where", takes_rest[axis], _END, starts[axis] + sizes[axis]) for axis in range(x.rank)
-    ]
+    ends = [_if_minus_one(length, _END, start + length) for start, length in zip(starts, sizes, strict=True)]
     y = _cut(x, [_Cut(axis, starts[axis], ends[axis]) for axis in range(x.rank)])
     for axis, known in enumerate(size.type.elements()):
         if known not in (None, -1):
@@ -99,9 +100,7 @@ def strided_slice(
         bit, start, stop, step = 1 << item, starts[item], ends[item], steps[item]
         if shrink_axis_mask & bit:
             start = as_value(0, INT64) if begin_mask & bit else start
-            cuts.append(
-                _Cut(axis, start, elementwise("where", elementwise("equal", start, -1), _END, start + 1))
-            )
+            cuts.append(_Cut(axis, start, _if_minus_one(start, _END, start + 1)))
             shrunk.append(axis)
             continue
         if step < 0:
@@ -140,9 +139,7 @@ def split_v(x: Value, lengths: Value, axis: Value, *, output_count: int) -> list
     along = normalize_axis(integer(axis, "the axis"), x.rank)
     parts = entries(lengths, output_count, "the lengths")
     rest = size_of(x, along) - sum(parts) - 1
-    return _split(
-        x, along, [elementwise("where", elementwise("equal", part, -1), rest, part) for part in parts]
-    )
+    return _split(x, along, [_if_minus_one(part, rest, part) for part in parts])
 
 
 @lowers("UNPACK")
