@@ -1,0 +1,11 @@
+"""The backend for GPUs, and for any other device with an OpenCL 1.2 driver.
+
+`devices` finds the hardware. The planners (`elementwise`, `movement`, `reductions`, `products` and
+`windows`) turn a node and its tensors into `calls` of the kernels in `cl/`, and never touch a device.
+`programs` builds those kernels, `commands` binds the calls, and `feeder` runs them.
+"""
+
+from trinn.backends.opencl.backend import OpenCLBackend
+from trinn.backends.opencl.devices import is_gpu, list_devices
+
+__all__ = ["OpenCLBackend", "is_gpu", "list_devices"]

@@ -1,0 +1,140 @@
+"""What planners are given and what they return, and how the structs of `cl/common.cl` are packed."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from trinn.backends.opencl.devices import QUAD_BYTES, Limits
+from trinn.backends.tensor import ALIGNMENT, Tensor
+from trinn.errors import UnsupportedError
+from trinn.graph.dims import row_major_strides
+from trinn.graph.types import FLOAT32, Array, TensorType
+
+MAX_RANK = 8
+MAX_INDEX = 2**31 - 2**16
+"""Kernels count in 32 bits, and may look a tile or a work-group past the end."""
+
+Sizes: TypeAlias = tuple[int, ...]
+
+ABSENT = Tensor(TensorType(FLOAT32, ()))
+"""A tensor that a kernel sees as a null pointer."""
+
+
+class IndexCheck(NamedTuple):
+    """Stands for the buffer in which a kernel reports an index outside [-size, size)."""
+
+    size: int
+
+
+Argument: TypeAlias = Tensor | int | bytes | np.generic | Array | IndexCheck
+"""A tensor becomes a buffer and an offset, an int has 32 bits, and an array becomes a buffer of its own."""
+
+
+class Source(NamedTuple):
+    """One program: macros, generated code, and files of `cl/`."""
+
+    files: tuple[str, ...]
+    threads: int
+    macros: tuple[tuple[str, Any], ...] = ()
+    generated: str = ""
+
+
+class Call(NamedTuple):
+    """One run of a kernel, on a number of work-groups."""
+
+    source: Source
+    entry: str
+    groups: int
+    arguments: Sequence[Argument]
+
+    @classmethod
+    def over(cls, count: int, source: Source, entry: str, arguments: Sequence[Argument]) -> Call:
+        """With at least `count` threads."""
+        return cls(source, entry, ceil_div(count, source.threads), arguments)
+
+
+@dataclass
+class Site:
+    """The tensors of one binding of a node. Only their types may decide how much scratch is taken."""
+
+    limits: Limits
+    inputs: Sequence[Tensor]
+    output: Tensor
+    workspace: Tensor
+    scratch_bytes: int = 0
+
+    @property
+    def types(self) -> list[TensorType]:
+        return [tensor.type for tensor in self.inputs]
+
+    def scratch(self, *sizes: int) -> Tensor:
+        """A float32 tensor in the workspace."""
+        check_index(math.prod(sizes))
+        offset = self.workspace.offset + self.scratch_bytes
+        tensor = Tensor(TensorType(FLOAT32, sizes), self.workspace.buffer, offset)
+        self.scratch_bytes += ceil_div(tensor.type.nbytes, ALIGNMENT) * ALIGNMENT
+        return tensor
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def check_index(count: int) -> None:
+    if count > MAX_INDEX:
+        raise UnsupportedError(f"OpenCL kernels count in 32 bits, which cannot span {count} elements")
+
+
+def strides_of(tensor: Tensor) -> Sizes:
+    return row_major_strides((*tensor.shape[:-1], tensor.pitch)) if tensor.shape else ()
+
+
+def broadcast_strides_of(tensor: Tensor, rank: int) -> Sizes:
+    """The strides that read `tensor` as one of `rank` axes: 0 along what is repeated."""
+    own = (0 if size == 1 else step for size, step in zip(tensor.shape, strides_of(tensor), strict=True))
+    return (0,) * (rank - len(tensor.shape)) + tuple(own)
+
+
+def advanced(tensor: Tensor, elements: int) -> Tensor:
+    return replace(tensor, offset=tensor.offset + elements * tensor.dtype.itemsize)
+
+
+def has_whole_quads(tensors: Sequence[Tensor], counts: Sequence[int]) -> bool:
+    """Whether the tensors start on a quad, and the counts of floats are all whole quads."""
+    return not any(tensor.offset % QUAD_BYTES for tensor in tensors) and not any(n % 4 for n in counts)
+
+
+def merge_axes(shape: Sizes, *strides: Sizes) -> list[Sizes]:
+    """The same shape and strides with the fewest axes, but at least one."""
+    axes: list[Sizes] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        if axes and axes[-1][1:] == tuple(step * size for step in steps):
+            size *= axes.pop()[0]
+        axes.append((size, *steps))
+    return list(zip(*axes or [(1, *[0] * len(strides))], strict=True))
+
+
+def pack_divisor(size: int) -> bytes:
+    """The multiplier is exact for every dividend under 2**31. Nothing is divided by a size of 0."""
+    size = max(size, 1)
+    shift = (size - 1).bit_length()
+    return struct.pack("iII", size, (2**32 * (2**shift - size)) // size + 1, shift)
+
+
+def pack_shape(shape: Sizes) -> bytes:
+    if len(shape) > MAX_RANK:
+        raise UnsupportedError(f"OpenCL kernels walk at most {MAX_RANK} axes, got {len(shape)}")
+    sizes = b"".join(map(pack_divisor, reversed(shape)))
+    return struct.pack(f"ii{12 * MAX_RANK}s", math.prod(shape), len(shape), sizes)
+
+
+def pack_strides(strides: Sizes, rest: int = 0) -> bytes:
+    return struct.pack(f"{MAX_RANK}i", *reversed(strides), *[rest] * (MAX_RANK - len(strides)))

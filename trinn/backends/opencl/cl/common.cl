@@ -1,0 +1,120 @@
+// What every program starts with. The structs mirror what calls.py packs.
+
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define KERNEL kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
+#define HELPER static inline __attribute__((always_inline))
+
+// A tensor arrives as a buffer and an offset in bytes, which SEEK applies. Sub-buffers would need
+// the device's alignment, which is 512 bytes on some. Positions inside a tensor fit an int.
+#define INPUT(type, name) global const type *restrict name, ulong name##_offset
+#define OUTPUT(type, name) global type *restrict name, ulong name##_offset
+#define SEEK(name) name += name##_offset / sizeof(*name)
+
+// A positive size, with what turns a division by it into a multiplication.
+typedef struct {
+    int value;
+    uint multiplier;
+    uint shift;
+} Divisor;
+
+HELPER int quotient(int number, Divisor divisor) {
+    return (mul_hi((uint)number, divisor.multiplier) + number) >> divisor.shift;
+}
+
+// Removes the last digit, in base `divisor`, from `number` and returns it.
+HELPER int take_digit(int *number, Divisor divisor) {
+    const int rest = quotient(*number, divisor);
+    const int digit = *number - rest * divisor.value;
+    *number = rest;
+    return digit;
+}
+
+// Shapes, positions and strides list the innermost axis first.
+#define MAX_RANK 8
+typedef int8 Position;
+typedef int8 Strides;
+
+typedef struct {
+    int count;
+    int rank;
+    Divisor sizes[MAX_RANK];
+} Shape;
+
+HELPER Position locate(int index, Shape shape) {
+    int digits[MAX_RANK];
+#pragma unroll
+    for (int axis = 0; axis < MAX_RANK; axis++)
+        digits[axis] = axis < shape.rank ? take_digit(&index, shape.sizes[axis]) : 0;
+    return (Position)(digits[0], digits[1], digits[2], digits[3], digits[4], digits[5], digits[6], digits[7]);
+}
+
+HELPER int offset_of(Position position, Strides strides) {
+    const int8 terms = position * strides;
+    const int4 sums = terms.lo + terms.hi;
+    return sums.x + sums.y + sums.z + sums.w;
+}
+
+// One spatial axis of a sliding window.
+typedef struct {
+    int size;
+    Divisor output;
+    Divisor taps;
+    Divisor stride;
+    int dilation;
+    int before;
+    int after;
+} Axis;
+
+HELPER int window_start(int output, Axis axis) {
+    return output * axis.stride.value - axis.before;
+}
+
+HELPER bool is_inside(int position, Axis axis) {
+    return (uint)position < (uint)axis.size;
+}
+
+// A quad is four neighbouring floats, of which only the first `count` may exist. It moves as one
+// vector where it is whole and aligned, which WHOLE_QUADS promises of every quad that exists.
+#if defined(WHOLE_QUADS) && WHOLE_QUADS
+#define IS_VECTOR(start, step, count) ((count) > 0)
+#define HAS_PART(count) false
+#else
+#define IS_VECTOR(start, step, count) ((count) >= 4 && (step) == 1 && (size_t)(start) % sizeof(float4) == 0)
+#define HAS_PART(count) ((count) > 0)
+#endif
+
+// The floats are `step` apart, and those that do not exist read as `absent`.
+HELPER float4 load_quad_or(float absent, global const float *start, int step, int count) {
+    float4 quad = absent;
+    if (IS_VECTOR(start, step, count)) {
+        quad = *(global const float4 *)start;
+    } else if (HAS_PART(count)) {
+        quad.x = start[0];
+        if (count > 1) quad.y = start[step];
+        if (count > 2) quad.z = start[2 * step];
+        if (count > 3) quad.w = start[3 * step];
+    }
+    return quad;
+}
+
+HELPER float4 load_quad(global const float *start, int count) {
+    return load_quad_or(0, start, 1, count);
+}
+
+HELPER void store_quad(float4 quad, global float *start, int count) {
+    if (IS_VECTOR(start, 1, count)) {
+        *(global float4 *)start = quad;
+    } else if (HAS_PART(count)) {
+        start[0] = quad.x;
+        if (count > 1) start[1] = quad.y;
+        if (count > 2) start[2] = quad.z;
+        if (count > 3) start[3] = quad.w;
+    }
+}
+
+// Unlike fmax and fmin, these keep a NaN. They work on scalars and on vectors.
+#define MAXIMUM(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
+#define MINIMUM(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))

@@ -1,0 +1,15 @@
+// Resizes along one axis: each output is a weighted sum of `taps` inputs. `table_strides` finds the
+// output's row in the tables, and `x_strides` is 0 along that axis.
+
+KERNEL interpolate(Shape shape, INPUT(float, x), Strides x_strides, OUTPUT(float, y), Strides y_strides,
+                   global const int *offsets, global const float *weights, Strides table_strides, int taps) {
+    if (get_global_id(0) >= shape.count) return;
+    SEEK(x);
+    SEEK(y);
+    const Position position = locate(get_global_id(0), shape);
+    const int first = offset_of(position, table_strides);
+    x += offset_of(position, x_strides);
+    float sum = 0;
+    for (int tap = first; tap < first + taps; tap++) sum += weights[tap] * x[offsets[tap]];
+    y[offset_of(position, y_strides)] = sum;
+}

@@ -1,0 +1,47 @@
+// The primitives that OpenCL C lacks, or leaves undefined for some arguments.
+//
+// The generated code that follows this file defines:
+//   OPERANDS(X)  X(storage type, name, load) for each tensor that the expression reads
+//   LITERALS(X)  X(type, name) for each literal; they are kernel arguments, so that they share programs
+//   expression   the function of an anchor's result (0 where there is none), the operands and the literals
+
+#define LITERAL_PARAMETER(type, name) , type name
+#define LITERAL_ARGUMENT(type, name) , name
+
+// float16 is stored as ushort and computed as float, which needs no extension.
+#define LOAD(pointer) (*(pointer))
+#define LOAD_HALF(pointer) vload_half(0, (global const half *)(pointer))
+#define STORE(value, pointer) (*(pointer) = (value))
+#define STORE_HALF(value, pointer) vstore_half_rte(value, 0, (global half *)(pointer))
+
+HELPER float round_to_half(float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (private half *)&bits);
+    return vload_half(0, (private const half *)&bits);
+}
+
+// Turns a remainder with the sign of the dividend into one with the sign of the divisor.
+#define FLOORED(remainder, divisor) \
+    ((remainder) != 0 && ((remainder) < 0) != ((divisor) < 0) ? (remainder) + (divisor) : (remainder))
+
+// Dividing the lowest long by -1 traps on some processors.
+HELPER long signed_div(long a, long b) {
+    return b == 0 ? 0 : b == -1 ? (long)(0 - (ulong)a) : a / b;
+}
+
+HELPER long signed_rem(long a, long b) {
+    return b == 0 || b == -1 ? 0 : a % b;
+}
+
+HELPER ulong unsigned_pow(ulong base, ulong exponent) {
+    ulong result = 1;
+    for (; exponent; exponent >>= 1) {
+        if (exponent & 1) result *= base;
+        base *= base;
+    }
+    return result;
+}
+
+HELPER long signed_pow(long base, long exponent) {
+    return exponent < 0 && base != 1 && base != -1 ? 0 : unsigned_pow(base, exponent);
+}

@@ -1,0 +1,92 @@
+"""What steps are made of: kernels with their arguments set, and copies to and from the host."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyopencl as cl
+
+from trinn.backends.opencl.calls import Call, IndexCheck, check_index
+from trinn.backends.opencl.programs import Programs
+from trinn.backends.tensor import Tensor
+from trinn.errors import KernelError
+from trinn.graph.types import Array
+
+
+class Fault:
+    """Where a kernel reports a bad index: a flag, and the index."""
+
+    def __init__(self, context: cl.Context, size: int) -> None:
+        self.buffer = _filled_buffer(context, np.zeros(2, np.int64))
+        self._size = size
+
+    def take(self, queue: cl.CommandQueue) -> KernelError | None:
+        """What a kernel that has ended reported, after which the next run starts afresh."""
+        report = np.empty(2, np.int64)
+        cl.enqueue_copy(queue, report, self.buffer)
+        if not report[0]:
+            return None
+        cl.enqueue_copy(queue, self.buffer, np.zeros_like(report))
+        return KernelError(f"index {report[1]} is out of range for a size of {self._size}")
+
+
+class Launch:
+    """A call with a kernel object of its own, so that its arguments are set once and never shared."""
+
+    def __init__(self, programs: Programs, call: Call) -> None:
+        self.name = call.entry
+        self.fault: Fault | None = None
+        self._kernel = cl.Kernel(programs.get(call.source), call.entry)
+        self._sizes = (call.groups * call.source.threads,), (call.source.threads,)
+        self._values: list[Any] = []  # a kernel object does not keep its buffers alive
+        for argument in call.arguments:
+            if isinstance(argument, Tensor):
+                check_index(
+                    argument.size and argument.size // (argument.pitch - argument.gap) * argument.pitch
+                )
+                self._values += [
+                    argument.buffer and argument.buffer.handle,
+                    struct.pack("Q", argument.offset),
+                ]
+            elif isinstance(argument, IndexCheck):
+                self.fault = Fault(programs.context, argument.size)
+                self._values.append(self.fault.buffer)
+            elif isinstance(argument, np.ndarray):
+                self._values.append(_filled_buffer(programs.context, argument))
+            else:
+                self._values.append(struct.pack("i", argument) if isinstance(argument, int) else argument)
+        for position, value in enumerate(self._values):
+            self._kernel.set_arg(position, value)
+
+    def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
+        return cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """A copy between a tensor in host memory and one on the device."""
+
+    host: Tensor
+    device: Tensor
+    is_upload: bool
+
+    def run(self, queue: cl.CommandQueue) -> None:
+        """Returns when the copy is complete: dropping an unfinished copy's event would block, GIL in hand."""
+        assert self.host.buffer is not None and self.device.buffer is not None
+        assert not self.host.gap and not self.device.gap
+        host = self.host.buffer.handle[self.host.offset : self.host.offset + self.host.type.nbytes]
+        if self.is_upload:
+            cl.enqueue_copy(queue, self.device.buffer.handle, host, dst_offset=self.device.offset)
+        else:
+            cl.enqueue_copy(queue, host, self.device.buffer.handle, src_offset=self.device.offset)
+
+
+Step: TypeAlias = tuple[Launch | Transfer, ...]
+
+
+def _filled_buffer(context: cl.Context, array: Array) -> cl.Buffer:
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    return cl.Buffer(context, flags, hostbuf=np.ascontiguousarray(array))

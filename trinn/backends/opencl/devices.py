@@ -1,0 +1,108 @@
+"""Which devices there are, what they allow, and how their failures are reported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+from trinn.backends.interface import Config
+from trinn.errors import DeviceError
+
+QUAD_BYTES = 16
+"""Kernels move four floats at once from addresses that are multiples of this."""
+
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+
+
+def list_devices() -> list[cl.Device]:
+    """The usable devices, best first: real GPUs, then the rest. Empty if there is no driver."""
+    devices: list[cl.Device] = []
+    with suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                devices += filter(_is_usable, platform.get_devices())
+    return sorted(devices, key=lambda device: (is_gpu(device), _peak_flops(device)), reverse=True)
+
+
+def is_gpu(device: cl.Device) -> bool:
+    """Simulators claim to be a GPU and a CPU at once."""
+    return bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
+
+
+def _is_usable(device: cl.Device) -> bool:
+    has_longs = device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions
+    return bool(device.available and device.compiler_available and device.endian_little and has_longs)
+
+
+def _peak_flops(device: cl.Device) -> float:
+    """From the number of multiply-adds that a compute unit starts in a cycle, which OpenCL does not tell."""
+    if not is_gpu(device):
+        width = device.native_vector_width_float
+    else:
+        width = 128 if "NVIDIA" in device.vendor else 8 if "Intel" in device.vendor else 64
+    return 2e6 * width * device.max_compute_units * (device.max_clock_frequency or 1000)
+
+
+def configure(device: cl.Device) -> Config:
+    """The rates are shares of the peak that these kernels reach on layers of middling size."""
+    gpu, peak = is_gpu(device), _peak_flops(device)
+    return Config(
+        device=f"{device.name.strip()} ({device.platform.name.strip()})",
+        host_memory=False,
+        subtensor_alignment=QUAD_BYTES,
+        flops=peak / 3 if gpu else peak / 5,
+        bandwidth=peak / 40,
+        overhead=10e-6 if gpu else 40e-6,
+        binds_slowly=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """All that the planners know of a device."""
+
+    is_gpu: bool
+    compute_units: int
+    group_size: int
+    local_bytes: int
+    parameter_bytes: int
+    has_doubles: bool
+
+    @classmethod
+    def of(cls, device: cl.Device) -> Limits:
+        return cls(
+            is_gpu=is_gpu(device),
+            compute_units=device.max_compute_units,
+            group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+            local_bytes=device.local_mem_size,
+            parameter_bytes=device.max_parameter_size,
+            has_doubles="cl_khr_fp64" in device.extensions,
+        )
+
+    @property
+    def threads(self) -> int:
+        """The size of a work-group outside matrix products: a power of two, with 16 local bytes each."""
+        most = min(256 if self.is_gpu else 64, self.group_size, self.local_bytes // 16)
+        return 1 << (most.bit_length() - 1)
+
+    @property
+    def busy_threads(self) -> int:
+        """About how many threads it takes to keep the whole device busy."""
+        return self.compute_units * (1024 if self.is_gpu else self.threads)
+
+
+@contextmanager
+def translating_errors(action: str) -> Iterator[None]:
+    """Inside, a failure of OpenCL becomes `MemoryError` or `DeviceError`."""
+    try:
+        yield
+    except cl.Error as error:
+        kind = MemoryError if error.code in _OUT_OF_MEMORY else DeviceError
+        raise kind(f"OpenCL could not {action}: {error}") from error

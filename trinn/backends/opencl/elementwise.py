@@ -1,0 +1,75 @@
+"""Scalar expressions: on their own, and as the epilogues of products and convolutions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trinn.backends.opencl.calls import (
+    ABSENT,
+    Argument,
+    Call,
+    Site,
+    Source,
+    broadcast_strides_of,
+    has_whole_quads,
+    merge_axes,
+    pack_shape,
+    pack_strides,
+    strides_of,
+)
+from trinn.backends.opencl.expressions import Expression, storage, translate
+from trinn.backends.tensor import Tensor
+from trinn.graph.ops import Map, Step
+from trinn.graph.types import FLOAT32
+
+UNCHANGED = translate(Map((Step("input", FLOAT32),)), anchored=True)
+"""The epilogue of an anchor that has none."""
+
+
+def plan_map(expression: Expression, site: Site) -> Iterator[Call]:
+    y = site.output
+    operands = [site.inputs[position] for position in expression.operands]
+    all_strides = [strides_of(y), *(broadcast_strides_of(x, len(y.shape)) for x in operands)]
+    shape, *merged = merge_axes(y.shape, *all_strides)
+    arguments: list[Argument] = [pack_shape(shape)]
+    for tensor, strides in zip([y, *operands], merged, strict=True):
+        arguments += [tensor, pack_strides(strides)]
+    result, store = storage(y.dtype, "STORE")
+    macros = (("RESULT", result), ("STORE_RESULT", store))
+    source = Source(("map",), site.limits.threads, macros, expression.code)
+    yield Call.over(y.size, source, "map", [*arguments, *expression.literals])
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """What `cl/epilogue.cl` does with sums. `output` is seen as a matrix of `rows` by `columns`."""
+
+    output: Tensor
+    bias: Tensor = ABSENT
+    expression: Expression = UNCHANGED
+    operands: Sequence[Tensor] = ()
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.output.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.output.shape[-1]
+
+    @property
+    def has_whole_quads(self) -> bool:
+        return has_whole_quads([self.output, self.bias, *self.operands], [self.columns, self.output.pitch])
+
+    @property
+    def arguments(self) -> list[Argument]:
+        arguments: list[Argument] = [self.output, self.output.pitch, self.bias]
+        for operand in self.operands:
+            arguments += [operand, operand.pitch if len(operand.shape) > 1 else 0]
+        return [*arguments, *self.expression.literals]
+
+    def source(self, files: Sequence[str], threads: int, **macros: Any) -> Source:
+        return Source(("epilogue", *files), threads, tuple(macros.items()), self.expression.code)

@@ -1,0 +1,148 @@
+"""Writes a scalar expression as the OpenCL C that `cl/scalars.cl` describes."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trinn.graph.ops import Map, Step
+from trinn.graph.types import FLOAT32, DType
+
+_INTEGER_TYPES = {1: "char", 2: "short", 4: "int", 8: "long"}
+
+_ON_ANY = {
+    "max": "MAXIMUM({0}, {1})",
+    "min": "MINIMUM({0}, {1})",
+    "equal": "{0} == {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "where": "{0} ? {1} : {2}",
+}
+_ON_FLOATS = {
+    **{name: name + "({0})" for name in ["sqrt", "exp", "log", "erf", "tanh", "sin", "cos", "floor", "ceil"]},
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "rem": "fmod({0}, {1})",
+    "mod": "FLOORED(fmod({0}, {1}), {1})",
+    "pow": "pow({0}, {1})",
+    "neg": "-{0}",
+    "abs": "fabs({0})",
+    "sigmoid": "1 / (1 + exp(-{0}))",
+    "round": "rint({0})",
+}
+# Only unsigned arithmetic is certain to wrap round; the compiler narrows it again.
+_ON_UNSIGNED = {
+    "add": "(ulong){0} + (ulong){1}",
+    "sub": "(ulong){0} - (ulong){1}",
+    "mul": "(ulong){0} * (ulong){1}",
+    "div": "{1} ? {0} / {1} : 0",
+    "rem": "{1} ? {0} % {1} : 0",
+    "mod": "{1} ? {0} % {1} : 0",
+    "pow": "unsigned_pow({0}, {1})",
+    "neg": "0 - (ulong){0}",
+    "abs": "abs({0})",
+    "not": "~{0}",
+}
+_ON_SIGNED = {
+    **_ON_UNSIGNED,
+    "div": "signed_div({0}, {1})",
+    "rem": "signed_rem({0}, {1})",
+    "mod": "FLOORED(signed_rem({0}, {1}), {1})",
+    "pow": "signed_pow({0}, {1})",
+}
+_TEMPLATES = {
+    "f": _ON_ANY | _ON_FLOATS,
+    "u": _ON_ANY | _ON_UNSIGNED,
+    "i": _ON_ANY | _ON_SIGNED,
+    "b": _ON_ANY | {"not": "!{0}"},
+}
+
+
+class Expression(NamedTuple):
+    """`operands` are the Map's inputs that `code` reads from memory, in the order of its parameters."""
+
+    code: str
+    operands: tuple[int, ...]
+    literals: tuple[np.generic, ...]
+
+
+def c_type(dtype: DType) -> str:
+    """The type in which values of `dtype` are computed."""
+    if dtype.kind == "f":
+        return "double" if dtype.itemsize == 8 else "float"
+    return "u" * (dtype.kind != "i") + _INTEGER_TYPES[dtype.itemsize]
+
+
+def storage(dtype: DType, action: str) -> tuple[str, str]:
+    """The type in which `dtype` is stored, and the macro for `action`, which is "LOAD" or "STORE"."""
+    return ("ushort", f"{action}_HALF") if dtype == np.float16 else (c_type(dtype), action)
+
+
+def translate(op: Map, *, anchored: bool = False) -> Expression:
+    """With `anchored`, input 0 is the result of an anchor, and is in a register already."""
+    operands: dict[int, tuple[str, DType]] = {}
+    literals: dict[str, Step] = {}
+    names: list[str] = []
+    lines: list[str] = []
+    for step in op.steps:
+        if step.primitive == "input" and anchored and step.constant == 0:
+            name = "anchor"
+        elif step.primitive == "input":
+            name, _ = operands.setdefault(int(step.constant), (f"operand{len(operands)}", step.dtype))
+        elif step.primitive == "literal":
+            name = f"literal{len(literals)}"
+            literals[name] = step
+        else:
+            name = f"step{len(lines)}"
+            value = _template(op, step).format(*(names[position] for position in step.arguments))
+            lines.append(f"const {c_type(step.dtype)} {name} = {value};")
+        names.append(name)
+    lines.append(f"return {names[-1]};")
+    literal_types = [(name, step.dtype) for name, step in literals.items()]
+    code = _definitions(list(operands.values()), literal_types, op.steps[-1].dtype, lines)
+    return Expression(code, tuple(operands), tuple(map(_literal, literals.values())))
+
+
+def _template(op: Map, step: Step) -> str:
+    given = op.steps[step.arguments[-1]].dtype
+    template = (
+        _cast(given, step.dtype) if step.primitive == "cast" else _TEMPLATES[given.kind][step.primitive]
+    )
+    return f"round_to_half({template})" if step.dtype == np.float16 else template
+
+
+def _cast(given: DType, wanted: DType) -> str:
+    if wanted.kind == "b":
+        return "{0} != 0"
+    if given.kind == "f" and wanted.kind != "f":
+        return "convert_ulong_sat({0})" if wanted == np.uint64 else "convert_long_sat({0})"
+    return "{0}"
+
+
+def _literal(step: Step) -> Any:
+    with np.errstate(over="ignore"):
+        value = step.dtype.type(step.constant)
+    return np.float32(value) if step.dtype == np.float16 else value
+
+
+def _definitions(
+    operands: list[tuple[str, DType]], literals: list[tuple[str, DType]], result: DType, lines: list[str]
+) -> str:
+    loads = (" X({1}, {0}, {2})".format(name, *storage(dtype, "LOAD")) for name, dtype in operands)
+    parameters = (f"{c_type(dtype)} {name}" for name, dtype in [("anchor", FLOAT32), *operands, *literals])
+    return "\n".join(
+        [
+            "#define OPERANDS(X)" + "".join(loads),
+            "#define LITERALS(X)" + "".join(f" X({c_type(dtype)}, {name})" for name, dtype in literals),
+            f"HELPER {c_type(result)} expression({', '.join(parameters)}) {{",
+            textwrap.indent("\n".join(lines), "    "),
+            "}",
+        ]
+    )

@@ -1,0 +1,113 @@
+"""Which nodes have kernels, and which planner serves each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trinn.backends.opencl import movement, products, reductions, windows
+from trinn.backends.opencl.calls import ABSENT, MAX_INDEX, MAX_RANK, Call, Site
+from trinn.backends.opencl.devices import Limits
+from trinn.backends.opencl.elementwise import UNCHANGED, Epilogue, plan_map
+from trinn.backends.opencl.expressions import translate
+from trinn.graph import ops
+from trinn.graph.ir import Node
+from trinn.graph.types import FLOAT32, Array, DType
+
+_ANCHORS = (ops.MatMul, ops.Conv, ops.ConvTranspose)
+
+# Each op's planner, whether its first input may have gaps, and whether its output may.
+_PLANNERS: dict[type[ops.Op], tuple[Callable[[Any, Site], Iterator[Call]], bool, bool]] = {
+    ops.View: (movement.plan_view, False, True),
+    ops.Concat: (movement.plan_concat, True, True),
+    ops.Gather: (movement.plan_gather, True, True),
+    ops.Pad: (movement.plan_pad, True, True),
+    ops.Resize: (movement.plan_resize, True, True),
+    ops.Reduce: (reductions.plan_reduce, True, False),
+    ops.Softmax: (reductions.plan_softmax, True, True),
+    ops.Normalize: (reductions.plan_normalize, True, True),
+    ops.Attention: (products.plan_attention, True, False),
+    ops.Pool: (windows.plan_pool, True, True),
+}
+
+# Bounds on the bytes of arguments, padding included: a kernel's own, an operand's, and a literal's.
+_FIXED_BYTES, _OPERAND_BYTES, _LITERAL_BYTES = 512, 64, 8
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Gives the calls that compute one node at any site."""
+
+    plan: Callable[[Site], Iterator[Call]]
+    reads_gaps: bool = True
+    writes_gaps: bool = True
+    packed: Mapping[int, Array] = field(default_factory=dict)
+
+
+def planner_for(node: Node) -> Planner:
+    op = node.op
+    if isinstance(op, ops.Map):
+        return Planner(partial(plan_map, translate(op)))
+    if isinstance(op, (ops.Fused, *_ANCHORS)):
+        return _anchored_planner(node)
+    plan, reads_gaps, writes_gaps = next(entry for kind, entry in _PLANNERS.items() if isinstance(op, kind))
+    return Planner(partial(plan, op), reads_gaps, writes_gaps)
+
+
+def _anchored_planner(node: Node) -> Planner:
+    anchor, arity, expression = node.op, len(node.inputs), UNCHANGED
+    if isinstance(node.op, ops.Fused):
+        anchor, arity, expression = node.op.anchor, node.op.arity, translate(node.op.epilogue, anchored=True)
+
+    def epilogue(site: Site) -> Epilogue:
+        operands = [site.inputs[arity + position - 1] for position in expression.operands]
+        return Epilogue(site.output, site.inputs[2] if arity > 2 else ABSENT, expression, operands)
+
+    if not isinstance(anchor, ops.Conv | ops.ConvTranspose):
+        return Planner(lambda site: products.plan_matmul(site, epilogue(site)))
+    weights = node.inputs[1].type.value
+    packed = {} if weights is None else {1: windows.pack_weights(anchor, weights)}
+    plan = partial(windows.plan_filter, anchor, packed=bool(packed))
+    return Planner(lambda site: plan(site, epilogue(site)), packed=packed)
+
+
+def objection(node: Node, limits: Limits) -> str | None:
+    """Why no kernel can run `node`, if none can."""
+    op = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
+    if not isinstance(op, (ops.Map, *_ANCHORS, *_PLANNERS)):
+        return f"there is no kernel for {op.name}"
+    if isinstance(op, ops.Conv | ops.ConvTranspose | ops.Pool) and len(op.strides) > 2:
+        return "windows can have one or two spatial axes"
+    most_axes = products.MAX_BATCH_RANK + 2 if isinstance(op, ops.MatMul) else MAX_RANK
+    for value in [*node.operands, *node.outputs]:
+        if not _can_compute(op, value.dtype, limits):
+            return f"there is no {value.dtype} kernel for {op.name}"
+        if len(value.type.dims or ()) > most_axes:
+            return f"{op.name} can have at most {most_axes} axes"
+        if value.type.is_static and value.type.nominal_count > MAX_INDEX:
+            return f"kernels count in 32 bits, which cannot span {value.type}"
+    expression = node.op.epilogue if isinstance(node.op, ops.Fused) else op
+    return _expression_objection(expression, limits) if isinstance(expression, ops.Map) else None
+
+
+def _can_compute(op: ops.Op, dtype: DType, limits: Limits) -> bool:
+    only_moves = isinstance(op, ops.View | ops.Concat | ops.Gather | ops.Pad)
+    if only_moves or (isinstance(op, ops.Resize) and op.mode == "nearest") or isinstance(op, ops.Map):
+        return True
+    if isinstance(op, ops.Reduce):
+        return dtype != np.float16 and (dtype != np.float64 or limits.has_doubles)
+    return dtype == FLOAT32
+
+
+def _expression_objection(op: ops.Map, limits: Limits) -> str | None:
+    if not limits.has_doubles and any(step.dtype == np.float64 for step in op.steps):
+        return "the device has no float64"
+    operands = len({step.constant for step in op.steps if step.primitive == "input"})
+    literals = sum(step.primitive == "literal" for step in op.steps)
+    if _FIXED_BYTES + operands * _OPERAND_BYTES + literals * _LITERAL_BYTES > limits.parameter_bytes:
+        return f"{operands} inputs and {literals} literals are more arguments than the device takes"
+    return None

@@ -1,0 +1,110 @@
+"""Builds each program once, and keeps its binary on disk."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import tempfile
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+
+import pyopencl as cl
+
+# The public `Program` adds a cache that stalls on stale locks, and makes warnings of a driver's remarks.
+from pyopencl._cl import _Program
+
+from trinn.backends.caching import cache_folder, progress
+from trinn.backends.opencl.calls import Source
+from trinn.errors import DeviceError
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@functools.cache
+def _read(name: str) -> str:
+    return (resources.files(__package__) / "cl" / f"{name}.cl").read_text(encoding="utf-8")
+
+
+def render(source: Source) -> str:
+    macros = [f"#define {name} {value}" for name, value in [("THREADS", source.threads), *source.macros]]
+    expression = [_read("scalars"), source.generated] if source.generated else []
+    return "\n".join([*macros, _read("common"), *expression, *map(_read, source.files)])
+
+
+class Programs:
+    """The programs of one context. Any number of threads may ask at once.
+
+    Unless `keep_binaries`, the driver's own cache is relied on, and an entry only records the build.
+    """
+
+    def __init__(self, context: cl.Context, *, keep_binaries: bool) -> None:
+        self.context = context
+        self._device = context.devices[0]
+        self._keep_binaries = keep_binaries
+        self._folder = cache_folder("opencl")
+        self._built: dict[Source, _Program] = {}
+        self._building: defaultdict[Source, threading.Lock] = defaultdict(threading.Lock)
+        self._lock = threading.Lock()
+        self._options = b"-cl-std=CL1.2"
+        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options += b" -cl-fp32-correctly-rounded-divide-sqrt"
+
+    def get(self, source: Source) -> _Program:
+        with self._lock:
+            building = self._building[source]
+        with building:
+            if source not in self._built:
+                self._built[source] = self._load_or_build(source.files[-1], render(source))
+            return self._built[source]
+
+    def _load_or_build(self, name: str, text: str) -> _Program:
+        path = self._path(name, text)
+        binary = _load(path) if path else None
+        if binary:
+            with suppress(cl.Error):  # a driver may reject what its forerunner made
+                program = _Program(self.context, [self._device], [binary])
+                program._build(self._options, [self._device])
+                return program
+        is_known = binary == b"" and not self._keep_binaries
+        if not is_known:
+            progress.info("compiling opencl kernel %s", name)
+        program = self._build(name, text)
+        if path and not is_known:
+            _save(path, program.get_info(cl.program_info.BINARIES)[0] if self._keep_binaries else b"")
+        return program
+
+    def _build(self, name: str, text: str) -> _Program:
+        program = _Program(self.context, text)
+        try:
+            program._build(self._options, [self._device])
+        except cl.Error as error:
+            log = program.get_build_info(self._device, cl.program_build_info.LOG)
+            raise DeviceError(f"the OpenCL driver could not compile {name}: {error}\n{log}") from error
+        return program
+
+    def _path(self, name: str, text: str) -> Path | None:
+        device = self._device
+        identity = (device.platform.version, device.name, device.driver_version, self._options, text)
+        digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        return self._folder / f"{name}-{digest}.bin" if self._folder else None
+
+
+def _load(path: Path) -> bytes | None:
+    """What `_save` wrote, unless it is missing or damaged: drivers crash on damaged binaries."""
+    try:
+        contents = path.read_bytes()
+    except OSError:
+        return None
+    digest, binary = contents[:_DIGEST_BYTES], contents[_DIGEST_BYTES:]
+    return binary if hashlib.sha256(binary).digest() == digest else None
+
+
+def _save(path: Path, binary: bytes) -> None:
+    """Other processes see all of the file or none of it."""
+    with suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(hashlib.sha256(binary).digest() + binary)
+        draft.replace(path)

@@ -1,0 +1,112 @@
+"""Convolutions and pooling. One spatial axis is treated as two, the first of size 1."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trinn.backends.opencl.calls import Argument, Call, Site, Source, ceil_div, check_index, pack_divisor
+from trinn.backends.opencl.elementwise import Epilogue
+from trinn.backends.opencl.products import Matrices, Product, Windows, multiply
+from trinn.backends.opencl.reductions import reduce
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.types import Array
+
+_UNIT_AXIS = ops.Axis(size=1, output=1, kernel=1, stride=1, dilation=1, before=0, after=0)
+
+LARGE_WINDOW = 32
+"""From this many taps, a window that is the whole image is shared by a team of threads."""
+
+
+def _is_depthwise(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> bool:
+    return isinstance(op, ops.Conv) and weights[0] == op.groups and weights[-1] == 1
+
+
+def _as_matrices(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> tuple[int, int, int]:
+    """The weights as they are stored: how many matrices, and the columns and the depth of each."""
+    outputs, taps, channels = weights[0], math.prod(weights[1:-1]), weights[-1]
+    if _is_depthwise(op, weights):
+        return 1, outputs, taps
+    if isinstance(op, ops.Conv):
+        return op.groups, outputs // op.groups, taps * channels
+    return op.groups, outputs // op.groups * taps, channels
+
+
+def pack_weights(op: ops.Conv | ops.ConvTranspose, weights: Array) -> Array:
+    """Puts the columns innermost, where kernels read four at once."""
+    return np.ascontiguousarray(weights.reshape(_as_matrices(op, weights.shape)).transpose(0, 2, 1))
+
+
+def plan_filter(
+    op: ops.Conv | ops.ConvTranspose, site: Site, epilogue: Epilogue, *, packed: bool
+) -> Iterator[Call]:
+    x, weights = site.inputs[:2]
+    axes = op.axes(site.types)
+    groups, columns, depth = _as_matrices(op, weights.shape)
+    b = Matrices(weights, (columns * depth,), *((columns, 1) if packed else (1, depth)))
+
+    def product(rows: int, windows: Windows | None = None) -> Product:
+        return Product(
+            batch=(groups,),
+            rows=rows,
+            columns=columns,
+            depth=depth,
+            a=Matrices(x, (weights.shape[-1],), x.pitch),
+            b=b,
+            row_shifts=(0,),
+            column_shifts=(columns,),
+            windows=windows,
+        )
+
+    if _is_depthwise(op, weights.shape):
+        yield _over_pixels(site, "depthwise", axes, epilogue, x, x.pitch, weights, b.pitch, b.step)
+    elif isinstance(op, ops.Conv):
+        is_pointwise = all(axis[2:] == _UNIT_AXIS[2:] for axis in axes)
+        windows = None if is_pointwise else Windows(weights.shape[-1], _pack_axes(axes))
+        yield from multiply(site, product(epilogue.rows, windows), epilogue)
+    else:
+        pixels = math.prod(x.shape[:-1])
+        patches = site.scratch(pixels, groups * columns)
+        if pixels:
+            yield from multiply(site, product(pixels), Epilogue(patches))
+        yield _over_pixels(site, "add_patches", axes, epilogue, patches)
+
+
+def _over_pixels(site: Site, name: str, axes: Sequence[ops.Axis], epilogue: Epilogue, *own: Argument) -> Call:
+    count, pixels = _pack_pixels(site.output, axes)
+    source = epilogue.source(["pixels", name], site.limits.threads)
+    return Call.over(count, source, name, [pixels, *own, *epilogue.arguments])
+
+
+def plan_pool(op: ops.Pool, site: Site) -> Iterator[Call]:
+    x, y = site.inputs[0], site.output
+    axes = op.axes(site.types)
+    is_global = all(axis.kernel == axis.size and axis.output == 1 and axis[4:] == (1, 0, 0) for axis in axes)
+    if is_global and math.prod(op.kernel) >= LARGE_WINDOW and not y.gap:
+        yield reduce(site, "max" if op.kind == "max" else "mean", range(1, 1 + len(axes)))
+        return
+    count, pixels = _pack_pixels(y, axes)
+    arguments: list[Argument] = [pixels, op.kind == "average", op.count_padding, x, x.pitch, y, y.pitch]
+    yield Call.over(count, Source(("pixels", "pool"), site.limits.threads), "pool", arguments)
+
+
+def _pack_pixels(y: Tensor, axes: Sequence[ops.Axis]) -> tuple[int, bytes]:
+    """The number of threads, and the `Pixels` of `cl/pixels.cl`."""
+    quads = ceil_div(y.shape[-1], 4)
+    count = math.prod(y.shape[:-1]) * quads
+    return count, struct.pack("ii", count, y.shape[-1]) + pack_divisor(quads) + _pack_axes(axes)
+
+
+def _pack_axes(axes: Sequence[ops.Axis]) -> bytes:
+    return b"".join(map(_pack_axis, [_UNIT_AXIS, *axes][-2:]))
+
+
+def _pack_axis(axis: ops.Axis) -> bytes:
+    extent = (axis.kernel - 1) * axis.dilation
+    check_index(max(axis.size, axis.output) + extent + abs(axis.before) + abs(axis.after))
+    divisors = b"".join(map(pack_divisor, (axis.output, axis.kernel, axis.stride)))
+    return struct.pack("i36s3i", axis.size, divisors, axis.dilation, axis.before, axis.after)
