@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +26,9 @@ class Config:
 
     host_memory: bool = True
     """Whether kernels work in host memory. If not, the backend allocates, uploads and downloads."""
+
+    layout: Literal["NHWC", "NCHW"] = "NHWC"
+    """How its kernels want the rank-4 tensors that are not constants: see `Tensor.channels_first`."""
 
     alignment: int = ALIGNMENT
     """What the offset of every whole tensor in a buffer must be a multiple of, in bytes."""

@@ -36,12 +36,16 @@ class Tensor:
 
     A row is a run along the last axis. Rows are contiguous, except in a part of a wider tensor, where
     `gap` elements of other tensors follow each. An op's parameter has a value in its type and no buffer.
+
+    The shape of an image is always [batch, height, width, channels]. Where `channels_first`, its
+    elements lie in memory as those of `array.transpose(0, 3, 1, 2)` would.
     """
 
     type: TensorType
     buffer: Buffer | None = None
     offset: int = 0
     gap: int = 0
+    channels_first: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -71,6 +75,12 @@ class Tensor:
         """A tensor in host memory as a numpy view, or a parameter's value."""
         if self.buffer is None:
             return self.type.array
+        if self.channels_first:
+            batch, height, width, channels = self.shape
+            planes: Array = np.ndarray(
+                (batch, channels, height, width), self.dtype, self.buffer.handle, self.offset
+            )
+            return planes.transpose(0, 2, 3, 1)
         if not self.gap:
             return np.ndarray(self.shape, self.dtype, self.buffer.handle, self.offset)
         strides = [step * self.dtype.itemsize for step in row_major_strides((*self.shape[:-1], self.pitch))]

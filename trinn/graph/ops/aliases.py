@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from trinn.errors import ModelError
 from trinn.graph.dims import Dim, Shape, differ, normalize_axes, product, show, unknown
@@ -15,7 +16,7 @@ from trinn.graph.types import Array, NotYetKnown
 class Alias(Op):
     """The output is input 0, in the shape that the rule gives."""
 
-    parameters = (1,)
+    parameters: ClassVar[tuple[int, ...]] = (1,)
 
     def symbols(self, inputs: Types) -> Array | None:
         return object_array(inputs[0])

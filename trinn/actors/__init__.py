@@ -1,0 +1,1 @@
+"""When things run: op actors, device actors, the TensorManager and the executors."""

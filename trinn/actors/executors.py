@@ -1,0 +1,42 @@
+"""Executors: policies for how much of one model may run at once, over the same actors and kernels."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from trinn.actors.device import DeviceActor
+from trinn.actors.ordering import Queue
+from trinn.actors.request import Policy, Submission
+
+ExecutorName: TypeAlias = Literal["parallel", "dataflow", "linear"]
+
+
+class Executor:
+    """`parallel`: whatever is ready goes straight to its device."""
+
+    def submit(self, submission: Submission, device: DeviceActor) -> None:
+        device.submit(submission)
+
+
+class OneAtATime(Executor):
+    """`dataflow`, and `linear` too, whose plan also makes each operation wait for the one before it."""
+
+    def __init__(self, policy: Policy | None) -> None:
+        self._ready = Queue(policy)
+        self._devices: dict[Submission, DeviceActor] = {}
+        self._busy = False
+
+    def submit(self, submission: Submission, device: DeviceActor) -> None:
+        self._ready.add(submission)
+        self._devices[submission] = device
+        if not self._busy:
+            self._start_next()
+
+    def _start_next(self, _ended: Submission | None = None) -> None:
+        self._busy = bool(self._ready)
+        if self._busy:
+            submission = self._ready.next()
+            self._ready.remove(submission)
+            submission.awaited = True
+            submission.on_end.append(self._start_next)
+            self._devices.pop(submission).submit(submission)

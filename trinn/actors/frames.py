@@ -1,0 +1,138 @@
+"""Arenas, and the tensors and tasks that a binding has in one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from trinn.backends.interface import Backend
+from trinn.backends.tensor import Buffer, Tensor
+from trinn.compiler.binding import Arrays, Binding
+from trinn.compiler.plan import Instruction, Operation, Plan, Within
+from trinn.graph.ir import Node, Value
+from trinn.graph.types import TensorType
+
+SHAPES_KEPT = 64
+"""How many bindings a plan remembers, and how many frames an arena does."""
+
+Item = TypeVar("Item")
+
+
+class Recent(Generic[Item]):
+    """A cache that forgets what was used longest ago."""
+
+    def __init__(self) -> None:
+        self._items: dict[Hashable, Item] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._items
+
+    def get(self, key: Hashable) -> Item | None:
+        if key in self._items:
+            self._items[key] = self._items.pop(key)
+        return self._items.get(key)
+
+    def put(self, key: Hashable, item: Item) -> Item:
+        self._items[key] = item
+        if len(self._items) > SHAPES_KEPT:
+            del self._items[next(iter(self._items))]
+        return item
+
+
+@dataclass(eq=False)
+class Arena:
+    """All the memory of one request: a buffer in each memory that its plan uses."""
+
+    buffers: dict[Backend, Buffer]
+    frames: Recent[Frame] = field(default_factory=Recent)
+    last_lease: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers.values())
+
+    def fits(self, binding: Binding) -> bool:
+        return all(self.buffers[memory].nbytes >= nbytes for memory, nbytes in binding.arena_bytes.items())
+
+
+class Recording(NamedTuple):
+    """An operation's task in one frame, the node behind each step, and the tensors for each follower."""
+
+    task: Any
+    nodes: list[Node]
+    seconds: float
+    parcels: list[dict[Value, Tensor]]
+
+
+class Frame:
+    """A binding in an arena. It outlives its request, so the next one of its shape binds nothing."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        binding: Binding,
+        buffers: Mapping[Backend, Buffer],
+        constants: Mapping[Value, Buffer],
+    ) -> None:
+        self.binding = binding
+        self.recordings: dict[Operation, Recording] = {}
+        self._plan, self._buffers, self._constants = plan, buffers, constants
+        self._tensors: dict[Value, Tensor] = {}
+        positions = {value: position for position, value in enumerate(plan.inputs)}
+        fed = [(value, self.tensor(value).array) for value in plan.fed if value not in binding.absent]
+        self._inputs = [(positions[value], view) for value, view in fed if value in positions]
+        self._worked_out = [
+            (binding.type_of(value).array, view) for value, view in fed if value not in positions
+        ]
+        self._outputs = [
+            None if value in binding.absent else self.tensor(value).array for value in plan.outputs
+        ]
+
+    def write_inputs(self, arrays: Arrays) -> None:
+        for position, view in self._inputs:
+            view[...] = arrays[position]
+        for array, view in self._worked_out:
+            view[...] = array
+
+    def read_outputs(self) -> Arrays:
+        return [None if view is None else view.copy() for view in self._outputs]
+
+    def tensor(self, value: Value) -> Tensor:
+        unknown = []
+        while value not in self._tensors and value in self._plan.within:
+            unknown.append(value)
+            value = self._plan.within[value].parent
+        if value not in self._tensors:
+            self._tensors[value] = self._whole(value)
+        for inner in reversed(unknown):
+            self._tensors[inner] = self._inside(inner, self._plan.within[inner])
+            value = inner
+        return self._tensors[value]
+
+    def workspace(self, instruction: Instruction) -> Tensor:
+        raw = TensorType(np.dtype(np.uint8), (self.binding.workspace_bytes(instruction),))
+        if instruction not in self.binding.places:
+            return Tensor(raw, self.tensor(instruction.node.outputs[0]).buffer)
+        memory, offset = self.binding.places[instruction]
+        return Tensor(raw, self._buffers[memory], offset)
+
+    def _whole(self, value: Value) -> Tensor:
+        if value in self._constants:
+            return Tensor(value.type, self._constants[value])
+        memory, offset = self.binding.places[value]
+        return self._at(value, self._buffers[memory], offset)
+
+    def _inside(self, value: Value, within: Within) -> Tensor:
+        parent = self._tensors[within.parent]
+        if within.axis is None or 0 in self.binding.type_of(value).sizes:
+            return self._at(value, parent.buffer, parent.offset)
+        offset = parent.offset + self.binding.start_of(within, parent.pitch) * parent.dtype.itemsize
+        gap = parent.pitch - self.binding.type_of(value).sizes[-1] if within.has_gaps else 0
+        return self._at(value, parent.buffer, offset, gap)
+
+    def _at(self, value: Value, buffer: Buffer | None, offset: int, gap: int = 0) -> Tensor:
+        channels_first = value in self._plan.channels_first and value not in self.binding.absent
+        return Tensor(self.binding.type_of(value), buffer, offset, gap, channels_first)

@@ -1,0 +1,25 @@
+"""The channel that an actor receives on."""
+
+from __future__ import annotations
+
+import math
+from typing import Generic, TypeVar
+
+import trio
+
+Message = TypeVar("Message")
+
+
+class Mailbox(Generic[Message]):
+    """Sending never waits: admission bounds the requests in flight, and so what can pile up here."""
+
+    def __init__(self) -> None:
+        sender, self._receiver = trio.open_memory_channel[Message](math.inf)
+        self.send = sender.send_nowait
+
+    async def receive(self) -> list[Message]:
+        """All that has arrived, so that a burst costs one trip through trio's scheduler."""
+        messages = [await self._receiver.receive()]
+        for _ in range(self._receiver.statistics().current_buffer_used):
+            messages.append(self._receiver.receive_nowait())
+        return messages

@@ -1,0 +1,134 @@
+"""The op actors of one plan, wired together, and the way in and out for a request."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import trio
+
+from trinn.actors.executors import Executor
+from trinn.actors.frames import Recent
+from trinn.actors.op_actor import OpActor
+from trinn.actors.request import Delivery, Request
+from trinn.actors.system import ActorSystem
+from trinn.actors.tensor_manager import Account, Lease
+from trinn.compiler.binding import Arrays, Binding, binding_key, decisive_inputs
+from trinn.compiler.plan import Plan
+
+IN_PLACE_SECONDS = 0.5e-3
+"""A plan of one operation and less work than this for one lane runs on the loop: messages would double it."""
+
+MIN_REQUESTS = 4
+"""A plan admits this many requests at once, or two for each lane of its widest backend if that is more."""
+
+RULES_ON_THE_LOOP = 500
+"""Binding takes about 10 µs a rule; a longer plan is bound in a thread."""
+
+
+class Network:
+    def __init__(
+        self, system: ActorSystem, model: str, account: Account, executor: Executor, in_place: bool
+    ) -> None:
+        self.account = account
+        self._system, self._manager, self._plan = system, system.manager, account.plan
+        self.actors = [
+            OpActor(model, op, system.devices[op.backend], executor) for op in self._plan.operations
+        ]
+        for actor in self.actors:
+            for earlier in actor.operation.after:
+                self.actors[earlier.index].followers.append(actor)
+        self._entrances = [actor for actor in self.actors if not actor.operation.after]
+        self._devices = {actor.device for actor in self.actors}
+        self._in_place = in_place and len(self.actors) == 1
+        self._decisive = decisive_inputs(self._plan)
+        self._bindings = Recent[Binding]()
+        self._scope, self._actors_ended = trio.CancelScope(), trio.Event()
+
+    @classmethod
+    async def start(
+        cls, system: ActorSystem, model: str, plan: Plan, executor: Executor, *, in_place: bool
+    ) -> Network:
+        """Store the plan's constants and start its actors."""
+        lanes = max((operation.backend.config.lanes for operation in plan.operations), default=1)
+        account = await system.manager.open_account(plan, limit=max(MIN_REQUESTS, 2 * lanes))
+        network = cls(system, model, account, executor, in_place)
+        system.op_actors += len(network.actors)
+        system.spawn(network._serve, model)
+        return network
+
+    @trio.lowlevel.enable_ki_protection
+    async def _serve(self) -> None:
+        try:
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    for actor in self.actors:
+                        nursery.start_soon(actor.serve, name=f"trinn op {actor.operation.name}")
+        finally:
+            self._system.op_actors -= len(self.actors)
+            self._actors_ended.set()
+
+    def stop(self) -> None:
+        """End the actors, and free the memory once every request has been withdrawn."""
+        self._scope.cancel()
+        self._manager.close_account(self.account)
+
+    async def stopped(self) -> None:
+        await self._actors_ended.wait()
+        await self.account.closed.wait()
+
+    async def run(self, arrays: Arrays, number: int, priority: int) -> Arrays:
+        """If cancelled, this returns at once; the devices stop between kernels, and then free the arena."""
+        binding = await self._bind(arrays)
+        if self._in_place and self._is_tiny(binding):
+            await trio.lowlevel.checkpoint()
+            if (outputs := self._run_in_place(binding, arrays)) is not None:
+                return outputs
+        lease = Lease(self.account, binding, number, priority)
+        try:
+            frame = await self._manager.acquire(lease)
+        except BaseException:
+            self._manager.release(lease)
+            raise
+        request = Request(number, priority, frame, len(self.actors), partial(self._manager.release, lease))
+        try:
+            frame.write_inputs(arrays)
+            for actor in self._entrances:
+                actor.inbox.send(Delivery(request, {}))
+            if self.actors:
+                await request.over.wait()
+            if request.error is not None:
+                raise request.error
+            return frame.read_outputs()
+        finally:
+            if request.unfinished:
+                self._abandon(request)
+            request.let_go()
+
+    def _is_tiny(self, binding: Binding) -> bool:
+        operation = self.actors[0].operation
+        return binding.seconds(operation) * operation.backend.config.lanes < IN_PLACE_SECONDS
+
+    def _run_in_place(self, binding: Binding, arrays: Arrays) -> Arrays | None:
+        """The outputs, if the one actor has left its task in a frame that is idle now."""
+        (actor,) = self.actors
+        frame = self._manager.idle_frame(self.account, binding)
+        if frame is None or actor.operation not in frame.recordings:
+            return None
+        frame.write_inputs(arrays)
+        self._in_place = actor.device.run_in_place(frame.recordings[actor.operation])
+        return frame.read_outputs() if self._in_place else None
+
+    async def _bind(self, arrays: Arrays) -> Binding:
+        key = binding_key(arrays, self._decisive)
+        if binding := self._bindings.get(key):
+            return binding
+        bind = partial(Binding, self._plan, arrays, self._decisive)
+        is_long = len(self._plan.rules) > RULES_ON_THE_LOOP
+        return self._bindings.put(key, await trio.to_thread.run_sync(bind) if is_long else bind())
+
+    def _abandon(self, request: Request) -> None:
+        request.over.set()
+        for device in self._devices:
+            device.abandon(request)
+        for actor in self.actors:
+            actor.forget(request)

@@ -1,0 +1,124 @@
+"""The actor that stands for one operation of a plan."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import trio
+
+from trinn.actors.device import DeviceActor
+from trinn.actors.executors import Executor
+from trinn.actors.frames import Frame, Recording
+from trinn.actors.mailbox import Mailbox
+from trinn.actors.request import Delivery, Firing, Request, Submission, blame
+from trinn.backends.interface import Token
+from trinn.backends.tensor import Tensor
+from trinn.compiler.plan import Instruction, Operation
+from trinn.graph.ir import Value
+
+
+class OpActor:
+    """Holds an operation's kernels, and fires them once for each request.
+
+    A follower on the same device hears as soon as the task is launched, with a token in place of
+    finished data, so the device never waits for Python. Any other follower hears when it has ended.
+    """
+
+    def __init__(self, model: str, operation: Operation, device: DeviceActor, executor: Executor) -> None:
+        self.operation = operation
+        self.device = device
+        self.inbox = Mailbox[Delivery]()
+        self.followers: list[OpActor] = []
+        self._model, self._name, self._executor = model, operation.name, executor
+        self._pending: dict[Request, list[Delivery]] = {}
+
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self) -> None:
+        """Fire once per request, as soon as its last input arrives."""
+        while True:
+            for delivery in await self.inbox.receive():
+                if inputs := self._match(delivery):
+                    await self._fire(delivery.request, inputs)
+
+    def forget(self, request: Request) -> None:
+        """Drop the inputs of a request that is over, if some have come and the rest never will."""
+        if request in self._pending:
+            self.inbox.send(Delivery(request, {}))
+
+    def _match(self, delivery: Delivery) -> list[Delivery] | None:
+        inputs = [*self._pending.pop(delivery.request, []), delivery]
+        if delivery.request.over.is_set():
+            return None
+        if len(inputs) < len(self.operation.after):
+            self._pending[delivery.request] = inputs
+            return None
+        return inputs
+
+    async def _fire(self, request: Request, inputs: list[Delivery]) -> None:
+        recording = request.frame.recordings.get(self.operation) or await self._record(request, inputs)
+        if recording is None:
+            return
+        submission = Submission(
+            request,
+            Firing(self._model, request.number, request.priority, self._name, self.operation.critical_path),
+            recording,
+            model=self._executor,
+            after=[delivery.token for delivery in inputs if delivery.token is not None],
+            awaited=not self.followers or any(other.device is not self.device for other in self.followers),
+            on_launch=self._forward,
+            on_end=[self._forward],
+        )
+        self._executor.submit(submission, self.device)
+
+    def _forward(self, submission: Submission, token: Token | None = None) -> None:
+        if submission.request.over.is_set():
+            return
+        for follower, tensors in zip(self.followers, submission.recording.parcels, strict=True):
+            if (follower.device is self.device) == (token is not None):
+                follower.inbox.send(Delivery(submission.request, tensors, token))
+
+    async def _record(self, request: Request, inputs: list[Delivery]) -> Recording | None:
+        """Bind the kernels to the tensors, the first time that a frame comes by."""
+        received = {value: tensor for delivery in inputs for value, tensor in delivery.tensors.items()}
+        request.hold()
+        try:
+            if self.device.backend.config.binds_slowly:
+                recording = await trio.to_thread.run_sync(self._bind_all, request.frame, received)
+            else:
+                recording = self._bind_all(request.frame, received)
+        except Exception as error:
+            request.fail(error)
+            return None
+        finally:
+            request.let_go()
+        request.frame.recordings[self.operation] = recording
+        return recording
+
+    def _bind_all(self, frame: Frame, received: dict[Value, Tensor]) -> Recording:
+        instructions = list(filter(frame.binding.has_work, self.operation.instructions))
+        steps = [_bind(instruction, frame, received) for instruction in instructions]
+        try:
+            task = self.device.backend.record(steps)
+        except Exception as error:
+            raise blame(error, self.device.backend.id) from error
+        parcels = [
+            {value: frame.tensor(value) for value in follower.operation.after[self.operation]}
+            for follower in self.followers
+        ]
+        nodes = [instruction.node for instruction in instructions]
+        return Recording(task, nodes, frame.binding.seconds(self.operation), parcels)
+
+
+def _bind(instruction: Instruction, frame: Frame, received: dict[Value, Tensor]) -> Any:
+    node = instruction.node
+    inputs = [
+        Tensor(frame.binding.type_of(value))
+        if position in node.op.parameters
+        else received.get(value) or frame.tensor(value)
+        for position, value in enumerate(node.inputs)
+    ]
+    outputs = [frame.tensor(value) for value in node.outputs]
+    try:
+        return instruction.kernel.bind(inputs, outputs, frame.workspace(instruction))
+    except Exception as error:
+        raise blame(error, node) from error

@@ -1,0 +1,124 @@
+"""One request's passage through a plan, and the messages that carry it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import trio
+
+from trinn.actors.frames import Frame, Recording
+from trinn.backends.interface import Token
+from trinn.backends.tensor import Tensor
+from trinn.errors import Error, KernelError, MemoryLimitError
+from trinn.graph.ir import Node, Value
+
+
+@dataclass(frozen=True, slots=True)
+class Firing:
+    """An operation that is ready to run for a request, as a scheduling policy sees it."""
+
+    model: str
+    """The model's name."""
+
+    request: int
+    """A number that rises with each call of `run`, across all models."""
+
+    priority: int
+
+    operation: str
+    """The name of the operation's first source operator."""
+
+    critical_path: float
+    """Estimated seconds from this operation's start to the model's outputs, along the longest way."""
+
+
+Policy = Callable[[Firing], Any]
+
+
+@dataclass(eq=False)
+class Request:
+    """It has `unfinished` operations, and is `over` when none is left, or one fails, or its caller leaves.
+
+    Cancelling is not completing: the arena goes back through `release` only when the request is over
+    and nothing holds it, neither a device nor a thread that binds.
+    """
+
+    number: int
+    priority: int
+    frame: Frame
+    unfinished: int
+    release: Callable[[], None]
+    over: trio.Event = field(default_factory=trio.Event)
+    error: Exception | None = None
+    _holds: int = 1  # the caller's
+
+    def hold(self) -> None:
+        self._holds += 1
+
+    def let_go(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self.release()
+
+    def finish_operation(self) -> None:
+        self.unfinished -= 1
+        if not self.unfinished:
+            self.over.set()
+
+    def fail(self, error: Exception) -> None:
+        if not self.over.is_set():
+            self.error = error
+            self.over.set()
+
+
+class Delivery(NamedTuple):
+    """Tensors for an op actor. With a `token` they are still being computed, on that actor's own device."""
+
+    request: Request
+    tensors: Mapping[Value, Tensor]
+    token: Token | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Submission:
+    """A task for a device actor, and what to do once it is launched and once it has ended or is dropped."""
+
+    request: Request
+    firing: Firing
+    recording: Recording
+    model: object
+    """The same object for all of one model's submissions: names may repeat."""
+
+    after: list[Token]
+    awaited: bool
+    """Whether something on the host waits for its end."""
+
+    on_launch: Callable[[Submission, Token], None]
+    on_end: list[Callable[[Submission], None]]
+
+    def end(self) -> None:
+        for callback in self.on_end:
+            callback(self)
+
+
+def blame(error: Exception, culprit: Node | str) -> Error:
+    """`error` as one of trinn's, naming the node or device that it came from."""
+    kind = (
+        type(error)
+        if isinstance(error, Error)
+        else MemoryLimitError
+        if isinstance(error, MemoryError)
+        else KernelError
+    )
+    detail = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    blamed = kind(f"{culprit}: {detail}")
+    blamed.__cause__ = None if isinstance(error, Error) else error
+    return blamed
+
+
+def failure(token: Token, recording: Recording, device: str) -> Error | None:
+    if token.error is None:
+        return None
+    return blame(token.error, device if token.failed_step is None else recording.nodes[token.failed_step])

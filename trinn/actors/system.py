@@ -1,0 +1,67 @@
+"""The actors that all models share, and the backends and tasks behind them."""
+
+from __future__ import annotations
+
+import itertools
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+
+import trio
+
+from trinn.actors.device import DeviceActor
+from trinn.actors.request import Policy
+from trinn.actors.tensor_manager import TensorManager
+from trinn.backends.interface import Backend
+from trinn.errors import DeviceError
+
+
+class ActorSystem:
+    def __init__(self, backends: Sequence[Backend], policy: Policy | None) -> None:
+        self.policy = policy
+        self.manager = TensorManager(list(backends))
+        self.devices: dict[Backend, DeviceActor] = {}
+        self.request_numbers = itertools.count()
+        self.op_actors = 0
+        self._backends = backends
+        self._opened = ExitStack()
+        self._nursery: trio.Nursery | None = None
+
+    def open_backends(self) -> None:
+        """This blocks. Whether or not it fails, `close_backends` must follow."""
+        for backend in self._backends:
+            listener, doorbell = map(self._opened.enter_context, socket.socketpair())
+            listener.setblocking(False)
+            doorbell.setblocking(False)
+            try:
+                backend.open(doorbell)
+            except DeviceError:
+                raise
+            except Exception as error:
+                raise DeviceError(f"{backend.id} cannot be opened: {error}") from error
+            self._opened.callback(backend.close)
+            self.devices[backend] = DeviceActor(backend, listener, self.policy)
+
+    def close_backends(self) -> None:
+        """This blocks until every device has stopped, and only then frees their memory."""
+        self._opened.close()
+        self.manager.free_everything()
+
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Run until `stop`. Cancellation from outside does not reach the actors, so clean-up can use them."""
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.cancel_scope.shield = True
+            self.spawn(self.manager.serve, "TensorManager")
+            for backend, device in self.devices.items():
+                self.spawn(device.serve, f"device {backend.id}")
+                self.spawn(device.listen, f"doorbell {backend.id}")
+            task_status.started()
+
+    def spawn(self, actor: Callable[[], Awaitable[None]], name: str) -> None:
+        assert self._nursery is not None
+        self._nursery.start_soon(actor, name=f"trinn {name}")
+
+    def stop(self) -> None:
+        if self._nursery is not None:
+            self._nursery.cancel_scope.cancel()

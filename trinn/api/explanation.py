@@ -1,0 +1,140 @@
+"""What `Model.explain` says: each actor, where its work runs, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from trinn.api.signature import TensorInfo
+from trinn.compiler.plan import Plan
+from trinn.graph.ir import Node, Source
+
+
+@dataclass(frozen=True)
+class OperationInfo:
+    """One kernel. `sources` are the `(operator, name)` pairs of the model file that it stands for."""
+
+    op: str
+    sources: tuple[Source, ...]
+    output: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    """`after` holds the indices of the actors that it waits for, and `seconds` is an estimate."""
+
+    index: int
+    stage: int
+    backend: str
+    after: tuple[int, ...]
+    seconds: float
+    operations: tuple[OperationInfo, ...]
+
+
+@dataclass(frozen=True)
+class MemoryInfo:
+    """Bytes in one backend's memory. Each request in flight has an arena; unknown sizes are guessed."""
+
+    constants: int
+    arena: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A model's plan. `free` holds the operations that need no kernel, and `str()` gives a table."""
+
+    name: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    executor: str
+    granularity: str
+    actors: tuple[ActorInfo, ...]
+    free: tuple[OperationInfo, ...]
+    memory: Mapping[str, MemoryInfo]
+
+    def __str__(self) -> str:
+        counts = Counter(actor.backend for actor in self.actors for _ in actor.operations)
+        placed = ", ".join(f"{count} on {backend}" for backend, count in counts.most_common()) or "none"
+        lines = [
+            f"{self.name}: {len(self.actors)} actor(s), {self.executor}, granularity {self.granularity}",
+            *(f"input  {info}" for info in self.inputs),
+            *(f"output {info}" for info in self.outputs),
+            f"operations: {placed}",
+            *(
+                f"memory on {backend}: {memory.constants / 1e6:.2f} MB of constants, "
+                f"{memory.arena / 1e6:.2f} MB for each request"
+                for backend, memory in self.memory.items()
+            ),
+            "",
+            *_aligned(
+                [("actor", "after", "backend", "operation", "output", "source", "reason"), *self._rows()]
+            ),
+        ]
+        return "\n".join(map(printable, lines))
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows = []
+        for actor in self.actors:
+            heading = (str(actor.index), ",".join(map(str, actor.after)), actor.backend)
+            for operation in actor.operations:
+                rows.append((*heading, *_cells(operation)))
+                heading = ("", "", "")
+        return rows + [("free", "", "", *_cells(operation)) for operation in self.free]
+
+
+def _cells(operation: OperationInfo) -> tuple[str, ...]:
+    source = ""
+    if operation.sources:
+        first, *others = operation.sources
+        name = first.name if len(first.name) <= 32 else f"...{first.name[-29:]}"
+        source = f"{first.operator} {name}" + f" +{len(others)}" * bool(others)
+    op = operation.op if len(operation.op) <= 36 else f"{operation.op[:32]}...)"
+    return op, operation.output, source, operation.reason
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def printable(text: str) -> str:
+    """Names come from the model file, and must not steer a terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def _operation(node: Node, reason: str) -> OperationInfo:
+    return OperationInfo(node.op.name, node.sources, str(node.outputs[0].type), reason)
+
+
+def describe_actors(plans: Sequence[Plan]) -> tuple[ActorInfo, ...]:
+    actors: list[ActorInfo] = []
+    for stage, plan in enumerate(plans):
+        first = len(actors)
+        actors += [
+            ActorInfo(
+                index=first + operation.index,
+                stage=stage,
+                backend=operation.backend.id,
+                after=tuple(sorted(first + earlier.index for earlier in operation.after)),
+                seconds=operation.seconds,
+                operations=tuple(_operation(each.node, each.reason) for each in operation.instructions),
+            )
+            for operation in plan.operations
+        ]
+    return tuple(actors)
+
+
+def describe_free(plans: Sequence[Plan]) -> tuple[OperationInfo, ...]:
+    return tuple(_operation(node, reason) for plan in plans for node, reason in plan.free)
+
+
+def describe_memory(plans: Sequence[Plan], constants: Mapping[str, int]) -> Mapping[str, MemoryInfo]:
+    arenas: dict[str, int] = {}
+    for block in (block for plan in plans for block in plan.blocks):
+        end = block.nominal_offset + block.nominal_bytes
+        arenas[block.memory.id] = max(arenas.get(block.memory.id, 0), end)
+    names = dict.fromkeys([*arenas, *constants])
+    return MappingProxyType({name: MemoryInfo(constants.get(name, 0), arenas.get(name, 0)) for name in names})

@@ -1,0 +1,190 @@
+"""The runtime: it owns every actor, thread and allocation."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from types import MappingProxyType
+from typing import Literal, TypeVar, get_args
+
+import trio
+
+from trinn.actors.executors import ExecutorName
+from trinn.actors.request import Policy
+from trinn.actors.system import ActorSystem
+from trinn.api.cores import usable_cores
+from trinn.api.loading import Options, load_model
+from trinn.api.model import Model
+from trinn.api.scopes import Lifetime, open_plain_nursery
+from trinn.api.sources import ModelSource
+from trinn.api.statistics import BackendStatistics, RuntimeStatistics
+from trinn.backends import registry
+from trinn.backends.interface import Backend
+from trinn.compiler.placement import Preferences
+from trinn.errors import DeviceError
+
+LAST_RESORT = "reference"
+
+Entry = TypeVar("Entry")
+
+
+@asynccontextmanager
+async def open_runtime(
+    *,
+    backends: Sequence[str | Backend] | None = None,
+    threads: int | None = None,
+    policy: Policy | None = None,
+) -> AsyncIterator[Runtime]:
+    """Open the backends and start the shared actors. Nothing runs after the block is left.
+
+    `backends` is a preference list of ids or `Backend` objects; "reference" always comes last. By default
+    it is a real GPU if there is one, then "cpu". `threads` is the number of CPU workers, shared by all
+    models. `policy` maps a `Firing` to a sort key, and the least goes first.
+    """
+    threads = usable_cores() if threads is None else operator.index(threads)
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, got {threads}")
+    if policy is not None and not callable(policy):
+        raise TypeError(f"policy must be a function of a Firing, got {policy!r}")
+    wanted = None if backends is None else _sequence("backends", backends)
+    system = ActorSystem(await trio.to_thread.run_sync(_create_backends, wanted, threads), policy)
+    try:
+        await trio.to_thread.run_sync(system.open_backends)
+        async with open_plain_nursery() as nursery:
+            runtime = Runtime(system, threads)
+            try:
+                await nursery.start(system.serve)
+                yield runtime
+            finally:
+                with trio.CancelScope(shield=True):
+                    await runtime._close()
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(system.close_backends)
+
+
+def _create_backends(wanted: Sequence[str | Backend] | None, threads: int) -> list[Backend]:
+    backends: dict[str, Backend] = {}
+    for entry in [*(wanted or registry.default_ids()), LAST_RESORT]:
+        if not isinstance(entry, str | Backend):
+            raise TypeError(f"a backend is an id or a Backend object, got {entry!r}")
+        if isinstance(entry, str):
+            backends[entry] = backends.get(entry) or registry.create(entry, threads)
+        elif backends.setdefault(entry.id, entry) is not entry:
+            raise ValueError(f'two backends have the id "{entry.id}"')
+    return list(backends.values())
+
+
+class Runtime:
+    """Made by `open_runtime`."""
+
+    def __init__(self, system: ActorSystem, threads: int) -> None:
+        self._system, self._threads = system, threads
+        self._backends = {backend.id: backend for backend in system.devices}
+        self._lifetime = Lifetime("the runtime")
+        self._models: list[Model] = []
+
+    async def load(
+        self,
+        source: ModelSource,
+        *,
+        outputs: Sequence[str] | None = None,
+        backends: Sequence[str] | None = None,
+        placement: Literal["preferred", "measured"] = "preferred",
+        pins: Mapping[str, str] | None = None,
+        fallback: bool = True,
+        executor: ExecutorName = "parallel",
+        granularity: Literal["auto", "op"] = "auto",
+    ) -> Model:
+        """Import, compile and start a model, off the event loop. Cancelling stops it between kernels.
+
+        `source` is a path, bytes, an `onnx.ModelProto`, a `trinn.graph.Graph` or "hf://owner/repo/file".
+        `outputs` names any tensors to compute in place of the model's own outputs.
+
+        `backends` is a subset or reordering of the runtime's ids. Each operation goes to the first that
+        takes it, or with `placement="measured"` to where timings say that it ends soonest. `pins` maps
+        a source operator's type or name to a backend's id. Without `fallback`, whatever is not pinned
+        must run on the first backend.
+
+        `executor` says how much runs at once. `granularity="op"` gives each operation an actor of its
+        own, where "auto" joins cheap neighbours.
+        """
+        _require_choice("placement", placement, ("preferred", "measured"))
+        _require_choice("executor", executor, get_args(ExecutorName))
+        _require_choice("granularity", granularity, ("auto", "op"))
+        names = self._backends if backends is None else [*_sequence("backends", backends), LAST_RESORT]
+        options = Options(
+            outputs=None if outputs is None else _sequence("outputs", outputs),
+            preferences=Preferences(
+                [self._backend(name) for name in dict.fromkeys(names)],
+                {key: self._backend(name) for key, name in (pins or {}).items()},
+                fallback,
+            ),
+            placement=placement,
+            executor=executor,
+            granularity=granularity,
+        )
+        with self._lifetime.call():
+            model = await load_model(self._system, source, options)
+            self._models = [*self._open_models, model]
+        return model
+
+    def statistics(self) -> RuntimeStatistics:
+        """A frozen record of the actors, requests and memory at this moment."""
+        manager = self._system.manager
+        backends = {
+            backend.id: BackendStatistics(
+                device=backend.config.device,
+                tasks_waiting=len(device.waiting),
+                tasks_launched=len(device.window),
+                tasks_completed=device.completed,
+                constant_bytes=manager.usage[backend].constant,
+                live_bytes=manager.usage[backend].live,
+                pooled_bytes=manager.usage[backend].pooled,
+                peak_bytes=manager.usage[backend].peak,
+            )
+            for backend, device in self._system.devices.items()
+        }
+        return RuntimeStatistics(
+            threads=self._threads,
+            models=len(self._open_models),
+            actors=self._system.op_actors,
+            requests_running=manager.requests["running"],
+            requests_waiting=manager.requests["waiting"],
+            backends=MappingProxyType(backends),
+        )
+
+    @property
+    def _open_models(self) -> list[Model]:
+        return [model for model in self._models if not model._lifetime.closed]
+
+    def _backend(self, name: str) -> Backend:
+        if name not in self._backends:
+            raise DeviceError(f'this runtime has no backend "{name}"; it has {", ".join(self._backends)}')
+        return self._backends[name]
+
+    async def _close(self) -> None:
+        """Callers in other tasks leave first, so that none of them still touches an arena."""
+        try:
+            self._lifetime.close()
+            await self._lifetime.drained()
+            for model in self._models:
+                model._close()
+            for model in self._models:
+                await model._lifetime.drained()
+        finally:
+            self._system.stop()
+
+
+def _sequence(option: str, given: Sequence[Entry]) -> list[Entry]:
+    if isinstance(given, str):
+        raise TypeError(f'{option} must be a list, such as ["{given}"]')
+    if not (entries := list(given)):
+        raise ValueError(f"{option} cannot be empty")
+    return entries
+
+
+def _require_choice(option: str, given: str, choices: Sequence[str]) -> None:
+    if given not in choices:
+        raise ValueError(f"{option} must be {' or '.join(map(repr, choices))}, got {given!r}")

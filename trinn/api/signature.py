@@ -1,0 +1,106 @@
+"""A model's inputs and outputs, and the checking of a request against them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from trinn.errors import InputError
+from trinn.graph.dims import show
+from trinn.graph.types import Array, DType, TensorType
+
+Inputs: TypeAlias = Mapping[str, ArrayLike] | ArrayLike
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or an output. A size that may vary is its name, or None; so is a shape of unknown rank."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        return f'"{self.name}" {_wanted(self)}'
+
+
+def describe(name: str, tensor: TensorType) -> TensorInfo:
+    sizes = (
+        None if tensor.dims is None else [dim if isinstance(dim, int) else dim.label for dim in tensor.dims]
+    )
+    return TensorInfo(name, tensor.dtype, None if sizes is None else tuple(sizes))
+
+
+def _wanted(info: TensorInfo) -> str:
+    sizes = (
+        "of any shape" if info.shape is None else show("?" if size is None else size for size in info.shape)
+    )
+    return f"{info.dtype} {sizes}"
+
+
+def check_inputs(model: str, wanted: Sequence[TensorInfo], inputs: Inputs) -> list[Array]:
+    """The request's arrays in the model's order. They may have any strides and byte order."""
+    if not isinstance(inputs, Mapping):
+        if len(wanted) != 1:
+            raise InputError(f"{model}: give the inputs as a mapping by name: {_listed(wanted)}.")
+        return [_checked(model, wanted[0], inputs)]
+    missing = [info for info in wanted if info.name not in inputs]
+    if missing or len(inputs) != len(wanted):
+        names = {info.name for info in wanted}
+        problems = [f'there is no input "{name}"' for name in inputs if name not in names]
+        problems += [f"input {info} is missing" for info in missing]
+        given = ", ".join(f'"{name}"' for name in inputs) or "nothing"
+        raise InputError(f"{model}: {'; '.join(problems)}. It takes {_listed(wanted)}, and got {given}.")
+    return [_checked(model, info, inputs[info.name]) for info in wanted]
+
+
+def _listed(infos: Sequence[TensorInfo]) -> str:
+    return ", ".join(map(str, infos)) or "nothing"
+
+
+def _checked(model: str, info: TensorInfo, given: ArrayLike) -> Array:
+    try:
+        array = _as_array(given, info.dtype)
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+        got = f"a {type(given).__name__} that is no such array ({error})"
+    else:
+        if array.dtype.newbyteorder("=") == info.dtype and _fits(array.shape, info):
+            return array
+        got = type(given).__name__ if array.dtype.kind == "O" else f"{array.dtype} {show(array.shape)}"
+    raise InputError(f'{model}: input "{info.name}" must be {_wanted(info)}, got {got}.')
+
+
+def _as_array(given: ArrayLike, dtype: DType) -> Array:
+    """Python's own numbers and lists have no width, so they take the model's. Arrays are never cast."""
+    array = np.asarray(given)
+    is_plain = type(given) in (bool, int, float, list, tuple)
+    fitting_kinds = {"f": "iuf", "i": "iu", "u": "iu", "b": "b"}[dtype.kind]
+    if not is_plain or (array.size and array.dtype.kind not in fitting_kinds):
+        return array
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype)
+    if dtype.kind != "f" and not np.array_equal(converted, array):
+        raise OverflowError(f"a number is out of range for {dtype}")
+    return converted
+
+
+def _fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
+    if info.shape is None or shape == info.shape:
+        return True
+    pairs = zip(shape, info.shape, strict=False)
+    return len(shape) == len(info.shape) and all(got == size for got, size in pairs if isinstance(size, int))
+
+
+def misfit(
+    model: str, wanted: Sequence[TensorInfo], arrays: Sequence[Array], cause: InputError
+) -> InputError:
+    """For inputs that each look right, but together break an operator's rule."""
+    got = ", ".join(
+        f'"{info.name}" {show(array.shape)} for {_wanted(info)}'
+        for info, array in zip(wanted, arrays, strict=True)
+    )
+    return InputError(f"{model}: the inputs do not fit {cause}. Got {got}.")

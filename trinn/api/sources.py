@@ -1,0 +1,57 @@
+"""From whatever `load` is given to a graph."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from trinn.api.hub import HUB_PREFIX, download
+from trinn.backends.reference import evaluate
+from trinn.errors import ModelError
+from trinn.graph.formats import read_model
+from trinn.graph.ir import Graph, folding, nodes
+
+if TYPE_CHECKING:
+    import onnx
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Graph"
+
+
+def read_graph(source: ModelSource, outputs: Sequence[str] | None) -> Graph:
+    """This blocks, on the disk and perhaps on the network."""
+    if isinstance(source, Graph):
+        return source if outputs is None else _with_outputs(source, outputs)
+    with folding(evaluate):
+        if isinstance(source, bytes | bytearray | memoryview):
+            return read_model(bytes(source), name="model", folder=None, outputs=outputs)
+        if isinstance(source, str | os.PathLike):
+            path = (
+                download(source)
+                if isinstance(source, str) and source.startswith(HUB_PREFIX)
+                else Path(source)
+            )
+            return read_model(_contents(path), name=path.name, folder=path.parent, outputs=outputs)
+        if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
+            from trinn.graph.onnx import import_onnx
+
+            return import_onnx(source, name=source.graph.name or "model", outputs=outputs)
+    raise TypeError(f"a model is a path, bytes, an onnx.ModelProto or a Graph, not {type(source).__name__}")
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"{path}: cannot read it: {error.strerror}") from error
+
+
+def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    values = [*graph.inputs, *(value for node in nodes(graph) for value in node.outputs)]
+    known = {value.name: value for value in values if value.name} | graph.outputs
+    for name in names:
+        if name not in known:
+            raise ModelError(f'{graph.name}: there is no tensor "{name}" to output')
+    return Graph(graph.inputs, {name: known[name] for name in names}, name=graph.name)

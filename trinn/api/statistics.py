@@ -1,0 +1,46 @@
+"""What `Runtime.statistics` says."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BackendStatistics:
+    """One backend's device actor, and its memory. Host memory counts for a model's first host backend."""
+
+    device: str
+
+    tasks_waiting: int
+    """In the device actor's queue, where they can still be overtaken."""
+
+    tasks_launched: int
+    tasks_completed: int
+
+    constant_bytes: int
+
+    live_bytes: int
+    """In the arenas of requests in flight."""
+
+    pooled_bytes: int
+    """In arenas that wait to be used again."""
+
+    peak_bytes: int
+    """The most that the three together have been."""
+
+
+@dataclass(frozen=True)
+class RuntimeStatistics:
+    threads: int
+    models: int
+
+    actors: int
+    """The op actors that are alive."""
+
+    requests_running: int
+
+    requests_waiting: int
+    """For an arena."""
+
+    backends: Mapping[str, BackendStatistics]

@@ -1,0 +1,79 @@
+"""Finds backends by id: those that come with trinn, and those that other packages add."""
+
+from __future__ import annotations
+
+import re
+from importlib import metadata
+
+from trinn.backends.interface import Backend
+from trinn.backends.reference import ReferenceBackend
+from trinn.errors import DeviceError
+
+ENTRY_POINTS = "trinn.backends"
+"""The entry-point group. Each entry's name is an id, and calling its object gives a `Backend`."""
+
+NO_OPENCL = (
+    "no OpenCL device was found; install your GPU's OpenCL driver, "
+    "or run OpenCL on the CPU with `pip install 'pyopencl[pocl]'`"
+)
+
+
+def create(name: str, threads: int) -> Backend:
+    """The backend with this id, not yet open. numba and OpenCL are loaded only when they are asked for."""
+    if name == "reference":
+        return ReferenceBackend()
+    if name == "cpu":
+        from trinn.backends.cpu import CpuBackend
+
+        return CpuBackend(threads)
+    if match := re.fullmatch(r"opencl(?::([0-9]+))?", name):
+        return _opencl(name, int(match[1] or 0))
+    for entry in metadata.entry_points(group=ENTRY_POINTS, name=name):
+        return _plug_in(entry)
+    known = ", ".join(["opencl", "opencl:N", "cpu", "reference", *_plug_in_ids()])
+    raise DeviceError(f'there is no backend "{name}"; the backends are {known}')
+
+
+def default_ids() -> list[str]:
+    """A real GPU if there is one, then the CPU."""
+    from trinn.backends.opencl import is_gpu, list_devices
+
+    return ["opencl"] * any(map(is_gpu, list_devices()[:1])) + ["cpu", "reference"]
+
+
+def every_id() -> list[str]:
+    """One for each OpenCL device, and "opencl" even if there is none."""
+    from trinn.backends.opencl import list_devices
+
+    others = [f"opencl:{index}" for index in range(1, len(list_devices()))]
+    return ["opencl", *others, "cpu", "reference", *_plug_in_ids()]
+
+
+def _opencl(name: str, index: int) -> Backend:
+    from trinn.backends.opencl import OpenCLBackend, list_devices
+
+    devices = list_devices()
+    if index >= len(devices):
+        raise DeviceError(
+            f"{name}: {f'there are only {len(devices)} OpenCL device(s)' if devices else NO_OPENCL}"
+        )
+    return OpenCLBackend(devices[index], id=name)
+
+
+def _plug_in_ids() -> list[str]:
+    return sorted(metadata.entry_points(group=ENTRY_POINTS).names)
+
+
+def _plug_in(entry: metadata.EntryPoint) -> Backend:
+    try:
+        backend = entry.load()()
+    except DeviceError:
+        raise
+    except Exception as error:
+        raise DeviceError(
+            f"{entry.name}: {entry.value} failed with {error!r}; reinstall its package"
+        ) from error
+    if not isinstance(backend, Backend):
+        raise DeviceError(f"{entry.name}: {entry.value} gave {type(backend).__name__}, not a Backend")
+    backend.id = entry.name
+    return backend

@@ -1,0 +1,182 @@
+"""Plans which tensors share bytes of an arena, safely under every order that the executor allows.
+
+Two blocks may overlap only if everything that touches one ends before anything writes the other. The
+planner stacks conflicting blocks once, at load, by their nominal sizes. A binding keeps that order and
+fills in the real sizes, which is quick, and safe whatever they are.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trinn.backends.interface import Backend, Kernel
+from trinn.compiler.plan import Block, Instruction, Operation, Within
+from trinn.compiler.transfers import Located
+from trinn.graph.ir import Value
+
+
+class _Moment(NamedTuple):
+    operation: Operation
+    position: int
+
+    def precedes(self, other: _Moment) -> bool:
+        if self.operation is other.operation:
+            return self.position < other.position
+        return bool(other.operation.ancestors >> self.operation.index & 1)
+
+
+@dataclass(eq=False)
+class _Life:
+    """A block with no writers is filled before the request starts; a kept one is read after it ends."""
+
+    block: Block
+    writes: list[_Moment] = field(default_factory=list)
+    last_uses: dict[Operation, _Moment] = field(default_factory=dict)
+    kept: bool = False
+
+    def precedes(self, moments: list[_Moment]) -> bool:
+        uses = self.last_uses.values()
+        return not self.kept and bool(moments) and all(use.precedes(at) for use in uses for at in moments)
+
+
+def root_of(value: Value, within: Mapping[Value, Within]) -> Value:
+    while value in within:
+        value = within[value].parent
+    return value
+
+
+def plan_blocks(
+    stage: Located, operations: list[Operation], fed: list[Value], within: Mapping[Value, Within]
+) -> list[Block]:
+    lives = _lives(stage, operations, fed, within)
+    conflicts = _conflicts(lives, operations)
+    blocks = [life.block for life in lives]
+    # Greedy packing depends on its order, and no one order wins on every model.
+    orders: list[Callable[[Block], float]] = [
+        lambda block: -block.nominal_bytes,
+        lambda block: -block.nominal_bytes - sum(other.nominal_bytes for other in conflicts[block]),
+        lambda block: -block.nominal_bytes * len(conflicts[block]),
+    ]
+    for memory in dict.fromkeys(block.memory for block in blocks):
+        own = [block for block in blocks if block.memory is memory]
+        packings = [_pack(sorted(own, key=order), conflicts) for order in orders]
+        offsets = min(packings, key=lambda packing: max(at + b.nominal_bytes for b, at in packing.items()))
+        for block, offset in offsets.items():
+            block.nominal_offset = offset
+
+    blocks.sort(key=lambda block: block.nominal_offset)
+    stacked: set[Block] = set()
+    for block in blocks:
+        block.below = [other for other in conflicts[block] if other in stacked]
+        stacked.add(block)
+    return blocks
+
+
+def lay_out(
+    blocks: Iterable[Block], nbytes: Callable[[Block], int]
+) -> tuple[dict[Block, int], dict[Backend, int]]:
+    """The offset of each block at its real size, and the size of each memory's arena."""
+    offsets: dict[Block, int] = {}
+    ends: dict[Block, int] = {}
+    totals: dict[Backend, int] = {}
+    for block in blocks:
+        offsets[block] = max([ends[other] for other in block.below], default=0)
+        ends[block] = offsets[block] + _aligned(nbytes(block), block.memory)
+        totals[block.memory] = max(totals.get(block.memory, 0), ends[block])
+    return offsets, totals
+
+
+def _aligned(nbytes: int, memory: Backend) -> int:
+    return nbytes + -nbytes % memory.config.alignment
+
+
+def _lives(
+    stage: Located, operations: list[Operation], fed: list[Value], within: Mapping[Value, Within]
+) -> list[_Life]:
+    """In the order of their first writes."""
+    lives: dict[Value | Instruction, _Life] = {}
+
+    def life_of(holder: Value | Instruction, memory: Backend, nbytes: int) -> _Life:
+        if holder not in lives:
+            lives[holder] = _Life(Block(holder, memory, _aligned(nbytes, memory)))
+        return lives[holder]
+
+    def storing(values: Iterable[Value]) -> list[_Life]:
+        roots = [root for value in values if not (root := root_of(value, within)).is_constant]
+        return [
+            life_of(root, stage.locations[root].memory, root.type.nominal_count * root.dtype.itemsize)
+            for root in roots
+        ]
+
+    storing(fed)
+    for operation in operations:
+        for position, instruction in enumerate(operation.instructions):
+            node, now = instruction.node, _Moment(operation, position)
+            written = storing(node.outputs)
+            if (nbytes := _nominal_workspace(instruction)) is not None:
+                written.append(life_of(instruction, stage.locations[node.outputs[0]].memory, nbytes))
+            for life in written:
+                life.writes.append(now)
+            for life in written + storing(node.operands):
+                life.last_uses[operation] = now
+    for life in storing(stage.outputs):
+        life.kept = True
+    return list(lives.values())
+
+
+def _nominal_workspace(instruction: Instruction) -> int | None:
+    """None if it never needs any, and 0 if only a request's sizes can tell."""
+    if type(instruction.kernel).workspace is Kernel.workspace:
+        return None
+    node = instruction.node
+    if not all(value.type.is_static for value in node.inputs + node.outputs):
+        return 0
+    if not all(value.is_constant for value in node.parameters):
+        return 0
+    outputs = [value.type for value in node.outputs]
+    has_work = any(tensor.nbytes for tensor in outputs)
+    return (has_work and instruction.kernel.workspace(node.input_types, outputs)) or None
+
+
+def _conflicts(lives: list[_Life], operations: list[Operation]) -> dict[Block, list[Block]]:
+    # What has ended before every later operation starts can conflict with nothing more, which keeps
+    # the sweep linear on long chains.
+    behind_all_later = [-1] * len(operations)
+    for index in range(len(operations) - 1, 0, -1):
+        behind_all_later[index - 1] = behind_all_later[index] & operations[index].ancestors
+
+    conflicts: dict[Block, list[Block]] = defaultdict(list)
+    active: list[_Life] = []
+    for life in lives:
+        if life.writes:
+            first = life.writes[0]
+            settled = behind_all_later[first.operation.index]
+            active = [
+                other
+                for other in active
+                if not (
+                    other.precedes([first]) and all(settled >> user.index & 1 for user in other.last_uses)
+                )
+            ]
+        for other in active:
+            if other.block.memory is life.block.memory and not other.precedes(life.writes):
+                conflicts[life.block].append(other.block)
+                conflicts[other.block].append(life.block)
+        active.append(life)
+    return conflicts
+
+
+def _pack(blocks: list[Block], conflicts: Mapping[Block, list[Block]]) -> dict[Block, int]:
+    """Each block in turn takes the lowest hole that fits it. Those of unknown size go on top."""
+    offsets: dict[Block, int] = {}
+    for block in sorted(blocks, key=lambda block: not block.nominal_bytes):
+        offset = 0
+        for start, nbytes in sorted((offsets[b], b.nominal_bytes) for b in conflicts[block] if b in offsets):
+            if 0 < block.nominal_bytes <= start - offset:
+                break
+            offset = max(offset, start + nbytes)
+        offsets[block] = offset
+    return offsets

@@ -1,0 +1,81 @@
+"""Which backends may run each node: the preference list, pins and fall-backs."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trinn.backends.interface import Backend
+from trinn.errors import UnsupportedError
+from trinn.graph.ir import Node, Source
+
+SHOWN_REFUSALS = 5
+
+
+class Placement(NamedTuple):
+    backend: Backend
+    reason: str
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """`pins` maps a source operator's type or name to a backend."""
+
+    backends: Sequence[Backend]
+    pins: Mapping[str, Backend] = field(default_factory=dict)
+    fallback: bool = True
+
+    def candidates(self, nodes: Sequence[Node]) -> dict[Node, list[Placement]]:
+        """Every place that each node may go to, best first. One error tells of all that have none."""
+        self._refuse_idle_pins(source for node in nodes for source in node.sources)
+        found: dict[Node, list[Placement]] = {}
+        refusals = []
+        for node in nodes:
+            try:
+                found[node] = self.places(node)
+            except UnsupportedError as refusal:
+                refusals.append(str(refusal))
+        if refusals:
+            more = len(refusals) - SHOWN_REFUSALS
+            raise UnsupportedError(". ".join(refusals[:SHOWN_REFUSALS] + [f"And {more} more"] * (more > 0)))
+        return found
+
+    def places(self, node: Node) -> list[Placement]:
+        pins = self.pins_of(node)
+        if len(set(pins.values())) > 1:
+            listed = " and ".join(f'"{key}" to {backend.id}' for key, backend in pins.items())
+            raise UnsupportedError(f"{node}: the pins of {listed} meet in one operation, {node.op.name}")
+        if pins:
+            key, backend = next(iter(pins.items()))
+            if (answer := backend.supports(node)) is not True:
+                raise UnsupportedError(f'{node}: the pin of "{key}" to {backend.id} cannot be met: {answer}')
+            return [Placement(backend, f'pinned by "{key}"')]
+
+        places: list[Placement] = []
+        refusals: list[str] = []
+        for backend in self.backends if self.fallback else self.backends[:1]:
+            if (answer := backend.supports(node)) is True:
+                places.append(Placement(backend, "; ".join(refusals) or "preferred"))
+            else:
+                refusals.append(f"not {backend.id}: {answer or 'unsupported'}")
+        if not places:
+            raise UnsupportedError(f"{node}: {'; '.join(refusals)}, and there may be no fall-back")
+        return places
+
+    def pins_of(self, node: Node) -> dict[str, Backend]:
+        """A fused node follows the pins of all its sources. A pin by name overrides those by type."""
+        for keys in ((source.name for source in node.sources), (source.operator for source in node.sources)):
+            if pins := {key: self.pins[key] for key in keys if key in self.pins}:
+                return pins
+        return {}
+
+    def _refuse_idle_pins(self, sources: Iterable[Source]) -> None:
+        known = {key for source in sources for key in source} if self.pins else set()
+        for key in self.pins:
+            if key not in known:
+                hint = "".join(
+                    f'; did you mean "{near}"?' for near in difflib.get_close_matches(key, known, 1)
+                )
+                raise UnsupportedError(f'the pin "{key}" is no type or name of an operator that runs{hint}')

@@ -1,0 +1,136 @@
+"""Compiles one placed stage, step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from trinn.backends.interface import Backend
+from trinn.compiler.costs import estimate
+from trinn.compiler.memory import plan_blocks, root_of
+from trinn.compiler.placement import Placement
+from trinn.compiler.plan import Constant, Instruction, Plan
+from trinn.compiler.sequences import group
+from trinn.compiler.stages import Stage
+from trinn.compiler.subtensors import Sharing
+from trinn.compiler.transfers import Located, Transfer, TransferKernel
+from trinn.errors import Error, KernelError
+from trinn.graph import ops
+from trinn.graph.ir import Node, Value
+from trinn.graph.types import Array, TensorType
+
+
+def plan_stage(
+    stage: Stage,
+    placements: Mapping[Node, Placement],
+    backends: Sequence[Backend],
+    *,
+    join: bool,
+    chain: bool,
+    checkpoint: Callable[[], None],
+) -> Plan:
+    """`join` and `chain` are those of `group`. `checkpoint` is called between kernels, and may raise."""
+    located = Located(stage, placements, backends)
+    live, fed = _live(located)
+    instructions: dict[Node, Instruction] = {}
+    for node in live:
+        if node in located.placements:
+            checkpoint()
+            instructions[node] = _prepare(node, located.placements[node])
+
+    sharing = Sharing(located, live, instructions)
+    free = [(node, "the same bytes") for node in live if isinstance(node.op, ops.Alias) and node.sources]
+    for node, verdict in sharing.verdicts.items():
+        if verdict is None:
+            del instructions[node]
+            free.append((node, "sub-tensors"))
+        else:
+            instructions[node].reason += f"; copies, because {verdict}"
+    _link(live, instructions)
+
+    operations = group(list(instructions.values()), join=join, chain=chain)
+    return Plan(
+        inputs=located.inputs,
+        outputs=located.outputs,
+        operations=operations,
+        rules=_rules(located),
+        host=located.host,
+        fed=fed,
+        within=sharing.within,
+        channels_first={value for value, location in located.locations.items() if location.channels_first},
+        blocks=plan_blocks(located, operations, fed, sharing.within),
+        constants=_take_constants(located, instructions, sharing),
+        free=free,
+    )
+
+
+def _live(stage: Located) -> tuple[list[Node], list[Value]]:
+    """The nodes whose results are read from memory, and the values that the host must put there."""
+    live: list[Node] = []
+    read = dict.fromkeys(stage.outputs)
+    for node in reversed(stage.nodes):
+        if node not in stage.host and any(value in read for value in node.outputs):
+            live.append(node)
+            read |= dict.fromkeys(node.operands)
+    fed = [
+        value
+        for value in read
+        if not value.is_constant and (not value.producer or value.producer in stage.host)
+    ]
+    return live[::-1], fed
+
+
+def _prepare(node: Node, placement: Placement) -> Instruction:
+    backend, op = placement.backend, node.op
+    try:
+        kernel = TransferKernel(backend, op.upward) if isinstance(op, Transfer) else backend.prepare(node)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise KernelError(f"{node}: {backend.id} could not prepare it: {error}") from error
+    seconds = estimate(op, node.input_types, [value.type for value in node.outputs], backend.config)
+    return Instruction(node, backend, kernel, placement.reason, seconds)
+
+
+def _link(live: list[Node], instructions: Mapping[Node, Instruction]) -> None:
+    """Fill in each instruction's `needs`, looking through the nodes that copy nothing."""
+    writers: dict[Value, list[Instruction]] = {}
+    for node in live:
+        needs: dict[Instruction, list[Value]] = {}
+        for value in dict.fromkeys(node.operands):
+            for writer in writers.get(value, []):
+                needs.setdefault(writer, []).append(value)
+        if node in instructions:
+            instructions[node].needs = needs
+        writers |= dict.fromkeys(node.outputs, [instructions[node]] if node in instructions else list(needs))
+
+
+def _rules(stage: Located) -> list[Node]:
+    varying = set(stage.inputs)
+    rules = []
+    for node in stage.nodes:
+        if node in stage.host or not varying.isdisjoint(node.inputs):
+            rules.append(node)
+            varying.update(node.outputs)
+    return rules
+
+
+def _take_constants(
+    stage: Located, instructions: Mapping[Node, Instruction], sharing: Sharing
+) -> dict[Value, Constant]:
+    """Move the arrays out of the values and kernels, so that only their stored copies stay alive."""
+    constants: dict[Value, Constant] = {}
+
+    def take(value: Value, packed: Array | None = None) -> None:
+        root = root_of(value, sharing.within)
+        if root.is_constant:
+            array = root.type.array if packed is None else packed
+            constants[root] = Constant(stage.locations[root].memory, array)
+            root.type = TensorType(root.dtype, root.shape)
+
+    for node, instruction in instructions.items():
+        for position in node.op.operands(len(node.inputs)):
+            take(node.inputs[position], instruction.kernel.packed.get(position))
+        instruction.kernel.packed = {}
+    for value in stage.outputs:
+        take(value)
+    return constants

@@ -1,0 +1,87 @@
+"""What the host can work out before a request runs, and the cuts where it cannot.
+
+Shape rules read parameters: a Reshape's shape, a branch's condition. Most follow from input shapes.
+One that depends on computed data ends a stage, and the next stage is bound when it is known.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from trinn.graph import ops
+from trinn.graph.ir import Graph, Node, Value, nodes
+
+
+@dataclass
+class Stage:
+    """Nodes that can all be bound once `inputs` are there. `host` are those that binding itself evaluates."""
+
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    host: set[Node] = field(default_factory=set)
+
+    @property
+    def computed(self) -> list[Node]:
+        """The nodes that need a backend."""
+        return [node for node in self.nodes if node not in self.host and not isinstance(node.op, ops.Alias)]
+
+
+def split(graph: Graph) -> list[Stage]:
+    numbers = _stage_numbers(graph)
+    stages = [Stage() for _ in range(max(numbers.values(), default=0) + 1)]
+    for node, number in numbers.items():
+        stages[number].nodes.append(node)
+
+    needed_later = dict.fromkeys(graph.outputs.values())
+    for stage in reversed(stages):
+        made = {value for node in stage.nodes for value in node.outputs}
+        stage.outputs = [value for value in needed_later if value in made]
+        read = dict.fromkeys(value for node in stage.nodes for value in node.inputs)
+        stage.inputs = [value for value in read if value not in made and not value.is_constant]
+        stage.host = _host_nodes(stage)
+        needed_later |= dict.fromkeys(stage.inputs)
+    return stages
+
+
+def _stage_numbers(graph: Graph) -> dict[Node, int]:
+    numbers: dict[Node, int] = {}
+    knowable = {value for value in graph.inputs if value.type.is_small}
+    for node in nodes(graph):
+        parameters = node.parameters
+        numbers[node] = max(
+            (
+                numbers[value.producer] + (value in parameters and value not in knowable)
+                for value in node.inputs
+                if value.producer in numbers
+            ),
+            default=0,
+        )
+        if _is_cheap(node, knowable):
+            knowable.update(node.outputs)
+    return numbers
+
+
+def _is_cheap(node: Node, known: set[Value]) -> bool:
+    """Whether the host can evaluate `node` in no time, given the values `known`."""
+    if isinstance(node.op, ops.Measure):
+        return True
+    is_small = all(value.type.is_small for value in node.outputs)
+    return is_small and all(value.is_constant or value in known for value in node.inputs)
+
+
+def _host_nodes(stage: Stage) -> set[Node]:
+    """Arithmetic on shapes alone, and whatever the parameters are made from."""
+    host: set[Node] = set()
+    from_shapes: set[Value] = set()
+    for node in stage.nodes:
+        if _is_cheap(node, from_shapes):
+            host.add(node)
+            from_shapes.update(node.outputs)
+
+    wanted: set[Value] = set()
+    for node in reversed(stage.nodes):
+        if not node.operands or wanted.intersection(node.outputs):
+            host.add(node)
+        wanted.update(node.parameters + (node.operands if node in host else []))
+    return host

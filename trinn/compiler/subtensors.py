@@ -1,0 +1,175 @@
+"""Finds the Concats and Slices that need no copy, because one side can lie inside the other.
+
+A part of a tensor is contiguous if every axis before the cut has size 1. A part along the last axis has
+gaps between its rows, which every kernel that touches it must allow. Both must hold for all sizes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+from trinn.compiler.plan import Instruction, Within
+from trinn.compiler.transfers import Located
+from trinn.graph import ops
+from trinn.graph.dims import Symbol, normalize_axis
+from trinn.graph.ir import Node, Value
+
+
+class _MustCopy(Exception):
+    """Carries the reason."""
+
+
+class Sharing:
+    """`within` says which values lie in others, and `verdicts` why each Concat and Slice copies, or None."""
+
+    def __init__(self, stage: Located, live: list[Node], instructions: Mapping[Node, Instruction]) -> None:
+        self.within: dict[Value, Within] = {}
+        self.verdicts: dict[Node, str | None] = {}
+        self._stage, self._instructions = stage, instructions
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self._conditional: set[Value] = set()
+        self._parts: dict[Value, list[Value]] = defaultdict(list)
+
+        for node in stage.nodes:
+            if isinstance(node.op, ops.Switch) or self._conditional.intersection(node.inputs):
+                self._conditional.update(node.outputs)
+        for node in live:
+            for value in node.operands:
+                self._readers[value].append(node)
+            if isinstance(node.op, ops.Alias):
+                self.within[node.outputs[0]] = Within(node.inputs[0])
+        # Concats go first: a Slice must know whether its input has gaps.
+        for kind, share in ((ops.Concat, self._share_concat), (ops.Slice, self._share_slice)):
+            for node in live:
+                if isinstance(node.op, kind):
+                    try:
+                        share(node)
+                        self.verdicts[node] = None
+                    except _MustCopy as reason:
+                        self.verdicts[node] = str(reason)
+
+    def _share_concat(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Concat)
+        (whole,) = node.outputs
+        if whole in self._conditional:
+            raise _MustCopy("it follows a branch")
+        axis = normalize_axis(node.op.axis, self._rank(whole))
+        has_gaps = self._cut(node, whole, axis)
+        roots = [part if has_gaps else self._unaliased(part) for part in node.inputs]
+        if len(set(roots)) < len(roots):
+            raise _MustCopy("an input appears twice")
+        for part, root in zip(node.inputs, roots, strict=True):
+            if root in self.within or root.producer not in self._instructions:
+                raise _MustCopy(f"{_name(root)} is an input, a constant or part of another tensor")
+            self._require_aligned(node, part, axis, part.shape[axis] if part.type.dims else 1)
+            if has_gaps:
+                self._require_gaps_allowed(root, parent=node)
+        for position, root in enumerate(roots):
+            self.within[root] = Within(whole, axis, behind=node.inputs[:position])
+            self._parts[whole].append(root)
+            if has_gaps:
+                self._mark_gapped(root)
+
+    def _share_slice(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Slice)
+        whole, (part,) = node.inputs[0], node.outputs
+        if part in self.within:
+            raise _MustCopy("its result is part of another tensor")
+        if not all(value.is_constant and value.type.array.size == 1 for value in node.parameters):
+            raise _MustCopy("it is not one fixed range along one axis")
+        start, _, axis, step = (value.type.integers()[0] for value in node.parameters)
+        axis = normalize_axis(axis, self._rank(whole))
+        size = whole.shape[axis]
+        if step != 1 or not isinstance(size, int) or whole.is_constant:
+            raise _MustCopy("it has a step, or cuts a constant or an axis of unknown size")
+        start = min(max(start + size if start < 0 else start, 0), size)
+        has_gaps = self._cut(node, whole, axis) or (whole in self.within and self.within[whole].has_gaps)
+        self._require_aligned(node, whole, axis, start)
+        if has_gaps:
+            self._require_aligned(node, whole, whole.rank - 1, whole.shape[-1])
+            self._require_readers_allow_gaps(part, parent=None)
+        self.within[part] = Within(whole, axis, start, has_gaps=has_gaps)
+
+    def _rank(self, value: Value) -> int:
+        if value.type.dims is None:
+            raise _MustCopy("its rank is unknown")
+        return value.rank
+
+    def _cut(self, node: Node, whole: Value, axis: int) -> bool:
+        """Whether the parts of `whole` along `axis` have gaps."""
+        if any(self._stage.locations[value].channels_first for value in (*node.inputs, *node.outputs)):
+            raise _MustCopy("its tensors are channels first")
+        if all(size == 1 for size in whole.shape[:axis]):
+            return False
+        if axis != whole.rank - 1:
+            raise _MustCopy(f"parts along axis {axis} are scattered")
+        return True
+
+    def _require_aligned(self, node: Node, value: Value, axis: int, extent: int | Symbol) -> None:
+        """`extent` positions along `axis` must be a whole number of every toucher's alignment."""
+        sizes = (extent, *value.shape[axis + 1 :]) if value.type.dims else ()
+        known = math.prod(size.scale if isinstance(size, Symbol) else size for size in sizes)
+        for instruction in self._touchers(node):
+            backend = instruction.backend
+            if backend.config.subtensor_alignment is None:
+                raise _MustCopy(f"{backend.id} has no sub-tensors")
+            if known * value.dtype.itemsize % backend.config.subtensor_alignment:
+                raise _MustCopy(
+                    f"{backend.id} needs parts aligned to {backend.config.subtensor_alignment} bytes"
+                )
+
+    def _touchers(self, node: Node) -> list[Instruction]:
+        """`node` itself, and the instructions that would write or read its parts."""
+        found, values = [node], list(node.inputs if isinstance(node.op, ops.Concat) else node.outputs)
+        seen = set(values)
+        while values:
+            value = values.pop()
+            neighbours = [*self._readers[value], *([value.producer] if value.producer else [])]
+            found += neighbours
+            aliases = [other for other in neighbours if isinstance(other.op, ops.Alias)]
+            related = {
+                *self._parts[value],
+                *(v for alias in aliases for v in (alias.inputs[0], *alias.outputs)),
+            }
+            values += related - seen
+            seen |= related
+        return [self._instructions[other] for other in found if other in self._instructions]
+
+    def _unaliased(self, value: Value) -> Value:
+        while value in self.within and self.within[value].axis is None:
+            value = self.within[value].parent
+        return value
+
+    def _require_gaps_allowed(self, value: Value, parent: Node) -> None:
+        pending = [(value, parent)]
+        while pending:
+            value, parent = pending.pop()
+            self._require_readers_allow_gaps(value, parent)
+            assert value.producer is not None
+            if self._parts[value]:
+                pending += [(part, value.producer) for part in self._parts[value]]
+            elif (
+                not self._instructions[value.producer].kernel.writes_gaps
+                or value is not value.producer.outputs[0]
+            ):
+                raise _MustCopy(f"{value.producer} cannot write rows with gaps")
+
+    def _require_readers_allow_gaps(self, value: Value, parent: Node | None) -> None:
+        for reader in self._readers[value]:
+            instruction = self._instructions.get(reader)
+            reads_gaps = instruction is not None and instruction.kernel.reads_gaps
+            if reader is not parent and not (reads_gaps and value not in reader.inputs[1:]):
+                raise _MustCopy(f"{reader} cannot read rows with gaps")
+
+    def _mark_gapped(self, value: Value) -> None:
+        pending = [value]
+        while pending:
+            value = pending.pop()
+            self.within[value] = self.within[value]._replace(has_gaps=True)
+            pending += self._parts[value]
+
+
+def _name(value: Value) -> str:
+    return f'"{value.name}"' if value.name else "an operand"

@@ -1,0 +1,38 @@
+"""Tells a model's format from its contents, and hands it to the right importer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from trinn.errors import ModelError
+from trinn.graph.ir import Graph
+
+_NOT_MODELS = {
+    rb"\Z": "empty",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the model itself with `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": "an HTML or XML page; did the download fail?",
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
+    rb"\x80[\x02-\x05]": "a Python pickle, such as an old PyTorch checkpoint; export it to ONNX first",
+    rb'(?s).{4}\0{4}\{"': "a safetensors file, which holds weights alone; export the model to ONNX first",
+    rb"\x89HDF": "an HDF5 file, such as a Keras model; convert it to TFLite or ONNX first",
+    rb"GGUF": "a GGUF file",
+    rb"\x1f\x8b": "compressed with gzip; unpack it first",
+    rb"(?s).{4}ORTM": "in ONNX Runtime's own format; use the .onnx file that it was made from",
+    rb'(\xef\xbb\xbf)?\s*\{\s*"': "JSON, perhaps a configuration file or a server's error message",
+}
+
+
+def read_model(contents: bytes, *, name: str, folder: Path | None, outputs: Sequence[str] | None) -> Graph:
+    """Each importer's library is loaded only when a model needs it."""
+    if contents[4:8] == b"TFL3":
+        from trinn.graph.tflite import import_tflite
+
+        return import_tflite(contents, name=name, outputs=outputs)
+    for signature, description in _NOT_MODELS.items():
+        if re.match(signature, contents[:1024]):
+            raise ModelError(f"{name}: this is not an ONNX or TFLite model: it is {description}")
+    from trinn.graph.onnx import import_onnx
+
+    return import_onnx(contents, name=name, folder=folder, outputs=outputs)
