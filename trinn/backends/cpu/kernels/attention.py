@@ -1,0 +1,169 @@
+"""Attention, whose scores never leave the cache.
+
+A tile is some queries of one head. It takes the keys a block at a time, and keeps for each query the
+greatest score so far and the sum of the weights, rescaling the output whenever the greatest rises.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.cpu.kernels.base import CpuKernel
+from trinn.backends.cpu.kernels.epilogue import plain_output
+from trinn.backends.cpu.kernels.gemm import (
+    MATRIX_SCRATCH,
+    PANEL,
+    ROWS,
+    TILE_PRODUCTS,
+    multiply,
+    multiply_matrix,
+)
+from trinn.backends.cpu.kernels.normalization import exponentiate, rescale, row_maximum
+from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call
+from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, even_block, offset, tile_budget, walk
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import FLOATS, Floats, Tables, call, exists, pointer, read
+from trinn.backends.cpu.simd import ONE, fma, full, load, store
+from trinn.backends.cpu.staging import LANES, inline
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.ir import Node
+from trinn.graph.ops.views import broadcast_strides
+
+_KEY_BLOCK = 512
+_MAX_QUERIES = 8 * ROWS
+"""Together, scores that fill under a quarter of a 512 KB L2 cache."""
+
+_LOWEST = np.finfo(np.float32).min
+
+
+class Mask(NamedTuple):
+    address: Floats = 0
+    outer: Walk = Walk()
+    pitch: int = 0
+    stride: int = 0
+
+
+class Arguments(NamedTuple):
+    multiply: int
+    q: Floats
+    k: Floats
+    v: Floats
+    mask: Mask
+    target: Floats
+    scale: float
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    tile_queries: int
+
+
+@inline
+def _scale_and_mask(job: Arguments, scores: Floats, count: int, head: int, query: int, key: int) -> None:
+    mask = job.mask
+    row = mask.address + (offset(mask.outer, head) + query * mask.pitch + key * mask.stride)
+    scale, same = job.scale, full(ONE, row[0] if exists(mask.address) else 0.0)
+    for index in range(0, count, LANES):
+        store(scores + index, fma(load(scores + index), scale, load(row + index) if mask.stride else same))
+
+
+@Native
+def attend(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    head, block = divmod(tile, ceil_div(job.queries, job.tile_queries))  # heads are counted through the batch
+    query = block * job.tile_queries
+    rows = min(job.tile_queries, job.queries - query)
+    position = (head // job.heads * job.queries + query) * job.heads + head % job.heads
+    q, target = job.q + position * job.depth, job.target + position * job.width
+    q_pitch, pitch = job.heads * job.depth, job.heads * job.width
+    k = job.k + head * ceil_div(job.keys, PANEL) * PANEL * job.depth
+    v = job.v + head * ceil_div(job.width, PANEL) * PANEL * job.keys
+    tops, absent = pointer(scratch + MATRIX_SCRATCH, FLOATS), pointer(0, FLOATS)
+    masses, scores = tops + _MAX_QUERIES, tops + 2 * _MAX_QUERIES
+
+    for key in range(0, max(job.keys, 1), _KEY_BLOCK):
+        count = min(_KEY_BLOCK, job.keys - key)
+        length = ceil_div(count, PANEL) * PANEL
+        output, panels = plain_output(scores, length, absent), k + key * job.depth
+        multiply_matrix(
+            job.multiply,
+            q,
+            q_pitch,
+            job.depth,
+            panels,
+            job.depth * PANEL,
+            output,
+            (0, rows, 0, length),
+            scratch,
+        )
+        for row in range(rows if count else 0):
+            weights = scores + row * length
+            _scale_and_mask(job, weights, count, head, query + row, key)
+            # A finite floor gives masked keys a weight of 0, not NaN, even if the whole block is masked.
+            top = max(row_maximum(weights, count), tops[row] if key else _LOWEST)
+            mass = exponentiate(weights, weights, count, top)
+            if key:
+                shrink = math.exp(tops[row] - top)
+                rescale(target + row * pitch, job.width, shrink)
+                mass += masses[row] * shrink
+            tops[row], masses[row] = top, mass
+        output, panels = plain_output(target, pitch, target if key else absent), v + key * PANEL
+        multiply_matrix(
+            job.multiply,
+            scores,
+            length,
+            count,
+            panels,
+            job.keys * PANEL,
+            output,
+            (0, rows, 0, job.width),
+            scratch,
+        )
+    for row in range(rows if job.keys else 0):
+        rescale(target + row * pitch, job.width, 1 / masses[row])
+    return 0
+
+
+class Attention(CpuKernel[ops.Attention]):
+    def _prepare(self, node: Node) -> None:
+        self._kernel, self._multiply, self._pack = attend.address, multiply.address, pack_panels.address
+
+    def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
+        (batch, keys, heads, depth), width = inputs[1].sizes, inputs[2].sizes[3]
+        return 4 * batch * heads * (packed_floats(depth, keys) + packed_floats(keys, width))
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        q, k, v, *masks = inputs
+        (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
+        tables, stack = Tables(), (batch, heads)
+        packed_k = workspace.address
+        packed_v = packed_k + 4 * batch * heads * packed_floats(depth, keys)
+        k_heads, v_heads = (walk(stack, (keys * heads * size, size), tables) for size in (depth, width))
+        packings = (
+            Packing(k.address, k_heads, heads * depth, True, depth, keys, packed_k),
+            Packing(v.address, v_heads, heads * width, False, keys, width, packed_v),
+        )
+        calls = [
+            each for packing in packings for each in packing_call(self._pack, packing, batch * heads, tables)
+        ]
+        mask = Mask()
+        if masks and keys:
+            *steps, pitch, stride = broadcast_strides(masks[0].shape, 4)
+            mask = Mask(masks[0].address, walk(stack, steps, tables), pitch, stride)
+        per_query = max(keys * (depth + width), 1)
+        budget = tile_budget(batch * heads * queries * per_query, self.threads, TILE_PRODUCTS)
+        tile_queries = even_block(queries, min(max(budget // per_query, 4 * ROWS), _MAX_QUERIES), ROWS)
+        addresses = q.address, packed_k, packed_v, mask, outputs[0].address
+        arguments = Arguments(
+            self._multiply, *addresses, self.op.scale, heads, queries, keys, depth, width, tile_queries
+        )
+        return [
+            *calls,
+            call(self._kernel, arguments, batch * heads * ceil_div(queries, tile_queries), tables),
+        ]

@@ -1,0 +1,43 @@
+"""What every kernel of this backend has."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Generic, TypeVar, cast
+
+from trinn.backends.interface import Kernel
+from trinn.graph import ops
+from trinn.graph.ir import Node
+from trinn.graph.types import FLOAT32
+
+Op = TypeVar("Op", bound=ops.Op)
+
+
+def anchor(node: Node) -> ops.Op:
+    """A node's op, without its epilogue."""
+    return node.op.anchor if isinstance(node.op, ops.Fused) else node.op
+
+
+class CpuKernel(Kernel, Generic[Op]):
+    """Runs nodes whose op, or whose anchor, is an `Op`."""
+
+    def __init__(self, node: Node, threads: int) -> None:
+        self.op = cast("Op", anchor(node))
+        self.threads = threads
+        self._prepare(node)
+
+    @staticmethod
+    def refusal(op: Op, node: Node) -> str | None:
+        """Why it cannot run `node`, if it cannot."""
+        return unless_float32(node)
+
+    @abstractmethod
+    def _prepare(self, node: Node) -> None:
+        """Compile, and pack constants, so that binding is quick."""
+
+
+def unless_float32(node: Node) -> str | None:
+    for value in (*node.operands, *node.outputs):
+        if value.dtype != FLOAT32:
+            return f"there is no {value.dtype} kernel"
+    return None

@@ -1,0 +1,172 @@
+"""The matrix product under MatMul, convolutions and attention.
+
+The right side is packed into panels, `PANEL` columns wide. The left side is never copied: a table says
+where each row is, in one piece or in one piece for each tap of a window. A tile of sums, `ROWS` by
+`PANEL`, stays in registers from its bias to its activation.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from trinn.backends.cpu.kernels.epilogue import Output, finish, initial_sums
+from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, tile_budget
+from trinn.backends.cpu.native import Native
+from trinn.backends.cpu.records import TABLE, WORDS, Floats, Table, Words, exists, invoke, pointer, read
+from trinn.backends.cpu.simd import LINE, fma, height, load, prefetch, span, stack
+from trinn.backends.cpu.staging import LANES, REGISTERS, Integer, Pointer, Shape, Vector, inline, staged
+
+ROWS = 6
+PANEL = LANES * REGISTERS // 8
+"""Three quarters of the registers hold sums. The rest hold a row of the panel and a number from the left."""
+
+_FULL = Shape(ROWS, PANEL // LANES)
+_SHORT = Shape(4, PANEL // LANES)
+_NARROW = Shape(ROWS, PANEL // LANES // 2)
+
+MAX_TILE_ROWS = 40 * ROWS
+MATRIX_SCRATCH = 4096
+"""Bytes for the table of that many rows."""
+
+_SWEEP_FLOATS = 1 << 13
+"""Panels are taken in groups of this size, which stay in a 32 KB L1 cache."""
+
+_LEFT_FLOATS = 56 << 10
+"""The rows of a tile are read once for each group of panels, so they should fill under half of L2."""
+
+TILE_PRODUCTS = 1 << 21
+"""About 100 µs of multiplying and adding."""
+
+
+class Product(NamedTuple):
+    """A block of the output, starting at `row` and `column`, whose rows lie `row_step` apart.
+
+    `table[tap * rows + i]` points to `depth` numbers of row `i`. They meet each panel's rows from
+    `offsets[tap]` on. The table needs room for `ROWS` more entries.
+    """
+
+    table: Table
+    offsets: Words
+    taps: int
+    depth: int
+    panels: Floats
+    panel_size: int
+    output: Output
+    row: int
+    row_step: int
+    rows: int
+    column: int
+    columns: int
+
+
+@staged
+def _row_pointers(table: Pointer, shape: Shape) -> tuple[Pointer, ...]:
+    return tuple(table[row] for row in range(shape.rows))
+
+
+@staged
+def _add_outer_product(sums: Vector, left: tuple[Pointer, ...], index: Integer, right: Pointer) -> Vector:
+    weights = load(right, sums.shape)
+    return stack([fma(weights, source[index], row) for source, row in zip(left, sums.rows, strict=True)])
+
+
+@staged
+def _prefetch_rows(start: Pointer, pitch: Integer, shape: Shape) -> None:
+    for row in range(shape.rows):
+        for column in range(0, span(shape), LINE):
+            prefetch(start + (pitch * row + column))
+
+
+@inline
+def _register_tile(shape: Shape, product: Product, row: int, column: int, ahead: Floats, pace: int) -> None:
+    """Meanwhile fetches memory from `ahead` on, `pace` floats for each step of the depth."""
+    output, depth, step = product.output, product.depth, product.row_step
+    first_row, first_column = product.row + row * step, product.column + column
+    rows, columns = product.rows - row, product.columns - column
+    _prefetch_rows(output.address + (first_row * output.pitch + first_column), step * output.pitch, shape)
+    if exists(output.residual):
+        pitch = output.residual_pitch
+        _prefetch_rows(output.residual + (first_row * pitch + first_column), step * pitch, shape)
+    panel = product.panels + column // PANEL * product.panel_size
+    sums = initial_sums(shape, output, first_column, columns)
+    for tap in range(product.taps):
+        left = _row_pointers(product.table + (tap * product.rows + row), shape)
+        right = panel + product.offsets[tap] * PANEL
+        for index in range(depth):
+            prefetch(ahead)
+            ahead += pace
+            sums = _add_outer_product(sums, left, index, right + index * PANEL)
+    finish(sums, shape, output, first_row, step, min(rows, height(shape)), first_column, columns)
+
+
+@Native
+def multiply(arguments: int, scratch: int) -> int:
+    """Compute a `Product`."""
+    product = read(Product, arguments, 0)
+    for spare in range(ROWS):  # rows past the end are computed and dropped, so any valid ones will do
+        product.table[product.taps * product.rows + spare] = product.table[0]
+    sweep = max(_SWEEP_FLOATS // max(product.panel_size, 1), 1) * PANEL
+    # Weights come from far away, so each pass over a group of panels fetches its share of the next group.
+    pace = min(PANEL * ROWS // product.rows + 1, LINE)
+    share = pace * product.taps * product.depth
+    for start in range(0, product.columns, sweep):
+        ahead = product.panels + (start + sweep) // PANEL * product.panel_size
+        row = 0
+        while row < product.rows:
+            left = product.rows - row
+            is_short = left <= 4 or left == 7 or left == 8
+            for column in range(start, min(start + sweep, product.columns), PANEL):
+                if product.columns - column <= span(_NARROW):
+                    _register_tile(_NARROW, product, row, column, ahead, pace)
+                elif is_short:
+                    _register_tile(_SHORT, product, row, column, ahead, pace)
+                else:
+                    _register_tile(_FULL, product, row, column, ahead, pace)
+                ahead += share
+            row += 4 if is_short else ROWS
+    return 0
+
+
+@inline
+def multiply_matrix(
+    kernel: int,
+    left: Floats,
+    pitch: int,
+    depth: int,
+    panels: Floats,
+    panel_size: int,
+    output: Output,
+    block: tuple[int, int, int, int],
+    scratch: int,
+) -> None:
+    """A product whose rows lie `pitch` apart. It uses the first `MATRIX_SCRATCH` bytes of scratch memory."""
+    row, rows, column, columns = block
+    offsets, table = pointer(scratch, WORDS), pointer(scratch + 8, TABLE)
+    offsets[0] = 0
+    for index in range(rows):
+        table[index] = left + index * pitch
+    product = Product(table, offsets, 1, depth, panels, panel_size, output, row, 1, rows, column, columns)
+    invoke(kernel, product, scratch)
+
+
+class Tiling(NamedTuple):
+    """The size of a tile of a product, and how many there are each way."""
+
+    rows: int
+    columns: int
+    down: int
+    across: int
+
+
+def tiling(
+    matrices: int, rows: int, columns: int, depth: int, threads: int, *, row_size: int, most_rows: int
+) -> Tiling:
+    """Tiles for a stack of products, each of whose rows brings `row_size` more floats into the cache."""
+    depth = max(depth, 1)
+    budget = tile_budget(matrices * rows * columns * depth, threads, TILE_PRODUCTS)
+    fitting = max(_LEFT_FLOATS // max(row_size, 1), 9 * ROWS)
+    # Shallow products are bound by memory, which is quickest in whole rows.
+    affordable = max(budget // (depth * columns), 9 * ROWS if depth * columns > _SWEEP_FLOATS else ROWS)
+    tile_rows = min(even_block(rows, min(fitting, affordable, most_rows), ROWS), most_rows)
+    tile_columns = even_block(columns, max(budget // (depth * min(tile_rows, rows)), PANEL), PANEL)
+    return Tiling(tile_rows, tile_columns, ceil_div(rows, tile_rows), ceil_div(columns, tile_columns))

@@ -1,0 +1,56 @@
+"""The geometry that convolutions and pooling share. A sequence is an image of one row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trinn.backends.cpu.records import Floats, Table
+from trinn.backends.cpu.staging import inline
+from trinn.backends.tensor import Tensor
+from trinn.graph.ops import Axis
+from trinn.graph.ops.windows import Windowed
+
+_UNIT = Axis(size=1, output=1, kernel=1, stride=1, dilation=1, before=0, after=0)
+
+
+class Images(NamedTuple):
+    """A batch of inputs whose pixels lie `pitch` floats apart, and the window that slides over them."""
+
+    address: Floats
+    pitch: int
+    y: Axis
+    x: Axis
+
+
+def images(op: Windowed, inputs: Sequence[Tensor]) -> Images:
+    *_, y, x = _UNIT, _UNIT, *op.axes([tensor.type for tensor in inputs])
+    return Images(inputs[0].address, inputs[0].pitch, y, x)
+
+
+def unless_planar(op: Windowed) -> str | None:
+    return f"there is no kernel for {len(op.strides)} spatial axes" if len(op.strides) > 2 else None
+
+
+@inline
+def pixel(source: Images, image: int, y: int, x: int) -> Floats:
+    return source.address + ((image * source.y.size + y) * source.x.size + x) * source.pitch
+
+
+@inline
+def locate(
+    source: Images,
+    image: int,
+    y: int,
+    x: int,
+    step: int,
+    channel: int,
+    padding: Floats,
+    table: Table,
+    count: int,
+) -> None:
+    """Fill `table` with pointers to every `step`th pixel of a row from `x` on, or else to `padding`."""
+    width = source.x.size if 0 <= y < source.y.size else 0
+    place, stride = pixel(source, image, y, x) + channel, step * source.pitch
+    for index in range(count):
+        table[index] = place + index * stride if 0 <= x + index * step < width else padding

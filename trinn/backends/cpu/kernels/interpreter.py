@@ -1,0 +1,292 @@
+"""Runs an elementwise expression as a list of vector loops over a block that stays in L1.
+
+A loop over a block costs far more than choosing it, so nothing needs compiling for any one model.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from numba.core import types
+
+from trinn.backends.cpu import maths
+from trinn.backends.cpu.kernels.expressions import MAX_STEPS, READABLE, Expression, Term
+from trinn.backends.cpu.kernels.tiling import Walk, offset
+from trinn.backends.cpu.native import SCRATCH_BYTES, Native
+from trinn.backends.cpu.records import BYTES, FLOATS, TABLE, WORDS, Bytes, Floats, pack, pointer, read
+from trinn.backends.cpu.simd import (
+    LINE,
+    ONE,
+    clamp,
+    full,
+    lanewise,
+    load,
+    maximum,
+    minimum,
+    select,
+    store,
+    store_part,
+)
+from trinn.backends.cpu.staging import (
+    INT64,
+    LANES,
+    Integer,
+    Pointer,
+    PointerType,
+    Shape,
+    Vector,
+    code,
+    compare,
+    each,
+    inline,
+    loop,
+    staged,
+)
+from trinn.graph.types import Array
+
+BLOCK = 512
+"""Floats per step: a dozen steps' blocks fit in a 32 KB L1 cache."""
+
+_SLOT = BLOCK + LINE
+_WIDE_ROW = 128
+"""From this width on, to take rows one by one where they lie is cheaper than to gather them."""
+
+FREE_SCRATCH = SCRATCH_BYTES - (1 << 18)
+"""A kernel with an epilogue may use this much scratch memory. The interpreter has the rest."""
+
+_FLOAT32, _BOOL, _UINT8, _INT8, _INT32, _INT64 = range(len(READABLE))
+_INT8S, _INT32S = PointerType(types.int8), PointerType(types.int32)
+_CHUNK = Shape(1, LINE // LANES)
+
+
+def _test(relation: str, a: Vector, b: Vector | float) -> Vector:
+    return select(compare(relation, a, b), 1.0, 0.0)
+
+
+def _remainder(a: Vector, b: Vector) -> Vector:
+    return each(code().frem, a, b)
+
+
+def _modulo(a: Vector, b: Vector) -> Vector:
+    remainder = _remainder(a, b)
+    signed = lanewise("copysign", remainder, b)
+    return select(compare("!=", remainder, signed), remainder + b, signed)
+
+
+class _Operation(NamedTuple):
+    """`emit` takes `arguments` vectors and then `constants` more."""
+
+    emit: Callable[..., Vector]
+    arguments: int = 1
+    constants: int = 0
+
+
+_OPERATIONS = {
+    "add": _Operation(operator.add, 2),
+    "sub": _Operation(operator.sub, 2),
+    "mul": _Operation(operator.mul, 2),
+    "div": _Operation(operator.truediv, 2),
+    "rem": _Operation(_remainder, 2),
+    "mod": _Operation(_modulo, 2),
+    "pow": _Operation(partial(lanewise, "pow"), 2),
+    "max": _Operation(maximum, 2),
+    "min": _Operation(minimum, 2),
+    "neg": _Operation(operator.neg),
+    "abs": _Operation(partial(lanewise, "fabs")),
+    "round": _Operation(partial(lanewise, "rint")),
+    **{name: _Operation(partial(lanewise, name)) for name in ("sqrt", "sin", "cos", "floor", "ceil")},
+    **{name: _Operation(getattr(maths, name)) for name in ("exp", "log", "erf", "tanh", "sigmoid", "gelu")},
+    "equal": _Operation(partial(_test, "=="), 2),
+    "differ": _Operation(partial(_test, "!="), 2),
+    "less": _Operation(partial(_test, "<"), 2),
+    "less_equal": _Operation(partial(_test, "<="), 2),
+    "nonzero": _Operation(lambda x: _test("!=", x, 0.0)),
+    "where": _Operation(lambda condition, a, b: select(condition > 0.0, a, b), 3),
+    "affine": _Operation(lambda x, scale, shift: x * scale + shift, constants=2),
+    "clamp": _Operation(clamp, constants=2),
+    "gate": _Operation(maths.gate, constants=4),
+    "swish": _Operation(lambda x, slope: x * maths.sigmoid(x * slope), constants=1),
+    "prelu": _Operation(maths.prelu, 2),
+}
+_INPUT, _LITERAL = -1, -2
+_OPCODES = {"input": _INPUT, "literal": _LITERAL} | {name: opcode for opcode, name in enumerate(_OPERATIONS)}
+
+
+class Instruction(NamedTuple):
+    """`a`, `b` and `c` are earlier instructions, except that an input's `a` is its operand."""
+
+    opcode: int
+    a: int
+    b: int
+    c: int
+    p: float
+    q: float
+    r: float
+    s: float
+
+
+class Operand(NamedTuple):
+    """A stack of matrices. `dtype` is a position in `READABLE`, and `stride` is 0 or 1."""
+
+    address: Bytes
+    pitch: int
+    stride: int = 1
+    dtype: int = _FLOAT32
+    outer: Walk = Walk()
+
+
+class Program(NamedTuple):
+    """Addresses of packed `Instruction`s and `Operand`s, and the contiguous stack that they fill."""
+
+    instructions: int = 0
+    length: int = 0
+    operands: int = 0
+    target: Operand = Operand(0, 0)
+
+
+class Region(NamedTuple):
+    program: Program
+    matrix: int
+    row: int
+    rows: int
+    column: int
+    columns: int
+
+
+def assemble(expression: Expression, *, given: int | None = None) -> tuple[Array, int]:
+    """Packed instructions, and their number. Input 0 stands in for the term `given`."""
+    needed = expression.needed(given=given)
+    assert len(needed) <= MAX_STEPS
+    instructions = []
+    for position in needed:
+        term = Term("input", (), (0,)) if position == given else expression.terms[position]
+        arguments = [needed.index(argument) for argument in term.arguments]
+        if term.operation == "input":
+            arguments = [int(term.constants[0])]
+        fields = *[*arguments, 0, 0, 0][:3], *[*term.constants, 0.0, 0.0, 0.0, 0.0][:4]
+        instructions.append(Instruction._make((_OPCODES[term.operation], *fields)))
+    return pack(*instructions), len(instructions)
+
+
+@staged
+def _execute(
+    opcode: Integer,
+    target: Pointer,
+    sources: tuple[Pointer, ...],
+    constants: tuple[Vector, ...],
+    count: Integer,
+) -> None:
+    """A jump to one loop for each operation."""
+    done = code().append_basic_block("done")
+    switch = code().switch(opcode.value, done)
+    for name, operation in _OPERATIONS.items():
+        case = code().append_basic_block(name)
+        switch.add_case(INT64(_OPCODES[name]), case)
+        code().position_at_end(case)
+        with loop(count, LINE) as index:
+            arguments = [load(source + index, _CHUNK) for source in sources[: operation.arguments]]
+            store(target + index, operation.emit(*arguments, *constants[: operation.constants]))
+        code().branch(done)
+    code().position_at_end(done)
+
+
+@inline
+def _element(operand: Operand, index: int) -> float:
+    if operand.dtype == _INT64:
+        return types.float32(pointer(operand.address, WORDS)[index])  # type: ignore[no-any-return]
+    if operand.dtype == _INT32:
+        return types.float32(pointer(operand.address, _INT32S)[index])  # type: ignore[no-any-return]
+    if operand.dtype == _INT8:
+        return types.float32(pointer(operand.address, _INT8S)[index])  # type: ignore[no-any-return]
+    return types.float32(operand.address[index])  # type: ignore[no-any-return]
+
+
+@inline
+def _gather(operand: Operand, start: int, rows: int, columns: int, slot: Floats) -> None:
+    """Lay rows end to end. A row may overshoot, because the next one is written after it."""
+    for row in range(rows):
+        first = start + row * operand.pitch
+        source = pointer(operand.address, FLOATS) + first
+        target = slot + row * columns
+        if operand.dtype != _FLOAT32:
+            for column in range(columns):
+                target[column] = _element(operand, first + column * operand.stride)
+        elif operand.stride:
+            for column in range(0, columns, LANES):
+                store(target + column, load(source + column))
+        else:
+            repeated = full(ONE, source[0])
+            for column in range(0, columns, LANES):
+                store(target + column, repeated)
+
+
+@inline
+def _scatter(results: Floats, operand: Operand, start: int, rows: int, columns: int) -> None:
+    for row in range(rows):
+        first = start + row * operand.pitch
+        source = results + row * columns
+        if operand.dtype == _FLOAT32:
+            target = pointer(operand.address, FLOATS) + first
+            for column in range(0, columns, LANES):
+                store_part(target + column, load(source + column), columns - column)
+        else:
+            flags = pointer(operand.address, BYTES) + first
+            for column in range(columns):
+                flags[column] = source[column] != 0
+
+
+@inline
+def _is_flat(operand: Operand, rows: int, columns: int) -> bool:
+    return operand.dtype == _FLOAT32 and operand.stride == 1 and (rows == 1 or operand.pitch == columns)
+
+
+@inline
+def _start(operand: Operand, matrix: int, row: int, column: int) -> int:
+    return offset(operand.outer, matrix) + row * operand.pitch + column * operand.stride
+
+
+@inline
+def _run_block(region: Region, row: int, rows: int, column: int, columns: int, scratch: int) -> None:
+    program, count = region.program, rows * columns
+    values = pointer(scratch, TABLE)  # where each instruction's block is
+    slots = pointer(scratch + 1024, FLOATS)
+    start = _start(program.target, region.matrix, row, column)
+    destination = pointer(program.target.address, FLOATS) + start
+    is_direct = _is_flat(program.target, rows, columns) and count % LINE == 0
+    for position in range(program.length):
+        step = read(Instruction, program.instructions, position)
+        slot = slots + position * _SLOT
+        if step.opcode == _INPUT:
+            operand = read(Operand, program.operands, step.a)
+            first = _start(operand, region.matrix, row, column)
+            if _is_flat(operand, rows, columns):
+                slot = pointer(operand.address, FLOATS) + first
+            elif operand.pitch or row == region.row:  # otherwise the block above left the same there
+                _gather(operand, first, rows, columns, slot)
+        elif step.opcode != _LITERAL:
+            if is_direct and position == program.length - 1:
+                slot = destination
+            sources = values[step.a], values[step.b], values[step.c]
+            _execute(step.opcode, slot, sources, (step.p, step.q, step.r, step.s), count)
+        elif row == region.row and column == region.column:
+            for index in range(0, count, LANES):
+                store(slot + index, full(ONE, step.p))
+        values[position] = slot
+    if not is_direct or read(Instruction, program.instructions, program.length - 1).opcode < 0:
+        _scatter(values[program.length - 1], program.target, start, rows, columns)
+
+
+@Native
+def interpret(arguments: int, scratch: int) -> int:
+    """Fill a `Region` of the program's target, which may also be its input 0."""
+    region = read(Region, arguments, 0)
+    last_row, last_column = region.row + region.rows, region.column + region.columns
+    block_rows = 1 if region.columns >= _WIDE_ROW else BLOCK // region.columns
+    for column in range(region.column, last_column, BLOCK):
+        columns = min(BLOCK, last_column - column)
+        for row in range(region.row, last_row, block_rows):
+            _run_block(region, row, min(block_rows, last_row - row), column, columns, scratch + FREE_SCRATCH)
+    return 0

@@ -1,0 +1,106 @@
+"""MatMul, on stacks of matrices that broadcast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trinn.backends.cpu.kernels import epilogue
+from trinn.backends.cpu.kernels.base import CpuKernel
+from trinn.backends.cpu.kernels.epilogue import Epilogue, Output, Remainder, complete
+from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, Tiling, multiply, multiply_matrix, tiling
+from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
+from trinn.backends.cpu.kernels.tiling import Walk, offset, walk
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import Floats, Tables, call, read
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.ir import Node
+from trinn.graph.ops.views import broadcast_strides
+
+
+class Arguments(NamedTuple):
+    multiply: int
+    left: Floats
+    left_outer: Walk
+    pitch: int
+    panels: Floats
+    panels_outer: Walk
+    rows: int
+    depth: int
+    columns: int
+    tiling: Tiling
+    output: Output
+    remainder: Remainder
+
+
+@Native
+def matmul(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    band, across = divmod(tile, job.tiling.across)
+    matrix, down = divmod(band, job.tiling.down)
+    row, column = down * job.tiling.rows, across * job.tiling.columns
+    rows, columns = min(job.tiling.rows, job.rows - row), min(job.tiling.columns, job.columns - column)
+    left = job.left + (offset(job.left_outer, matrix) + row * job.pitch)
+    right = job.panels + (offset(job.panels_outer, matrix) + column * job.depth)
+    block = matrix * job.rows + row, rows, column, columns
+    multiply_matrix(
+        job.multiply, left, job.pitch, job.depth, right, job.depth * PANEL, job.output, block, scratch
+    )
+    complete(job.remainder, block[0], rows, column, columns, scratch)
+    return 0
+
+
+def _stack(sizes: tuple[int, ...], outer: Sequence[int], matrix_size: int, tables: Tables) -> Walk:
+    """The walk over a stack of `sizes` that is broadcast to `outer`."""
+    if math.prod(sizes) == 1:
+        return Walk()
+    return walk(outer, [step * matrix_size for step in broadcast_strides(sizes, len(outer))], tables)
+
+
+class MatMul(CpuKernel[ops.MatMul]):
+    reads_gaps = writes_gaps = True
+
+    @staticmethod
+    def refusal(op: ops.MatMul, node: Node) -> str | None:
+        return epilogue.refusal(node)
+
+    def _prepare(self, node: Node) -> None:
+        right = node.inputs[1]
+        if right.is_constant:
+            self.packed = {1: panels(right.type.array)}
+        self._pack = 0 if right.is_constant else pack_panels.address
+        self._epilogue = Epilogue(node)
+        self._kernel, self._multiply = matmul.address, multiply.address
+
+    def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
+        *outer, depth, columns = inputs[1].sizes
+        return 4 * math.prod(outer) * packed_floats(depth, columns) if self._pack else 0
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        left, right, tables, calls = inputs[0], inputs[1], Tables(), []
+        (*outer, rows, columns), depth = outputs[0].shape, left.shape[-1]
+        right_matrices = math.prod(right.shape[:-2])
+        if self._pack:
+            stack = walk([right_matrices], [depth * columns], tables)
+            packing = Packing(right.address, stack, columns, False, depth, columns, workspace.address)
+            calls = packing_call(self._pack, packing, right_matrices, tables)
+        if right_matrices == 1:
+            outer, rows = [], math.prod(outer) * rows
+        matrices = math.prod(outer)
+        tiles = tiling(matrices, rows, columns, depth, self.threads, row_size=depth, most_rows=MAX_TILE_ROWS)
+        arguments = Arguments(
+            self._multiply,
+            left.address,
+            _stack(left.shape[:-2], outer, rows * left.pitch, tables) if outer else Walk(),
+            left.pitch,
+            (workspace if self._pack else right).address,
+            _stack(right.shape[:-2], outer, packed_floats(depth, columns), tables),
+            rows,
+            depth,
+            columns,
+            tiles,
+            *self._epilogue.bind(inputs, outputs[0], tables),
+        )
+        return [*calls, call(self._kernel, arguments, matrices * tiles.down * tiles.across, tables)]

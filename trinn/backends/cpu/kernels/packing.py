@@ -1,0 +1,73 @@
+"""Lays out the right side of a product in panels: [panels, depth, PANEL], padded with zeros."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.cpu.kernels.gemm import PANEL
+from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, offset, round_up
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import Floats, Tables, call, read
+from trinn.backends.cpu.simd import SQUARE, full, keep, load_part, load_rows, store, store_rows, transposed
+from trinn.backends.cpu.staging import LANES, Shape
+from trinn.graph.types import Array
+
+_PANEL_ROW = Shape(1, PANEL // LANES)
+
+
+def packed_floats(depth: int, columns: int) -> int:
+    return depth * round_up(columns, PANEL)
+
+
+def panels(matrices: Array, width: int = PANEL) -> Array:
+    """Constant `matrices` [..., depth, columns], packed at load."""
+    *outer, depth, columns = matrices.shape
+    whole, rest = divmod(columns, width)
+    result = np.zeros((*outer, ceil_div(columns, width), depth, width), np.float32)
+    split = matrices[..., : whole * width].reshape(*outer, depth, whole, width)
+    result[..., :whole, :, :] = split.swapaxes(-2, -3)
+    if rest:
+        result[..., whole, :, :rest] = matrices[..., whole * width :]
+    return result
+
+
+class Packing(NamedTuple):
+    """A stack of matrices to pack at every run. `pitch` is between rows, or columns if `is_flipped`."""
+
+    source: Floats
+    outer: Walk
+    pitch: int
+    is_flipped: int
+    depth: int
+    columns: int
+    target: Floats
+
+
+@Native
+def pack_panels(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Packing, arguments, 0)
+    matrix, panel = divmod(tile, ceil_div(job.columns, PANEL))
+    source = job.source + offset(job.outer, matrix)
+    target = job.target + tile * job.depth * PANEL
+    first, pitch = panel * PANEL, job.pitch
+    columns = min(job.columns - first, PANEL)
+    if not job.is_flipped:
+        for row in range(job.depth):
+            values = load_part(source + (row * pitch + first), columns, _PANEL_ROW)
+            store(target + row * PANEL, keep(values, columns, 0.0))
+        return 0
+    for column in range(0, PANEL, LANES):
+        for row in range(0, job.depth, LANES):
+            square = full(SQUARE, 0.0)
+            if column < columns:
+                corner = source + ((first + column) * pitch + row)
+                square = transposed(load_rows(corner, pitch, SQUARE, columns - column, LANES))
+            store_rows(target + (row * PANEL + column), PANEL, square, job.depth - row, LANES)
+    return 0
+
+
+def packing_call(kernel: int, packing: Packing, matrices: int, tables: Tables) -> list[Call]:
+    tiles = matrices * ceil_div(packing.columns, PANEL)
+    return [call(kernel, packing, tiles, tables)] if tiles and packing.depth else []

@@ -1,0 +1,98 @@
+"""Pool: the maximum or the average of each window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trinn.backends.cpu.kernels.base import CpuKernel, unless_float32
+from trinn.backends.cpu.kernels.images import Images, images, pixel, unless_planar
+from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import Floats, call, read
+from trinn.backends.cpu.simd import LINE, full, load, maximum, store_part
+from trinn.backends.cpu.staging import LANES, Shape, inline
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.ir import Node
+
+_CHUNK = Shape(1, LINE // LANES)
+
+
+class Arguments(NamedTuple):
+    source: Images
+    is_maximum: int
+    count_padding: int
+    channels: int
+    pixels: int
+    tile_pixels: int
+    target: Floats
+    pitch: int
+
+
+@inline
+def _taps(axis: ops.Axis, output: int, count_padding: int) -> tuple[int, int, int]:
+    """The first input position in a window, how many there are, and how many count towards an average."""
+    start = output * axis.stride - axis.before
+    skipped = ceil_div(-start, axis.dilation) if start < 0 else 0
+    inside = padded = axis.kernel
+    if start + (axis.kernel - 1) * axis.dilation >= axis.size:
+        inside = ceil_div(axis.size - start, axis.dilation)
+        padded = min(ceil_div(axis.size + axis.after - start, axis.dilation), axis.kernel)
+    inside = max(inside - skipped, 0)
+    return start + skipped * axis.dilation, inside, padded if count_padding else inside
+
+
+@Native
+def pool(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    source, first = job.source, tile * job.tile_pixels
+    column_step, row_step = source.x.dilation * source.pitch, source.y.dilation * source.x.size * source.pitch
+    line, x = divmod(first, source.x.output)
+    image, y = divmod(line, source.y.output)
+    for position in range(first, min(first + job.tile_pixels, job.pixels)):
+        top, rows, counted_rows = _taps(source.y, y, job.count_padding)
+        left, columns, counted_columns = _taps(source.x, x, job.count_padding)
+        for channel in range(0, job.channels, LINE):
+            corner = pixel(source, image, top, left) + channel
+            result = full(_CHUNK, -math.inf if job.is_maximum else 0.0)
+            for row in range(rows):
+                for column in range(columns):
+                    value = load(corner + (row * row_step + column * column_step), _CHUNK)
+                    result = maximum(result, value) if job.is_maximum else result + value
+            if not job.is_maximum:
+                result /= float(max(counted_rows * counted_columns, 1))
+            store_part(job.target + (position * job.pitch + channel), result, job.channels - channel)
+        x += 1
+        if x == source.x.output:
+            line, x = line + 1, 0
+            image, y = divmod(line, source.y.output)
+    return 0
+
+
+class Pooling(CpuKernel[ops.Pool]):
+    reads_gaps = writes_gaps = True
+
+    @staticmethod
+    def refusal(op: ops.Pool, node: Node) -> str | None:
+        return unless_float32(node) or unless_planar(op)
+
+    def _prepare(self, node: Node) -> None:
+        self._kernel = pool.address
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        op, (target,) = self.op, outputs
+        pixels, channels = math.prod(target.shape[:-1]), target.shape[-1]
+        tile_pixels = rows_per_tile(pixels, channels * ceil_div(math.prod(op.kernel), 2), self.threads)
+        arguments = Arguments(
+            images(op, inputs),
+            op.kind == "max",
+            op.count_padding,
+            channels,
+            pixels,
+            tile_pixels,
+            target.address,
+            target.pitch,
+        )
+        return [call(self._kernel, arguments, ceil_div(pixels, tile_pixels))]

@@ -1,0 +1,142 @@
+"""Reduce, over one run of adjacent axes: the input is taken as [outer, length, inner]."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trinn.backends.cpu.kernels.base import CpuKernel, unless_float32
+from trinn.backends.cpu.kernels.tiling import TILE_ELEMENTS, ceil_div, even_block, tile_budget
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import Floats, call, read
+from trinn.backends.cpu.simd import LINE, full, keep, load, maximum, minimum, rotated, store_part
+from trinn.backends.cpu.staging import LANES, Shape, Vector, inline
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.ir import Node
+
+_SUM, _PRODUCT, _MAXIMUM, _MINIMUM = range(4)
+_KINDS = {
+    "sum": (_SUM, 0.0),
+    "mean": (_SUM, 0.0),
+    "prod": (_PRODUCT, 1.0),
+    "max": (_MAXIMUM, -math.inf),
+    "min": (_MINIMUM, math.inf),
+}
+_CHUNK = Shape(1, LINE // LANES)
+
+_PIECE = 256
+"""A lane takes this many numbers in one pass. More would lose precision, and leave workers idle."""
+
+
+class Arguments(NamedTuple):
+    """Gives [outer, pieces, inner]: a result for each `piece` numbers of the length."""
+
+    source: Floats
+    target: Floats
+    kind: int
+    identity: float
+    divisor: float
+    length: int
+    piece: int
+    inner: int
+    rows: int
+    tile_rows: int
+    tile_columns: int
+
+
+@inline
+def _combine(kind: int, a: Vector, b: Vector) -> Vector:
+    if kind == _SUM:
+        return a + b
+    if kind == _PRODUCT:
+        return a * b
+    return maximum(a, b) if kind == _MAXIMUM else minimum(a, b)  # type: ignore[no-any-return]
+
+
+@Native
+def reduce(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    kind, inner = job.kind, job.inner
+    band, stretch = divmod(tile, ceil_div(inner, job.tile_columns))
+    for row in range(band * job.tile_rows, min((band + 1) * job.tile_rows, job.rows)):
+        outer, piece = divmod(row, max(ceil_div(job.length, job.piece), 1))
+        source = job.source + (outer * job.length + piece * job.piece) * inner
+        count = min(job.piece, job.length - piece * job.piece)
+        for column in range(stretch * job.tile_columns, min((stretch + 1) * job.tile_columns, inner), LINE):
+            result = full(_CHUNK, job.identity)
+            if inner > 1:
+                for index in range(count):
+                    result = _combine(kind, result, load(source + (index * inner + column), _CHUNK))
+            else:
+                for index in range(0, count, LINE):
+                    result = _combine(
+                        kind, result, keep(load(source + index, _CHUNK), count - index, job.identity)
+                    )
+                result = _combine(kind, result, rotated(result, 8))
+                result = _combine(kind, result, rotated(result, 4))
+                result = _combine(kind, result, rotated(result, 2))
+                result = _combine(kind, result, rotated(result, 1))
+            store_part(job.target + (row * inner + column), result / job.divisor, inner - column)
+    return 0
+
+
+def _piece(inner: int) -> int:
+    return _PIECE * LINE if inner == 1 else _PIECE
+
+
+class Reduction(CpuKernel[ops.Reduce]):
+    @staticmethod
+    def refusal(op: ops.Reduce, node: Node) -> str | None:
+        x, axes = node.input_types
+        if op.kind not in _KINDS:
+            return f"there is no {op.kind} kernel"
+        if x.dims is None or axes.value is None:
+            return "the axes are not fixed"
+        reduced = op.axes(node.input_types)
+        if reduced and any(x.dims[axis] != 1 for axis in set(range(reduced[0], reduced[-1])) - set(reduced)):
+            return "the axes are not adjacent"
+        return unless_float32(node)
+
+    def _prepare(self, node: Node) -> None:
+        axes = self.op.axes(node.input_types)
+        self._first, self._stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
+        self._kernel = reduce.address
+
+    def _passes(self, sizes: Sequence[int]) -> tuple[int, list[int], int]:
+        """The outer size, the length at the start of each pass, and the inner size."""
+        inner, lengths = math.prod(sizes[self._stop :]), [math.prod(sizes[self._first : self._stop])]
+        while lengths[-1] > _piece(inner):
+            lengths.append(ceil_div(lengths[-1], _piece(inner)))
+        return math.prod(sizes[: self._first]), lengths, inner
+
+    def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
+        outer, lengths, inner = self._passes(inputs[0].sizes)
+        return 4 * outer * sum(lengths[1:]) * inner
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        outer, lengths, inner = self._passes(inputs[0].shape)
+        source, used, calls = inputs[0].address, 0, []
+        for length, pieces in zip(lengths, [*lengths[1:], 1], strict=True):
+            is_last, rows, count = pieces == 1, outer * pieces, max(min(length, _piece(inner)), 1)
+            target = outputs[0].address if is_last else workspace.address + used
+            budget = tile_budget(outer * length * inner, self.threads, 2 * TILE_ELEMENTS) // count
+            tile_rows, tile_columns = even_block(rows, budget // inner), even_block(inner, budget, LINE)
+            arguments = Arguments(
+                source,
+                target,
+                *_KINDS[self.op.kind],
+                lengths[0] if is_last and self.op.kind == "mean" else 1,
+                length,
+                _piece(inner),
+                inner,
+                rows,
+                tile_rows,
+                tile_columns,
+            )
+            calls.append(
+                call(self._kernel, arguments, ceil_div(rows, tile_rows) * ceil_div(inner, tile_columns))
+            )
+            source, used = target, used + 4 * rows * inner
+        return calls

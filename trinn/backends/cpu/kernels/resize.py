@@ -1,0 +1,134 @@
+"""Resize, along one axis or two adjacent ones: the input is taken as [outer, height, width, inner]."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.cpu.kernels.base import CpuKernel, unless_float32
+from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import Floats, Tables, Words, call, read
+from trinn.backends.cpu.simd import LINE, fma, full, load, store_part
+from trinn.backends.cpu.staging import LANES, Shape, inline
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.ir import Node
+from trinn.graph.ops.resize import Taps
+
+_CHUNK = Shape(1, LINE // LANES)
+_UNCHANGED = Taps(np.zeros((1, 1), np.int64), np.ones((1, 1)))
+
+
+class Sampling(NamedTuple):
+    """The `Taps` of an axis, `taps` for each output position."""
+
+    size: int
+    output: int
+    taps: int
+    indices: Words
+    weights: Floats
+
+
+class Arguments(NamedTuple):
+    source: Floats
+    source_pitch: int
+    target: Floats
+    target_pitch: int
+    y: Sampling
+    x: Sampling
+    inner: int
+    rows: int
+    tile_rows: int
+
+
+@inline
+def _blend(job: Arguments, image: Floats, y: int, x: int, target: Floats) -> None:
+    down, across = job.y, job.x
+    for channel in range(0, job.inner, LINE):
+        result = full(_CHUNK, 0.0)
+        for row in range(y * down.taps, (y + 1) * down.taps):
+            line = image + (down.indices[row] * across.size * job.source_pitch + channel)
+            for column in range(x * across.taps, (x + 1) * across.taps):
+                values = load(line + across.indices[column] * job.source_pitch, _CHUNK)
+                result = fma(values, down.weights[row] * across.weights[column], result)
+        store_part(target + channel, result, job.inner - channel)
+
+
+@inline
+def _pick(job: Arguments, line: Floats, target: Floats) -> None:
+    """A row of nearest neighbours."""
+    inner, indices, source_pitch, target_pitch = job.inner, job.x.indices, job.source_pitch, job.target_pitch
+    for x in range(job.x.output):
+        source, place = line + indices[x] * source_pitch, target + x * target_pitch
+        if inner == 1:
+            place[0] = source[0]
+        else:
+            for channel in range(0, inner, LANES):
+                store_part(place + channel, load(source + channel), inner - channel)
+
+
+@Native
+def resize(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    for row in range(tile * job.tile_rows, min((tile + 1) * job.tile_rows, job.rows)):
+        outer, y = divmod(row, job.y.output)
+        image = job.source + outer * job.y.size * job.x.size * job.source_pitch
+        target = job.target + row * job.x.output * job.target_pitch
+        if job.y.taps * job.x.taps == 1:
+            _pick(job, image + job.y.indices[y] * job.x.size * job.source_pitch, target)
+        else:
+            for x in range(job.x.output):
+                _blend(job, image, y, x, target + x * job.target_pitch)
+    return 0
+
+
+def _sampling(size: int, taps: Taps, tables: Tables) -> Sampling:
+    indices, weights = np.ascontiguousarray(taps.indices), np.ascontiguousarray(taps.weights, np.float32)
+    return Sampling(size, len(indices), indices.shape[1], tables.add(indices), tables.add(weights))
+
+
+class Resize(CpuKernel[ops.Resize]):
+    @staticmethod
+    def refusal(op: ops.Resize, node: Node) -> str | None:
+        dims = node.inputs[0].type.dims
+        if dims is None:
+            return "the rank is not fixed"
+        axes = [axis % len(dims) for axis in op.axes]
+        if not axes or max(axes) - min(axes) > 1:
+            return "it is not along one axis or two adjacent ones"
+        return unless_float32(node)
+
+    def _prepare(self, node: Node) -> None:
+        rank = node.inputs[0].rank
+        self._axes = [axis % rank for axis in self.op.axes]
+        self.reads_gaps = self.writes_gaps = max(self._axes) == rank - 2
+        self._kernel = resize.address
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        source, target, tables = inputs[0], outputs[0], Tables()
+        taps = dict(zip(self._axes, self.op.taps([tensor.type for tensor in inputs]), strict=True))
+        first, last = min(self._axes), max(self._axes)
+        x = _sampling(source.shape[last], taps[last], tables)
+        y = (
+            _sampling(source.shape[first], taps[first], tables)
+            if first < last
+            else _sampling(1, _UNCHANGED, tables)
+        )
+        rows, inner = math.prod(target.shape[:last]), math.prod(source.shape[last + 1 :])
+        tile_rows = rows_per_tile(rows, x.output * inner * x.taps, self.threads)
+        arguments = Arguments(
+            source.address,
+            inner + source.gap,
+            target.address,
+            inner + target.gap,
+            y,
+            x,
+            inner,
+            rows,
+            tile_rows,
+        )
+        return [call(self._kernel, arguments, ceil_div(rows, tile_rows), tables)]

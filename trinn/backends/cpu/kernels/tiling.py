@@ -1,0 +1,86 @@
+"""How work is cut into tiles, and how a tile finds its place in a tensor of any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.cpu.records import Tables, Words
+from trinn.backends.cpu.staging import inline
+
+TILE_ELEMENTS = 1 << 15
+"""What a tile that is bound by memory should move: some tens of microseconds' worth."""
+
+TILES_PER_THREAD = 4
+"""Enough that workers end close together."""
+
+
+@inline
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def even_block(count: int, limit: int, multiple: int = 1) -> int:
+    """The size that cuts `count` into blocks of about `limit` or less, with no runt at the end."""
+    return round_up(ceil_div(count, ceil_div(count, max(limit, 1))), multiple)
+
+
+def tile_budget(total: int, threads: int, usual: int = TILE_ELEMENTS) -> int:
+    """The work of one tile: less than `usual` where that would leave workers idle, within reason."""
+    if threads == 1:
+        return usual
+    return max(min(usual, total // (threads * TILES_PER_THREAD)), usual // 8)
+
+
+def rows_per_tile(rows: int, row_work: int, threads: int) -> int:
+    return even_block(rows, tile_budget(rows * row_work, threads) // max(row_work, 1))
+
+
+def merge_axes(
+    shape: Sequence[int], strides: Sequence[Sequence[int]], least: int
+) -> tuple[list[int], list[list[int]]]:
+    """The same walk over several tensors in as few axes as can be, but at `least` so many."""
+    sizes: list[int] = []
+    steps: list[Sequence[int]] = []
+    for size, step in zip(shape, zip(*strides, strict=True), strict=True):
+        if size == 1:
+            continue
+        if sizes and all(outer == inner * size for outer, inner in zip(steps[-1], step, strict=True)):
+            sizes[-1] *= size
+            steps[-1] = step
+        else:
+            sizes.append(size)
+            steps.append(step)
+    missing = max(least - len(sizes), 0)
+    merged = [[0] * missing + [step[tensor] for step in steps] for tensor in range(len(strides))]
+    return [1] * missing + sizes, merged
+
+
+class Walk(NamedTuple):
+    """The outer axes of a tensor: a size and a stride for each, innermost first."""
+
+    axes: Words = 0
+    rank: int = 0
+
+
+def walk(sizes: Sequence[int], strides: Sequence[int], tables: Tables) -> Walk:
+    if not any(strides):
+        return Walk()
+    return Walk(tables.add(np.array([*zip(sizes, strides, strict=True)][::-1], np.int64)), len(sizes))
+
+
+@inline
+def offset(outer: Walk, index: int) -> int:
+    """Where the walk is after `index` steps in row-major order."""
+    total = 0
+    for axis in range(outer.rank):
+        size = outer.axes[2 * axis]
+        total += index % size * outer.axes[2 * axis + 1]
+        index //= size
+    return total

@@ -1,0 +1,179 @@
+"""Named arguments for kernels: Python packs a NamedTuple, and native code reads its fields in place.
+
+Every field takes eight bytes. It is an `int`, a `float`, one of the pointers below (in Python, an
+address), or another such NamedTuple, whose fields lie in line.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Annotated, Any, TypeAlias, get_type_hints
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import intrinsic, lower_getattr_generic, models, register_model
+
+from trinn.backends.cpu.native import Call
+from trinn.backends.cpu.staging import (
+    INT64,
+    Integer,
+    Pointer,
+    PointerType,
+    Scalar,
+    code,
+    machine_type,
+    staged,
+    word,
+)
+from trinn.graph.types import Array
+
+FLOATS = PointerType(types.float32)
+WORDS = PointerType(types.int64)
+BYTES = PointerType(types.uint8)
+TABLE = PointerType(FLOATS)
+
+Floats: TypeAlias = Annotated[Any, FLOATS]
+Words: TypeAlias = Annotated[Any, WORDS]
+Bytes: TypeAlias = Annotated[Any, BYTES]
+Table: TypeAlias = Annotated[Any, TABLE]
+
+
+class _Record(types.Type):  # type: ignore[misc]
+    """The address of a packed NamedTuple."""
+
+    def __init__(self, layout: type) -> None:
+        self.fields: dict[str, tuple[int, Any]] = {}
+        self.format = ""
+        for name, hint in get_type_hints(layout, include_extras=True).items():
+            field = _field_type(hint)
+            self.fields[name] = self.size, field
+            self.format += field.format if isinstance(field, _Record) else "f4x" if hint is float else "q"
+        super().__init__(f"Record({layout.__module__}.{layout.__name__})")
+
+    @property
+    def size(self) -> int:
+        return struct.calcsize(self.format)
+
+
+_record = cache(_Record)
+register_model(_Record)(models.OpaqueModel)
+
+
+def _field_type(hint: Any) -> Any:
+    if hasattr(hint, "__metadata__"):
+        return hint.__metadata__[0]
+    return types.int64 if hint is int else types.float32 if hint is float else _record(hint)
+
+
+def _flattened(values: Iterable[Any]) -> list[Any]:
+    flat = []
+    for value in values:
+        if isinstance(value, tuple):
+            flat += _flattened(value)
+        else:
+            flat.append(value)
+    return flat
+
+
+def pack(*records: tuple[Any, ...]) -> Array:
+    """Records of one class, one after another."""
+    layout = _record(type(records[0])).format * len(records) if records else ""
+    return np.frombuffer(struct.pack(layout, *_flattened(records)), np.int64)
+
+
+class Tables(list[Array]):
+    """Keeps alive the arrays that the arguments of a call point to."""
+
+    def add(self, array: Array) -> int:
+        """The address of `array`."""
+        self.append(array)
+        return int(array.ctypes.data)
+
+
+def call(kernel: int, arguments: tuple[Any, ...], tiles: int, tables: Tables | None = None) -> Call:
+    return Call(kernel, pack(arguments), tiles, tables)
+
+
+def _read(typing: Any, layout: Any, address: Any, index: Any = None) -> Any:
+    record = _record(layout.instance_class)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = builder.inttoptr(values[1], cgutils.voidptr_t)
+        return builder.gep(start, [builder.mul(values[2], INT64(record.size))])
+
+    return record(layout, types.int64, types.int64), emit
+
+
+read: Any = intrinsic(_read)
+"""`read(Layout, address, index)` is, in a kernel, one of the records that were packed at `address`."""
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):  # type: ignore[misc]
+    key = _Record
+
+    def generic_resolve(self, record: _Record, name: str) -> Any:
+        return record.fields[name][1] if name in record.fields else None
+
+
+@lower_getattr_generic(_Record)  # type: ignore[untyped-decorator]
+def _load_field(context: Any, builder: Any, record: _Record, start: Any, name: str) -> Any:
+    offset, field = record.fields[name]
+    place = builder.gep(start, [INT64(offset)])
+    if isinstance(field, _Record):
+        return place
+    return builder.load(builder.bitcast(place, machine_type(field).as_pointer()))
+
+
+def _leaves(builder: Any, given: Any, value: Any) -> Iterator[tuple[Any, Any]]:
+    """The type and the value of every field of a NamedTuple that native code made."""
+    if isinstance(given, _Record):
+        for name, (_, field) in given.fields.items():
+            yield from _leaves(builder, field, _load_field(None, builder, given, value, name))
+    elif isinstance(given, types.BaseTuple):
+        for field, item in zip(given, cgutils.unpack_tuple(builder, value), strict=True):
+            yield from _leaves(builder, field, item)
+    else:
+        yield given, value
+
+
+def _invoke(typing: Any, function: Any, arguments: Any, scratch: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        leaves = list(_leaves(builder, arguments, values[1]))
+        packed = cgutils.alloca_once(builder, INT64, len(leaves))
+        for position, (given, value) in enumerate(leaves):
+            if isinstance(given, types.Number | types.Boolean):
+                wanted = types.float32 if isinstance(given, types.Float) else types.int64
+                value = context.cast(builder, value, given, wanted)
+            builder.store(
+                value, builder.bitcast(builder.gep(packed, [INT64(position)]), value.type.as_pointer())
+            )
+        callee = builder.inttoptr(values[0], ir.FunctionType(INT64, [INT64] * 2).as_pointer())
+        return builder.call(callee, [builder.ptrtoint(packed, INT64), values[2]])
+
+    return types.int64(types.int64, arguments, types.int64), emit
+
+
+invoke: Any = intrinsic(_invoke)
+"""`invoke(address, Layout(...), scratch)` calls a `Native` of two arguments from a kernel.
+
+What is called by address is compiled once, not again inside every kernel that uses it.
+"""
+
+
+@staged
+def pointer(place: Pointer | Integer | int, kind: PointerType) -> Pointer:
+    """An address or a pointer, as a pointer of another `kind`."""
+    if isinstance(place, Pointer):
+        return Pointer(kind, code().bitcast(place.value, machine_type(kind)))
+    return Pointer(kind, code().inttoptr(word(place), machine_type(kind)))
+
+
+@staged
+def exists(place: Pointer) -> Scalar:
+    """Whether a pointer is not the address 0, which stands for an absent operand."""
+    return Scalar(types.boolean, cgutils.is_not_null(code(), place.value))

@@ -1,0 +1,229 @@
+"""Vector loads, stores and arithmetic, for kernels and for other staged functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from trinn.backends.cpu.staging import (
+    FLOAT_REGISTER,
+    INT32,
+    INT64,
+    INTEGER_REGISTER,
+    LANES,
+    Integer,
+    Pointer,
+    Scalar,
+    Shape,
+    Vector,
+    call_llvm,
+    code,
+    compare,
+    each,
+    splat,
+    staged,
+    word,
+)
+
+ONE = Shape(1, 1)
+SQUARE = Shape(LANES, 1)
+LINE = 16
+"""The number of floats in a cache line."""
+
+
+def lanewise(name: str, *operands: Vector | float) -> Vector:
+    """One of LLVM's float intrinsics, such as "sqrt"."""
+    return each(lambda *values: call_llvm(f"llvm.{name}.v{LANES}f32", FLOAT_REGISTER, *values), *operands)
+
+
+def stack(rows: Sequence[Vector]) -> Vector:
+    return Vector([register for row in rows for register in row.registers], rows[0].width)
+
+
+def select(mask: Vector, if_true: Vector | float, if_false: Vector | float) -> Vector:
+    return each(code().select, mask, if_true, if_false)
+
+
+@staged
+def fma(a: Vector, b: Vector | float, c: Vector | float) -> Vector:
+    return lanewise("fmuladd", a, b, c)
+
+
+@staged
+def at_least(x: Vector, low: Vector | float) -> Vector:
+    """One instruction, which keeps a NaN in `x` but ignores one in `low`."""
+    return select(x < low, low, x)
+
+
+@staged
+def clamp(x: Vector, low: Vector | float, high: Vector | float) -> Vector:
+    raised = at_least(x, low)
+    return select(raised > high, high, raised)
+
+
+@staged
+def maximum(a: Vector, b: Vector) -> Vector:
+    """A NaN on either side gives NaN."""
+    return select(compare("!=", b, b), b, at_least(a, b))
+
+
+@staged
+def minimum(a: Vector, b: Vector) -> Vector:
+    """A NaN on either side gives NaN."""
+    return select(compare("!=", b, b), b, select(a > b, b, a))
+
+
+@staged
+def full(shape: Shape, value: Vector | float) -> Vector:
+    """A number in every lane, or a row in every row."""
+    return each(lambda _, register: register, Vector([None] * shape.rows * shape.width, shape.width), value)
+
+
+@staged
+def span(shape: Shape) -> int:
+    """The number of floats in a row."""
+    return shape.width * LANES
+
+
+@staged
+def height(shape: Shape) -> int:
+    return shape.rows
+
+
+def _register_at(pointer: Pointer) -> Any:
+    return code().bitcast(pointer.value, FLOAT_REGISTER.as_pointer())
+
+
+def _lanes_below(count: Integer | int, first: int) -> Any:
+    positions = INTEGER_REGISTER(list(range(first, first + LANES)))
+    return code().icmp_signed("<", positions, splat(code().trunc(_least(count, 1 << 30).value, INT32)))
+
+
+def _least(a: Integer | int, b: Integer | int) -> Integer:
+    return Integer(code().select(code().icmp_signed("<", word(a), word(b)), word(a), word(b)))
+
+
+@staged
+def load(source: Pointer, shape: Shape = ONE) -> Vector:
+    """One row."""
+    starts = range(0, span(shape), LANES)
+    return Vector([code().load(_register_at(source + start), align=4) for start in starts], shape.width)
+
+
+@staged
+def store(target: Pointer, row: Vector) -> None:
+    for position, register in enumerate(row.registers):
+        code().store(register, _register_at(target + position * LANES), align=4)
+
+
+@staged
+def load_part(source: Pointer, count: Integer | int, shape: Shape = ONE) -> Vector:
+    """A row whose first `count` lanes matter. Less than one register beyond them is read."""
+    starts = [0, *(_least(start, count - 1) for start in range(LANES, span(shape), LANES))]
+    return Vector([load(source + start).registers[0] for start in starts], shape.width)
+
+
+@staged
+def keep(row: Vector, count: Integer | int, filler: Vector | float) -> Vector:
+    """`row` with `filler` in all but its first `count` lanes."""
+    masks = [_lanes_below(count, start) for start in range(0, span(row.shape), LANES)]
+    return select(Vector(masks, row.width), row, filler)
+
+
+def _store_masked(target: Pointer, row: Vector, count: Integer | int) -> None:
+    for position, register in enumerate(row.registers):
+        start = position * LANES
+        arguments = register, _register_at(target + start), INT32(4), _lanes_below(count, start)
+        call_llvm(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+
+
+@staged
+def store_part(target: Pointer, row: Vector, count: Integer | int) -> None:
+    """Store at most `count` lanes."""
+    store_rows(target, 0, row, 1, count)
+
+
+@staged
+def load_rows(source: Pointer, pitch: Integer, shape: Shape, rows: Integer, columns: Integer) -> Vector:
+    """A tile of which only `rows` by `columns` exist in memory."""
+    starts = [source + _least(row, rows - 1) * pitch for row in range(shape.rows)]
+    return stack([load_part(start, columns, shape) for start in starts])
+
+
+@staged
+def store_rows(
+    target: Pointer, pitch: Integer | int, tile: Vector, rows: Integer | int, columns: Integer | int
+) -> None:
+    """Store at most `rows` by `columns` of a tile."""
+    # Surplus rows land on the last real one, which is written after them: that needs no branch.
+    placed = [(target + _least(index, rows - 1) * pitch, row) for index, row in enumerate(tile.rows)][::-1]
+    is_whole = code().icmp_signed(">=", word(columns), INT64(span(tile.shape)))
+    with code().if_else(is_whole, likely=True) as (whole, partial):
+        with whole:
+            for start, row in placed:
+                store(start, row)
+        with partial:
+            for start, row in placed:
+                _store_masked(start, row, columns)
+
+
+@staged
+def prefetch(address: Pointer) -> None:
+    """Start to fetch a cache line. The address need not be valid."""
+    pointer = code().bitcast(address.value, cgutils.voidptr_t)
+    call_llvm("llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+
+
+@staged
+def copy_bytes(target: Pointer, source: Pointer, count: Integer | int) -> None:
+    cgutils.raw_memcpy(code(), target.value, source.value, word(count), 1)
+
+
+def _shuffle(a: Vector, b: Vector, lanes: Sequence[int]) -> Vector:
+    return each(lambda left, right: code().shuffle_vector(left, right, INTEGER_REGISTER(list(lanes))), a, b)
+
+
+def across(combine: Callable[[Vector, Vector], Vector], vector: Vector) -> Scalar:
+    """Fold every lane into one number."""
+    folded = reduce(combine, [Vector([register]) for register in vector.registers])
+    for level in reversed(range(LANES.bit_length() - 1)):
+        folded = combine(folded, _shuffle(folded, folded, [lane ^ (1 << level) for lane in range(LANES)]))
+    return Scalar(types.float32, code().extract_element(folded.registers[0], INT32(0)))
+
+
+@staged
+def total(vector: Vector) -> Scalar:
+    return across(Vector.__add__, vector)
+
+
+@staged
+def greatest(vector: Vector) -> Scalar:
+    """The greatest lane, which may or may not be a NaN if there is one."""
+    return across(at_least, vector)
+
+
+@staged
+def transposed(square: Vector) -> Vector:
+    """Swaps the off-diagonal blocks of every size in turn."""
+    rows = square.rows
+    for level in range(LANES.bit_length() - 1):
+        bit = 1 << level
+        upper = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+        lower = [LANES + lane if lane & bit else lane + bit for lane in range(LANES)]
+        rows = [
+            _shuffle(rows[row & ~bit], rows[row | bit], lower if row & bit else upper) for row in range(LANES)
+        ]
+    return stack(rows)
+
+
+@staged
+def rotated(row: Vector, count: int) -> Vector:
+    """Lane `i` gets lane `i + count`, round the end of the row."""
+    skipped, shift = divmod(count, LANES)
+    ring = [*row.registers] * 2
+    first, second = (Vector(ring[start : start + row.width], row.width) for start in (skipped, skipped + 1))
+    return _shuffle(first, second, range(shift, shift + LANES))
