@@ -1,0 +1,133 @@
+"""A request from the command line: arrays from files, and seeded random ones for the rest."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import typer
+
+from trinn.api.signature import TensorInfo
+from trinn.cli.files import read_arrays
+from trinn.errors import InputError
+
+T = TypeVar("T")
+Shape = tuple[int, ...]
+
+_PICTURE_SIDE = 224
+_SEQUENCE_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options as far as they can be read without the model, so that a slip shows before a long load."""
+
+    arrays: Sequence[tuple[str | None, np.ndarray]]
+    shapes: Sequence[tuple[str, Shape]]
+    seed: int
+
+    @classmethod
+    def parse(cls, inputs: Iterable[str], shapes: Iterable[str], seed: int) -> "Request":
+        return cls([pair for text in inputs for pair in _read(text)], list(map(_parse_shape, shapes)), seed)
+
+    def resolve(self, declared: Sequence[TensorInfo]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The inputs that were given, and random ones for all the others."""
+        given = _by_name(self.arrays, declared)
+        shapes = _by_name([*self.shapes, *((name, array.shape) for name, array in given.items())], declared)
+        sizes = _named_sizes(declared, shapes)
+        rng = np.random.default_rng(self.seed)
+        generated = {}
+        for tensor in declared:
+            if tensor.name not in given:
+                shape = shapes[tensor.name] if tensor.name in shapes else _default_shape(tensor, sizes)
+                generated[tensor.name] = _random(tensor.dtype, shape, rng)
+        return given, generated
+
+
+def _read(text: str) -> list[tuple[str | None, np.ndarray]]:
+    """The arrays of `FILE` or `NAME=FILE`. A bare .npy file has no name."""
+    # Path.exists raises where the text is too long to be a file's name.
+    if "=" not in text or os.path.exists(text):  # noqa: PTH110
+        contents = read_arrays(Path(text))
+        return list(contents.items()) if isinstance(contents, dict) else [(None, contents)]
+    name, _, file = text.partition("=")
+    contents = read_arrays(Path(file))
+    if not isinstance(contents, dict):
+        return [(name, contents)]
+    if name in contents:
+        return [(name, contents[name])]
+    if len(contents) == 1:
+        (only,) = contents.values()
+        return [(name, only)]
+    raise InputError(f'{file} has no array "{name}"; it has {_listed(contents)}')
+
+
+def _parse_shape(text: str) -> tuple[str, Shape]:
+    match = re.fullmatch(r"(.+)=(\d+(?:, *\d+)*|)", text)
+    if match is None:
+        raise typer.BadParameter(f'"{text}" is not like NAME=1,128', param_hint="--shape")
+    return match[1], tuple(int(size) for size in match[2].split(",") if size)
+
+
+def _by_name(pairs: Iterable[tuple[str | None, T]], declared: Sequence[TensorInfo]) -> dict[str, T]:
+    names = [tensor.name for tensor in declared]
+    found = {}
+    for name, item in pairs:
+        if name is None:
+            if len(names) != 1:
+                raise InputError(f"say which input the file is for, with --input NAME=FILE: {_listed(names)}")
+            name = names[0]
+        if name not in names:
+            raise InputError(f'the model has no input "{name}"; it has {_listed(names)}')
+        if name in found:
+            raise InputError(f'input "{name}" is given twice')
+        found[name] = item
+    return found
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
+
+
+def _named_sizes(declared: Sequence[TensorInfo], shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """What the known shapes say about sizes such as "batch", which other inputs must share."""
+    return {
+        dim: size
+        for tensor in declared
+        for dim, size in zip(tensor.shape or (), shapes.get(tensor.name, ()), strict=False)
+        if isinstance(dim, str)
+    }
+
+
+def _default_shape(tensor: TensorInfo, sizes: dict[str, int]) -> Shape:
+    """A plausible shape. Each named size that is chosen here is added to `sizes`."""
+    if tensor.shape is None:
+        raise InputError(f'input "{tensor.name}" has no declared rank; give it with --input or --shape')
+    shape = []
+    for axis, dim in enumerate(tensor.shape):
+        if isinstance(dim, int):
+            shape.append(dim)
+        else:
+            guess = _plausible_size(dim or "", axis, len(tensor.shape))
+            shape.append(guess if dim is None else sizes.setdefault(dim, guess))
+    return tuple(shape)
+
+
+def _plausible_size(name: str, axis: int, rank: int) -> int:
+    if axis == 0 or "batch" in name.lower():
+        return 1
+    if "channel" in name.lower():
+        return 3
+    return _PICTURE_SIDE if rank >= 4 else _SEQUENCE_LENGTH
+
+
+def _random(dtype: np.dtype, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """Bytes are pixels or quantised values. Wider integers are masks or indices, where 0 and 1 are safe."""
+    if dtype in (np.int8, np.uint8):
+        return np.asarray(rng.integers(0, 256, shape), np.uint8).view(dtype)
+    if dtype.kind in "biu":
+        return np.asarray(rng.integers(0, 2, shape), dtype)
+    return np.asarray(rng.uniform(-1, 1, shape), dtype)

@@ -1,0 +1,36 @@
+"""Everything that the command line prints.
+
+Names come from model files, so no text reaches the terminal as markup or with control characters in it.
+Results go to standard output; progress and errors go to standard error.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+
+from trinn.api.explanation import printable
+
+
+def say(*lines: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def complain(message: str) -> None:
+    one_line = " ".join(line.strip() for line in message.split("\n"))
+    print(f"trinn: {printable(one_line)}", file=sys.stderr)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that they can be searched and pasted."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        say("  ".join(padded).rstrip())
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.2f} ms"
