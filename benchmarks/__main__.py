@@ -15,8 +15,9 @@ from pathlib import Path
 
 from benchmarks import corpus, figures
 from benchmarks.contender import Contender, EngineError
-from benchmarks.engines import own_peer, usable_cores
+from benchmarks.engines import own_peer
 from benchmarks.figures import Result, Rounds, markdown, milliseconds, times
+from trinn.api.cores import usable_cores
 
 _ENGINES = ("trinn", "onnxruntime", "litert", "openvino")
 

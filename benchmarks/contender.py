@@ -11,8 +11,9 @@ from typing import Any, Literal, Self
 import trio
 
 from benchmarks import timing
-from benchmarks.engines import Engine, open_engine, usable_cores
+from benchmarks.engines import Engine, open_engine
 from benchmarks.sources import Arrays
+from trinn.api.cores import usable_cores
 
 Question = Literal["outputs", "latency", "stream"]
 

@@ -1,8 +1,7 @@
-"""trinn and its peers behind one interface. Each engine's library is imported only when it is opened."""
+"""trinn and its peers behind one interface. Each peer's library is imported only when it is opened."""
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -11,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+import trinn
 from benchmarks.sources import Arrays
 from benchmarks.timing import elapsed
-
-if TYPE_CHECKING:
-    import trinn
+from trinn.api.cores import usable_cores
 
 
 class Engine(Protocol):
@@ -34,8 +32,6 @@ class Engine(Protocol):
 async def open_engine(name: str, path: Path, backends: Sequence[str] | None = None) -> AsyncIterator[Engine]:
     """`name` is "trinn" or a key of `PEERS`; `backends` matters only to trinn."""
     if name == "trinn":
-        import trinn
-
         async with trinn.open_runtime(backends=backends) as runtime:
             yield _Trinn(await runtime.load(path))
     else:
@@ -161,7 +157,3 @@ def own_peer(path: Path) -> str:
 def expected(path: Path, feeds: Arrays) -> Arrays:
     """The right outputs for `feeds`, from a fresh copy of the format's own engine."""
     return PEERS[own_peer(path)](path).run(feeds)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
