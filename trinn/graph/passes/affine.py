@@ -13,6 +13,9 @@ from trinn.graph.passes.patterns import Capture, Constant, call, primitive, scal
 from trinn.graph.passes.rewriting import Match, rewrite, rule, standing_for
 from trinn.graph.types import Array
 
+MAX_EARLY_SHIFT = 16
+"""The largest shift that moves past the weights. A large one is there to cancel digits, and must go first."""
+
 _x = Capture("x")
 
 
@@ -118,26 +121,35 @@ def _absorb_input(match: Match, anchor: Node) -> Value | None:
     affine = _as_affine(x.producer)
     if affine is None or x.producer is None or match.uses(x) != 1 or not _can_absorb(match, anchor, affine):
         return None
+    if np.abs(affine.shift).max() > _largest_early_shift(anchor):
+        return None
     with np.errstate(all="ignore"):
         if isinstance(anchor.op, ops.Conv):
-            if affine.shift.any() and _pads(anchor.op, weights):
-                return None  # the padding would have to be shifted as well
-            scale = _along_filters(affine.scale, anchor.op, weights)
-            shift = _along_filters(affine.shift, anchor.op, weights)
-            gain = (weights.type.array * shift).sum(tuple(range(1, weights.rank)))
-        elif weights.rank == 2:
-            scale, gain = affine.scale[:, None], affine.shift @ weights.type.array
+            scale, shift = (
+                _along_filters(vector, anchor.op, weights) for vector in (affine.scale, affine.shift)
+            )
+            summed = tuple(range(1, weights.rank))
         else:
-            return None
-        bias = _bias(anchor) + gain
+            scale, shift, summed = (
+                affine.scale[:, None],
+                affine.shift[:, None],
+                tuple(range(weights.rank - 1)),
+            )
+        bias = _bias(anchor) + ((weights.type.array * shift).sum(summed) if shift.any() else 0)
     with standing_for(anchor, x.producer):
         return _rebuilt(anchor, affine.x, scale, bias)
 
 
-def _pads(op: ops.Conv, weights: Value) -> bool:
-    if isinstance(op.padding, str):
-        return any(taps > 1 for taps in weights.type.sizes[1:-1])
-    return any(map(any, op.padding))
+def _largest_early_shift(anchor: Node) -> float:
+    """None at all where the bias would differ from place to place: at padding, or along a batch."""
+    op, weights = anchor.op, anchor.inputs[1].type
+    if not isinstance(op, ops.Conv):
+        varies = weights.rank > 2
+    elif isinstance(op.padding, str):
+        varies = any(taps > 1 for taps in weights.sizes[1:-1])
+    else:
+        varies = any(map(any, op.padding))
+    return 0 if varies else MAX_EARLY_SHIFT
 
 
 def _along_filters(vector: Array, op: ops.Conv, weights: Value) -> Array:

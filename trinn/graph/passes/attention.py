@@ -3,58 +3,87 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from trinn.graph import builder, ops
-from trinn.graph.ir import Graph, Node, Value, apply
+from trinn.graph.dims import Dim, Shape, Symbol
+from trinn.graph.ir import Graph, Node, Value, apply, nodes
 from trinn.graph.passes.layout import transposed, transposition
 from trinn.graph.passes.patterns import Capture, Scalar, call, producer, scalar
-from trinn.graph.passes.rewriting import Match, in_order, rewrite, rule, standing_for
+from trinn.graph.passes.rewriting import Match, Rule, in_order, rewrite, standing_for
 from trinn.graph.passes.transposes import merge_transposes
 
 _SWAP_HEADS = (0, 2, 1, 3)
 
 _product = Capture("product", call(ops.MatMul, Capture("q"), Capture("k")))
 _scaled = _product | _product * Capture("factor", Scalar())
-_weights = Capture("weights", call(ops.Softmax, _scaled | _scaled + Capture("mask")))
+_ATTENTION = call(ops.MatMul, call(ops.Softmax, _scaled | _scaled + Capture("mask")), Capture("v"))
 
 
 def recognize_attention(graph: Graph) -> Graph:
-    return rewrite(graph, merge_transposes, _attention)
+    return rewrite(graph, merge_transposes, Rule(_ATTENTION, partial(_attention, _Origins(graph))))
 
 
-@rule(call(ops.MatMul, _weights, Capture("v")))
+class _Origins:
+    """The sizes that each unknown size was broadcast from.
+
+    A mask is another input than the tokens, and all that ties their sizes is the name that the model
+    gives both. A request that breaks the tie meets Attention's shape rule, which refuses it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._origins: dict[Dim, frozenset[Dim | str]] = {1: frozenset()}
+        for value in graph.inputs:
+            for dim in value.type.dims or ():
+                if isinstance(dim, Symbol) and dim.label:
+                    self._origins[dim] = frozenset([dim.label])
+        for node in nodes(graph):
+            if isinstance(node.op, ops.Map):
+                self._trace(node)
+
+    def _trace(self, node: Node) -> None:
+        for axis, dim in enumerate(reversed(node.outputs[0].type.dims or ()), start=1):
+            parts = [value.shape[-axis] for value in node.inputs if value.rank >= axis]
+            if dim not in parts:
+                self._origins[dim] = frozenset().union(*map(self._of, parts))
+
+    def _of(self, dim: Dim) -> frozenset[Dim | str]:
+        return self._origins.get(dim, frozenset([dim]))
+
+    def covers(self, whole: Shape, part: Shape) -> bool:
+        """Whether broadcasting against `part` leaves `whole` as it is."""
+        pairs = zip(reversed(whole), reversed(part), strict=False)
+        return len(part) <= len(whole) and all(self._of(inner) <= self._of(outer) for outer, inner in pairs)
+
+
 def _attention(
+    origins: _Origins,
     match: Match,
     q: Value,
     k: Value,
     v: Value,
     product: Value,
-    weights: Value,
     factor: Value | None = None,
     mask: Value | None = None,
 ) -> Value | None:
-    if not (_is_plain(match) and _shapes_fit(q, k, v, product, weights)):
+    if match.result.type.dims is None or not _is_plain(match):
         return None
-    scale = 1.0 if factor is None else factor.type.array.item()
+    if q.rank > 4 or not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return None
+    if not all(origins.covers(product.shape, extra.shape) for extra in (factor, mask) if extra):
+        return None
     (q, q_scale, q_nodes), (k, k_scale, k_nodes) = _unscaled(match, q), _unscaled(match, k)
-    scale *= q_scale * k_scale
+    scale = q_scale * k_scale * (1.0 if factor is None else factor.type.array.item())
     if not 0 < scale < math.inf:
         return None
+    attend = _attend_with_heads if q.rank == 4 else _attend_as_one_head
     with standing_for(*in_order(match.nodes), *q_nodes, *k_nodes):
-        return _attend(ops.Attention(scale), q, k, v, mask)
+        return attend(ops.Attention(scale), q, k, v, [] if mask is None else [mask])
 
 
 def _is_plain(match: Match) -> bool:
     has_bias = any(isinstance(node.op, ops.MatMul) and len(node.inputs) > 2 for node in match.nodes)
     return match.is_private and not has_bias and all(node.op != ops.Softmax(log=True) for node in match.nodes)
-
-
-def _shapes_fit(q: Value, k: Value, v: Value, product: Value, weights: Value) -> bool:
-    """Whether nothing broadcasts, whatever the unknown sizes are, but the mask."""
-    if any(value.type.dims is None for value in (q, k, v, weights)):
-        return False
-    same_heads = q.shape[:-2] == k.shape[:-2] == v.shape[:-2]
-    return q.rank <= 4 and same_heads and weights.shape == product.shape
 
 
 def _unscaled(match: Match, x: Value) -> tuple[Value, float, list[Node]]:
@@ -69,11 +98,13 @@ def _unscaled(match: Match, x: Value) -> tuple[Value, float, list[Node]]:
     return x, 1.0, []
 
 
-def _attend(op: ops.Attention, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
-    """With three axes there is one batch of many heads, and with two there is one head."""
-    missing = range(4 - q.rank)
-    if missing:
-        q, k, v = (builder.unsqueeze(x, missing) for x in (q, k, v))
+def _attend_with_heads(op: ops.Attention, q: Value, k: Value, v: Value, masks: list[Value]) -> Value:
     inputs = transposed(q, _SWAP_HEADS), transposed(k, (0, 3, 1, 2)), transposed(v, _SWAP_HEADS)
-    result = builder.transpose(apply(op, *inputs, *([] if mask is None else [mask])), _SWAP_HEADS)
-    return builder.squeeze(result, missing) if missing else result
+    return builder.transpose(apply(op, *inputs, *masks), _SWAP_HEADS)
+
+
+def _attend_as_one_head(op: ops.Attention, q: Value, k: Value, v: Value, masks: list[Value]) -> Value:
+    missing, swap = ([2], (0, 2, 1)) if q.rank == 3 else ([0, 2], (1, 0))
+    inputs = [builder.unsqueeze(x, missing) for x in (q, transposed(k, swap), v)]
+    masks = [builder.unsqueeze(mask, [1]) if mask.rank == 3 else mask for mask in masks]
+    return builder.squeeze(apply(op, *inputs, *masks), missing)

@@ -6,7 +6,7 @@ from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Value, apply
 from trinn.graph.ops.elementwise import epilogue_accepts
 from trinn.graph.passes.expressions import Expression, is_float_work
-from trinn.graph.passes.layout import reshaped
+from trinn.graph.passes.layout import reshaped, reshaping
 from trinn.graph.passes.patterns import call
 from trinn.graph.passes.rewriting import Match, in_order, rewrite, rule, standing_for
 from trinn.graph.types import FLOAT32
@@ -22,36 +22,46 @@ def _fuse(match: Match) -> Value | None:
     assert isinstance(node.op, ops.Map)
     if not is_float_work(node.op) or any(value.dtype != FLOAT32 for value in (*node.inputs, match.result)):
         return None
-    anchors = in_order(value.producer for value in node.inputs if value.producer and _is_anchor(match, value))
+    anchors = {anchor: value for value in node.inputs if (anchor := _anchor(match, value))}
     if not anchors:
         return None
-    # The latest anchor, since the other inputs are the likeliest to be ready by then.
-    return _fused(anchors[-1], node)
+    latest = in_order(anchors)[-1]  # by which time the other inputs are the likeliest to be ready
+    return _fused(latest, anchors[latest], node)
 
 
-def _is_anchor(match: Match, value: Value) -> bool:
-    return (
-        value.producer is not None
-        and isinstance(value.producer.op, ops.Conv | ops.ConvTranspose | ops.MatMul)
-        and match.uses(value) == match.node.inputs.count(value)
-        and value.type.dims is not None
-        and value.type.dims == match.result.type.dims
-    )
+def _anchor(match: Match, x: Value) -> Node | None:
+    """The heavy node that gives `x`, perhaps reshaped, to this Map alone, which does not broadcast it."""
+    alias = reshaping(x)
+    result = alias.inputs[0] if alias else x
+    if result.producer is None or not isinstance(
+        result.producer.op, ops.Conv | ops.ConvTranspose | ops.MatMul
+    ):
+        return None
+    is_private = match.uses(x) == match.node.inputs.count(x) and (result is x or match.uses(result) == 1)
+    has_shape = result.type.dims is not None and x.type.dims is not None
+    return result.producer if is_private and has_shape and x.shape == match.result.type.dims else None
 
 
-def _fused(anchor: Node, node: Node) -> Value | None:
-    (result,) = anchor.outputs
-    epilogue = Expression([node], first=result)
-    extras = [extra for value in epilogue.inputs[1:] if (extra := _fitted(value, result))]
+def _fused(anchor: Node, x: Value, node: Node) -> Value | None:
+    epilogue = Expression([node], first=x)
+    extras = [extra for value in epilogue.inputs[1:] if (extra := _fitted(value, x, anchor.outputs[0]))]
     if len(extras) < len(epilogue.inputs) - 1:
         return None
     with standing_for(anchor, node):
-        return apply(ops.Fused(anchor.op, len(anchor.inputs), epilogue.op), *anchor.inputs, *extras)
+        result = apply(ops.Fused(anchor.op, len(anchor.inputs), epilogue.op), *anchor.inputs, *extras)
+    if alias := reshaping(x):
+        with standing_for(alias):
+            return apply(alias.op, result, *alias.parameters)
+    return result
 
 
-def _fitted(extra: Value, result: Value) -> Value | None:
-    """`extra` in a shape that an epilogue on `result` can read, if it has one."""
-    if epilogue_accepts(result.type, extra.type):
+def _fitted(extra: Value, x: Value, result: Value) -> Value | None:
+    """`extra`, which broadcasts against `x`, in a shape that an epilogue can read beside `result`."""
+    if x is result and epilogue_accepts(result.type, extra.type):
         return extra
-    is_row = extra.shape[-1:] == result.shape[-1:] and all(dim == 1 for dim in extra.shape[:-1])
-    return reshaped(extra, result.shape[-1:] if is_row else result.shape)
+    row = result.shape[-1:]
+    is_row = extra.shape[-1:] == x.shape[-1:] == row and all(dim == 1 for dim in extra.shape[:-1])
+    if is_row:
+        return reshaped(extra, row)
+    is_whole = (1,) * (x.rank - extra.rank) + extra.shape == x.shape
+    return reshaped(extra, result.shape) if is_whole else None

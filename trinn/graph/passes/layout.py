@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trinn.graph import builder, ops
-from trinn.graph.dims import Shape, Symbol, product
+from trinn.graph.dims import Shape, product
 from trinn.graph.ir import Node, Value, apply, constant
 from trinn.graph.passes.patterns import call, producer
 from trinn.graph.passes.rewriting import standing_for
@@ -20,8 +20,11 @@ def reshaping(value: Value) -> Node | None:
     return None if producer(value, ops.Switch) else producer(value, ops.Alias)
 
 
-def reshaped(x: Value, dims: Shape) -> Value | None:
-    """`x` with the shape `dims`, by one alias at most. None if that would take shape arithmetic."""
+def reshaped(x: Value, dims: Shape, replacing: Node | None = None) -> Value | None:
+    """`x` with the shape `dims`, by one alias at most. None if that would take shape arithmetic.
+
+    Beside sizes that may be zero a -1 is ambiguous, so one is used there only when `replacing` had one.
+    """
     if x.type.dims is None or product(x.shape) != product(dims):
         return None
     if x.shape == dims:
@@ -30,7 +33,7 @@ def reshaped(x: Value, dims: Shape) -> Value | None:
         return builder.squeeze(x, axes)
     if axes := _extra_ones(dims, x.shape):
         return builder.unsqueeze(x, axes)
-    sizes = _constant_sizes(x.shape, dims)
+    sizes = _constant_sizes(x.shape, dims, may_infer=replacing is not None and _infers(replacing))
     return None if sizes is None else apply(ops.Reshape(zero_copies=0 in sizes), x, constant(sizes, INT64))
 
 
@@ -45,14 +48,18 @@ def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
     return extra if fits else None
 
 
-def _constant_sizes(before: Shape, after: Shape) -> list[int] | None:
-    """`after`, with 0 for each symbol that stays on its axis, or else with -1 for the only symbol."""
-    unknown = [axis for axis, dim in enumerate(after) if isinstance(dim, Symbol)]
-    stay = all(before[axis : axis + 1] == (after[axis],) for axis in unknown)
-    # Beside a size that may be zero, -1 could stand for anything.
-    if 0 in after or (not stay and len(unknown) > 1):
-        return None
-    return [dim if isinstance(dim, int) else 0 if stay else -1 for dim in after]
+def _infers(alias: Node) -> bool:
+    return isinstance(alias.op, ops.Reshape) and -1 in alias.inputs[1].type.elements()
+
+
+def _constant_sizes(before: Shape, after: Shape, *, may_infer: bool) -> list[int] | None:
+    """`after`, with 0 for each symbol that stays on its axis, and -1 for one that does not."""
+    sizes = [
+        dim if isinstance(dim, int) else 0 if before[axis : axis + 1] == (dim,) else -1
+        for axis, dim in enumerate(after)
+    ]
+    is_ambiguous = -1 in sizes and 0 in sizes and not may_infer
+    return None if 0 in after or sizes.count(-1) > 1 or is_ambiguous else sizes
 
 
 def transposition(value: Value) -> tuple[Value, tuple[int, ...]]:

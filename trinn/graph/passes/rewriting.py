@@ -117,7 +117,7 @@ class Sweep:
             self._count(value, -1)
         if twins is None and len(outputs) == 1:
             outputs = (self._improve(old, outputs[0]),)
-        elif (twin := outputs[0].producer) and twin.op == old.op:
+        elif twins and (twin := twins[0].producer) and _key(twin.op, twin.inputs) == key:
             twin.sources = _sources_of([twin, old])
         self._built[key] = outputs
         self._replacements.update(zip(old.outputs, outputs, strict=True))

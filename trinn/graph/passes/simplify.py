@@ -30,6 +30,7 @@ def simplify(graph: Graph) -> Graph:
         _no_padding,
         _no_expansion,
         _empty_parts,
+        _lone_element,
         _shorten_aliases,
     )
 
@@ -79,7 +80,14 @@ def _known_comparison(match: Match, x: Value, c: Value) -> Value | None:
 def _known_choice(match: Match, c: Value, x: Value, y: Value) -> Value | None:
     if c.type.array.all():
         return _unless_broadcast(match, x)
-    return None if c.type.array.any() else _unless_broadcast(match, y)
+    if not c.type.array.any():
+        return _unless_broadcast(match, y)
+    if y.type.symbols is None or y.rank != 1 or not x.is_constant or match.result.shape != y.shape:
+        return None
+    # Symbols get through a Concat and a Gather, as they do not through a choice.
+    (size,) = y.type.sizes
+    both = builder.concat([builder.expand(x, [size]), y], 0)
+    return builder.gather(both, np.arange(size) + np.where(c.type.array, 0, size))
 
 
 @rule(call("pow", _x, _c))
@@ -131,6 +139,15 @@ def _empty_parts(match: Match) -> Value | None:
     return builder.concat(parts, node.op.axis) if 0 < len(parts) < len(node.inputs) else None
 
 
+@rule(call(ops.Reduce, _x, _c))
+def _lone_element(match: Match, x: Value, c: Value) -> Value | None:
+    """A reduction over axes of size 1."""
+    assert isinstance(match.node.op, ops.Reduce)
+    if match.node.op.kind.startswith("arg") or x.type.dims is None:
+        return None
+    return reshaped(x, match.result.shape) if all(x.shape[axis] == 1 for axis in c.type.integers()) else None
+
+
 @rule(call(ops.Transpose))
 def _free_transpose(match: Match) -> Value | None:
     if match.result.type.dims is None:
@@ -153,4 +170,4 @@ def _shorten_aliases(match: Match) -> Value | None:
         with standing_for(earlier, match.node):
             if shorter := reshaped(earlier.inputs[0], dims):
                 return shorter
-    return reshaped(x, dims)
+    return reshaped(x, dims, match.node)

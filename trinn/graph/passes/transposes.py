@@ -38,6 +38,7 @@ def cancel_transposes(graph: Graph) -> Graph:
         _sink_through_reduce,
         _sink_through_gather,
         _sink_through_reshape,
+        _measure_the_source,
     )
     sunk = alias_transposes(sunk)
     if _elements_moved(sunk) == 0:
@@ -192,6 +193,20 @@ def _sink_through_gather(match: Match, x: Value) -> Value | None:
     return _restored(result, _ranks([*order[:axis], *[order[axis]] * indices.rank, *order[axis + 1 :]]), x)
 
 
+@rule(call(ops.Sizes))
+def _measure_the_source(match: Match) -> Value | None:
+    """No transpose is computed for the sake of its shape."""
+    assert isinstance(match.node.op, ops.Sizes)
+    if not any(map(_is_transposed, match.node.inputs)):
+        return None
+    sources, orders = zip(*map(transposition, match.node.inputs), strict=True)
+    entries = (
+        entry if isinstance(entry, int) else (entry[0], orders[entry[0]][entry[1]])
+        for entry in match.node.op.entries
+    )
+    return apply(ops.Sizes(tuple(entries)), *sources)
+
+
 @rule(RESHAPING)
 def _sink_through_reshape(match: Match) -> Value | None:
     """A reshape can go first if the axes that it joins were neighbours before the transpose as well."""
@@ -205,7 +220,8 @@ def _sink_through_reshape(match: Match) -> Value | None:
         return None
     earlier_dims = tuple(dims[axis] for axis in inverse(places))
     earlier = reshaping(source)
-    result = (earlier and reshaped(earlier.inputs[0], earlier_dims)) or reshaped(source, earlier_dims)
+    result = reshaped(earlier.inputs[0], earlier_dims) if earlier else None
+    result = result or reshaped(source, earlier_dims, match.node)
     return result and _restored(result, _ranks(places), x)
 
 

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+from tests.graph.passes.support import names, operators, optimized, source, weights
+from tests.support import interpret
+from trinn.errors import ModelError
+from trinn.graph import builder as b
+from trinn.graph import placeholder
+from trinn.graph.ir import nodes
+
+SWAP = (0, 2, 1, 3)
+QKV = [["n", "q", 2, 4], ["n", "k", 2, 4], ["n", "k", 2, 5]]
+CAUSAL = np.triu(np.full((3, 3), -np.inf, np.float32), 1)
+
+
+def attend(q, k, v, mask=None, *, scale_q=1, scale_k=1, divisor=1, log=False):
+    scores = b.matmul(b.transpose(q, SWAP) * scale_q, b.transpose(k, (0, 2, 3, 1)) * scale_k) / divisor
+    shares = b.softmax(scores if mask is None else mask + scores, log=log)
+    return b.transpose(b.matmul(shares, b.transpose(v, SWAP)), SWAP)
+
+
+RECOGNISED = {
+    "plain": (attend, QKV, 1),
+    "scaled scores": (lambda *qkv: attend(*qkv, divisor=2), QKV, 0.5),
+    "scaled queries and keys": (lambda *qkv: attend(*qkv, scale_q=0.5, scale_k=0.25), QKV, 0.125),
+    "a mask for each batch": (lambda *qkv: attend(*qkv, divisor=4), [*QKV, ["n", 1, 1, "k"]], 0.25),
+    "a causal mask": (lambda x: attend(x, x, x, CAUSAL), [["n", 3, 2, 4]], 1),
+}
+
+
+@pytest.mark.parametrize(("function", "shapes", "scale"), RECOGNISED.values(), ids=RECOGNISED)
+def test_attention_becomes_one_node(function, shapes, scale):
+    (node,) = nodes(optimized(function, *shapes))
+    assert (node.op.name, node.op.scale) == ("Attention", scale)
+
+
+@pytest.mark.parametrize("batch", [[], ["n"]])
+def test_fewer_axes(batch):
+    def model(q, k, v, mask):
+        return b.matmul(b.softmax(b.matmul(q, b.move_axis(k, -1, -2)) * 0.5 + mask), v)
+
+    graph = optimized(model, [*batch, 3, 4], [*batch, 5, 4], [*batch, 5, 2], [*batch, 3, 5])
+    assert set(names(graph)) <= {"Attention", "Reshape", "Squeeze", "Unsqueeze"}
+    assert "Attention" in names(graph)
+
+
+def test_sizes_with_one_name_are_trusted_and_then_checked():
+    def model(tokens, positions, mask):
+        x = tokens + positions
+        return attend(x, x, x, b.unsqueeze(mask, [1, 2]))
+
+    graph = optimized(
+        model,
+        placeholder("tokens", np.float32, ["batch", "length", 2, 4]),
+        placeholder("positions", np.float32, [1, None, 2, 4]),
+        placeholder("mask", np.float32, ["batch", "length"]),
+    )
+    assert names(graph) == ["Map(add)", "Unsqueeze", "Attention"]
+    with pytest.raises(ModelError, match="does not fit scores"):
+        interpret(
+            graph, {"tokens": weights(1, 3, 2, 4), "positions": weights(1, 3, 2, 4), "mask": weights(2, 3)}
+        )
+
+
+def with_its_weights(q, k, v):
+    shares = b.softmax(b.matmul(q, k))
+    return b.matmul(shares, v), shares
+
+
+LOOKALIKES = {
+    "shared key heads": (attend, [[2, 3, 2, 4], [2, 3, 1, 4], [2, 3, 1, 4]]),
+    "batches that may broadcast": (attend, [["n", 3, 2, 4], ["m", 3, 2, 4], ["m", 3, 2, 4]]),
+    "a mask that adds batches": (attend, [*[[1, 3, 2, 4]] * 3, [2, 1, 3, 3]]),
+    "a mask that may add batches": (attend, [*QKV, ["m", 1, 1, "k"]]),
+    "log softmax": (lambda *qkv: attend(*qkv, log=True), QKV),
+    "a negative scale": (lambda *qkv: attend(*qkv, divisor=-2), QKV),
+    "weights that are an output": (with_its_weights, [[2, 3, 3]] * 3),
+    "a bias": (lambda q, k, v: b.matmul(b.softmax(b.matmul(q, k, weights(3))), v), [[2, 3, 3]] * 3),
+}
+
+
+@pytest.mark.parametrize(("function", "shapes"), LOOKALIKES.values(), ids=LOOKALIKES)
+def test_lookalikes_are_left(function, shapes):
+    assert "Attention" not in names(optimized(function, *shapes))
+
+
+def test_it_stands_for_all_its_parts_but_not_for_the_transposes():
+    def model(*qkv):
+        with source("Transpose"):
+            q, k, v = map(b.transpose, qkv, [SWAP, (0, 2, 3, 1), SWAP])
+        with source("Mul"):
+            q = q * 0.5
+        with source("MatMul"):
+            scores = b.matmul(q, k)
+        with source("Softmax"):
+            shares = b.softmax(scores)
+        with source("Gemm"):
+            result = b.matmul(shares, v)
+        with source("Transpose"):
+            return b.transpose(result, SWAP)
+
+    (node,) = nodes(optimized(model, *QKV))
+    assert operators(node) == ["MatMul", "Softmax", "Gemm", "Mul"]

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from tests.graph.passes.support import names, optimized, weights
+from trinn.graph import builder as b
+from trinn.graph import elementwise, placeholder
+
+END = 2**63 - 1
+INTEGERS = placeholder("i", np.int32, ["n", 3])
+
+CASES = {
+    "times one": (lambda x: 1 * x * np.ones(3) / 1, [["n", 3]], []),
+    "times one, of any rank": (lambda x: x * 1, [None], []),
+    "ones that broadcast": (lambda x: x * np.ones((2, 3)), [[1, 3]], ["Map(mul)"]),
+    "ones that may broadcast": (lambda x: x * np.ones(3), [None], ["Map(mul)"]),
+    "one over x": (lambda x: 1 / x, [[3]], ["Map(div)"]),
+    "plus an integer zero": (lambda x: x + 0 - 0, [INTEGERS], []),
+    "zero minus x": (lambda x: 0 - x, [INTEGERS], ["Map(sub)"]),
+    "plus a float zero": (lambda x: 1 / (x + 0), [[40]], ["Map(add div)"]),
+    "times zero": (lambda x: x * 0, [[40]], ["Map(mul)"]),
+    "square": (lambda x: elementwise("pow", x, 2), [["n", 3]], ["Map(mul)"]),
+    "cube": (lambda x: elementwise("pow", x, 3), [["n", 3]], ["Map(pow)"]),
+    "known choice": (lambda x: elementwise("where", False, -x, x), [["n", 3]], []),
+    "mixed choice": (lambda x: elementwise("where", [True, False], -x, x), [[2]], ["Map(neg where)"]),
+    "whole slice": (lambda x: b.slice_(x, [0, -9], [END, 3], [0, 1]), [["n", 3]], []),
+    "slice that may be short": (lambda x: b.slice_(x, [0], [2], [0]), [["n", 3]], ["Slice"]),
+    "reversal": (lambda x: b.slice_(x, [-1], [-END], [1], [-1]), [["n", 3]], ["Slice"]),
+    "no padding": (lambda x: b.pad(x, [(0, 0), (0, 0)]), [["n", 3]], []),
+    "padding that shifts": (lambda x: b.pad(x, [(0, 0), (1, -1)]), [["n", 3]], ["Pad"]),
+    "no expansion": (lambda x: b.expand(x, [1, 3]), [["n", 3]], []),
+    "expansion by ones": (lambda x: b.expand(x, [1, 1, 3]), [["n", 3]], ["Unsqueeze"]),
+    "implied expansion": (lambda x, y: b.expand(x, b.shape_of(y)) + y, [[3], ["n", 3]], ["Map(add)"]),
+    "needed expansion": (lambda x, y: b.expand(x, [2, 3]) + y, [[3], [3]], ["Expand", "Map(add)"]),
+    "empty part": (lambda x, y: b.concat([x, y], 1), [["n", 0], ["n", 3]], []),
+    "only empty parts": (lambda x: b.concat([x, x], 1), [["n", 0]], ["Concat"]),
+    "aliases that cancel": (lambda x: b.reshape(b.unsqueeze(x, [0, 2]), [-1, 3]), [["n", 3]], []),
+    "aliases that join": (lambda x: b.unsqueeze(b.reshape(x, [-1, 2]), [0]), [["n", 4]], ["Reshape"]),
+    "aliases of any rank": (lambda x: b.squeeze(b.unsqueeze(x, [0]), [0]), [None], ["Unsqueeze", "Squeeze"]),
+    "empty reshape": (lambda x: b.reshape(b.reshape(x, [0, 6]), [2, 0, 3]), [[0, 3]], ["Reshape"] * 2),
+    "mean of one": (lambda x: b.reduce(x, "mean", [-1]), [["n", 1]], ["Squeeze"]),
+    "argmax of one": (lambda x: b.reduce(x, "argmax", [-1]), [["n", 1]], ["Reduce(argmax)"]),
+    "exact division": (lambda x: elementwise("floor", x * 41 / 41), [[3]], ["Map(mul div floor)"]),
+    "division": (lambda x: x / 41, [[3]], ["Map(mul)"]),
+    "division by a vector": (lambda x: x / weights(3), [[3]], ["Map(div)"]),
+    "division by zero": (lambda x: x / 0, [[3]], ["Map(div)"]),
+    "division by a subnormal": (lambda x: x * 1e-36 / 1e-40, [[3]], ["Map(mul div)"]),
+    "integer division": (lambda x: x / 2, [INTEGERS], ["Map(div)"]),
+}
+
+
+@pytest.mark.parametrize(("function", "shapes", "expected"), CASES.values(), ids=CASES)
+def test_simplification(function, shapes, expected):
+    assert names(optimized(function, *shapes)) == expected
+
+
+def test_a_division_stays_exact_through_movement_to_a_cast():
+    graph = optimized(lambda x: b.cast(b.concat([x / 41, x], 0), np.int32) + 1, [100], sizes=(1,))
+    assert "Map(div)" in names(graph)
