@@ -22,10 +22,25 @@ def interpret(graph, feeds):
             isinstance(node.op, ops.Switch) and bool(inputs[1].item()) != node.op.when
         ):
             results = [None] * len(node.outputs)
+        elif isinstance(node.op, ops.Loop):
+            results = _loop(node.op, *inputs)
         else:
             results = evaluate(node.op, inputs)
         known.update(zip(node.outputs, results, strict=True))
     return {name: contents(value) for name, value in graph.outputs.items()}
+
+
+def _loop(op, limit, condition, *values):
+    carried, shared, turns = values[: op.carried], values[op.carried :], []
+    names = [value.name for value in op.body.inputs]
+    while len(turns) < limit.item() and condition.item():
+        feeds = dict(zip(names, [np.int64(len(turns)), *carried, *shared], strict=True))
+        condition, *results = interpret(op.body, feeds).values()
+        carried = results[: op.carried]
+        turns.append(results[op.carried :])
+    if not turns:
+        return [*carried, *op.nothing_scanned()]
+    return [*carried, *map(np.stack, zip(*turns, strict=True))]
 
 
 def relative_error(actual, expected):

@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.dims import Shape
-from trinn.graph.ops import Map, Op, Switch, Types
+from trinn.graph.ops import Loop, Map, Op, Switch, Types
 from trinn.graph.types import Array, DType, NotYetKnown, TensorType
 
 Evaluator: TypeAlias = Callable[[Op, Sequence[Array]], Sequence[Array]]
@@ -221,7 +221,7 @@ def apply(op: Op, *inputs: Value) -> Value:
 
 
 def _is_worth_folding(op: Op, inputs: Types, results: Types) -> bool:
-    if isinstance(op, Switch) or any(tensor.value is None for tensor in inputs):
+    if isinstance(op, Switch | Loop) or any(tensor.value is None for tensor in inputs):
         return False
     if not all(tensor.is_static for tensor in results):
         return False

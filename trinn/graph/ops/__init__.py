@@ -3,6 +3,7 @@
 from trinn.graph.ops.algebra import Attention, MatMul, Normalize, Recurrent, Reduce, Softmax
 from trinn.graph.ops.aliases import Alias, Reshape, Squeeze, Switch, Unsqueeze
 from trinn.graph.ops.base import Op, Types
+from trinn.graph.ops.control import Loop
 from trinn.graph.ops.elementwise import PRIMITIVES, Fused, Map, Step
 from trinn.graph.ops.movement import Concat, Gather, Pad
 from trinn.graph.ops.resize import Resize
@@ -21,6 +22,7 @@ __all__ = [
     "Expand",
     "Fused",
     "Gather",
+    "Loop",
     "Map",
     "MatMul",
     "Measure",

@@ -1,0 +1,74 @@
+"""Loops. A branch needs no op with a graph inside: see `Switch` and `Merge`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trinn.errors import ModelError
+from trinn.graph.dims import Shape, differ, product, unknown
+from trinn.graph.ops.base import Op, Types
+from trinn.graph.types import BOOL, INT64, Array, DType, TensorType
+
+if TYPE_CHECKING:
+    from trinn.graph.ir import Graph
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """Runs `body` while its condition holds, up to a limit.
+
+    Inputs: the limit (int64), the first condition (bool), `carried` first values, and then values that
+    every turn reads. Outputs: the last carried values, and then each scanned value of every turn,
+    stacked along a new first axis.
+
+    The body takes the turn's number (an int64 scalar), the carried values and the values that every
+    turn reads. It gives the next condition, the next carried values, and the scanned values. A carried
+    value may change shape only as far as its placeholder allows.
+
+    Only running it tells its outputs' shapes, so a loop is a stage of its own, and no backend sees it.
+    """
+
+    body: Graph
+    carried: int
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        condition, *results = (value.dtype for value in self.body.outputs.values())
+        taken = [value.dtype for value in self.body.inputs]
+        if (
+            [tensor.dtype for tensor in inputs] != [INT64, BOOL, *taken[1:]]
+            or (taken[0], condition) != (INT64, BOOL)
+            or results[: self.carried] != taken[1 : 1 + self.carried]
+        ):
+            raise ModelError(
+                "the loop's inputs, and its body's inputs and outputs, differ in number or dtype"
+            )
+        return tuple(results)
+
+    def infer(self, inputs: Types) -> tuple[TensorType, ...]:
+        dtypes = self.dtypes(inputs)
+        _, *results = self.body.outputs.values()
+        if any(tensor.dims is not None and differ(product(tensor.dims), 1) for tensor in inputs[:2]):
+            raise ModelError("a loop's limit and condition must each have one element")
+        shapes = [_outside(value.type.dims) for value in self.body.inputs[1 : 1 + self.carried]]
+        for scanned in results[self.carried :]:
+            shape = _outside(scanned.type.dims)
+            shapes.append(None if shape is None else (unknown(), *shape))
+        return tuple(map(TensorType, dtypes, shapes))
+
+    def nothing_scanned(self) -> list[Array]:
+        """The stacks after no turn at all, with 0 for each size that only a turn could tell."""
+        stacks = []
+        for value in list(self.body.outputs.values())[1 + self.carried :]:
+            sizes = [dim if isinstance(dim, int) else 0 for dim in value.type.dims or ()]
+            stacks.append(np.empty((0, *sizes), value.dtype))
+        return stacks
+
+
+def _outside(shape: Shape | None) -> Shape | None:
+    """A symbol of the body stands for another size on every turn, so it means nothing after the loop."""
+    if shape is None:
+        return None
+    return tuple(dim if isinstance(dim, int) else unknown(dim.nominal) for dim in shape)
