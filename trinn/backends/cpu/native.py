@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -58,7 +59,7 @@ class Native:
 
 def _compile(function: Callable[..., Any]) -> Any:
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-    folder = cache_folder("cpu", _fingerprint())
+    folder = cache_folder("cpu", _fingerprint(Path(function.__code__.co_filename)))
     name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
     if folder is None or not any(folder.glob(f"*/{name}-*.nbi")):
         progress.info("compiling cpu kernel %s", function.__name__)
@@ -71,10 +72,24 @@ def _compile(function: Callable[..., Any]) -> Any:
 
 
 @cache
-def _fingerprint() -> str:
-    """Changes with anything that compiled code depends on: numba itself notices only one file's edits."""
+def _fingerprint(source: Path) -> str:
+    """Changes with anything that a file's compiled code depends on; numba notices only the file itself."""
     target = numba.config.CPU_NAME, numba.config.CPU_FEATURES, llvmlite.binding.get_host_cpu_name()
     digest = hashlib.blake2b(f"{numba.__version__}{target}".encode(), digest_size=8)
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(_imported_by(source)):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def _imported_by(source: Path) -> set[Path]:
+    """`source`, and each file of this backend whose name stands in its imports, or in theirs."""
+    modules = list(Path(__file__).parent.rglob("*.py"))
+    found, unread = {source}, [source]
+    while unread:
+        imports = re.findall(
+            r"(?m)^\s*(?:from|import) trinn\.backends\.cpu\b(?:.*\([^)]*|.*)", unread.pop().read_text("utf-8")
+        )
+        names = set(re.findall(r"\w+", " ".join(imports)))
+        unread += [path for path in modules if path.stem in names and path not in found]
+        found.update(unread)
+    return found
