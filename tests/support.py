@@ -9,6 +9,18 @@ from trinn.graph.ir import nodes
 
 def interpret(graph, feeds):
     """The outputs of `graph` by a plain loop over the reference ops, with no compiler and no actors."""
+    outputs, _ = interpret_with_state(graph, feeds, graph.variables)
+    return outputs
+
+
+def interpret_with_state(graph, feeds, state):
+    """The outputs of a run that starts with these values of the variables, and their values after it."""
+    results = _interpret(graph, {**feeds, **state})
+    state = {name: results.pop(name) for name in graph.variables}
+    return results, state
+
+
+def _interpret(graph, feeds):
     known = {value: np.asarray(feeds[value.name]) for value in graph.inputs}
 
     def contents(value):

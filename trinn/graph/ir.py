@@ -131,12 +131,24 @@ class Node:
 
 
 class Graph:
-    """A model: placeholders for its inputs, and the values computed from them, by output name."""
+    """A model: placeholders for its inputs, and the values computed from them, by output name.
 
-    def __init__(self, inputs: Iterable[Value], outputs: Mapping[str, Value], *, name: str = "graph") -> None:
+    `variables` gives the initial value of each piece of state. Its name is that of an input, which is its
+    value before a run, and of an output, which is its value after. Those follow the model's own.
+    """
+
+    def __init__(
+        self,
+        inputs: Iterable[Value],
+        outputs: Mapping[str, Value],
+        *,
+        name: str = "graph",
+        variables: Mapping[str, Array] | None = None,
+    ) -> None:
         self.inputs = tuple(inputs)
         self.outputs = dict(outputs)
         self.name = name
+        self.variables: Mapping[str, Array] = dict(variables or {})
         if len({value.name for value in self.inputs}) != len(self.inputs):
             raise ModelError(f"{name}: two inputs have the same name")
 

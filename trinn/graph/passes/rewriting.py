@@ -86,7 +86,7 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
     for node in nodes(graph):
         sweep.visit(node)
     outputs = {name: sweep.current(value) for name, value in graph.outputs.items()}
-    return Graph(graph.inputs, outputs, name=graph.name)
+    return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
 
 
 class Sweep:
