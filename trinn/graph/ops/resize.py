@@ -62,11 +62,11 @@ class Resize(Op):
         tables = []
         for position, axis in enumerate(self.axes):
             size, output = x.sizes[axis], nominal(_new_size(x.sizes[axis], target, position))
-            scale = float(target.array[position]) if target.dtype.kind == "f" else None
-            tables.append(self._taps(self._centres(size, output, scale), size, scale or output / size))
+            scale = target.array[position] if target.dtype.kind == "f" else None
+            tables.append(self._taps(self._centres(size, output, scale), size, float(scale or output / size)))
         return tables
 
-    def _centres(self, size: int, output: int, scale: float | None) -> Array:
+    def _centres(self, size: int, output: int, scale: np.floating | None) -> Array:
         positions = np.arange(output, dtype=np.float64)
         if self.coordinates == "align_corners":
             return positions * (size - 1) / max(output - 1, 1)
@@ -74,10 +74,14 @@ class Resize(Op):
             return positions
         if self.coordinates != "asymmetric":
             positions += 0.5
-        # Multiplying first keeps exact the ties that rounding decides.
-        centres = positions * size / output if scale is None else positions / scale
-        if self.coordinates == "half_pixel_symmetric" and scale is not None:
-            centres += (size - output / scale) / 2
+        # The ties that rounding decides stay exact by multiplying first, or by dividing in the scale's
+        # own precision: 3 over a float32 0.6 is 5.
+        if scale is None:
+            centres = positions * size / output
+        elif self.coordinates == "half_pixel_symmetric":
+            centres = (positions - output / 2) / scale + size / 2
+        else:
+            centres = (positions.astype(scale.dtype) / scale).astype(np.float64)
         return centres if self.coordinates in ("asymmetric", "pixel_centers") else centres - 0.5
 
     def _taps(self, centres: Array, size: int, scale: float) -> Taps:
