@@ -58,7 +58,7 @@ class Windowed(Op):
             output = cast("int", self._output(axis, size, extent))
             if isinstance(self.padding, str):
                 total = self._total_padding(size, output, stride, extent)
-                before = total // 2 if self.padding == "same_upper" else total - total // 2
+                before = max(total // 2 if self.padding == "same_upper" else total - total // 2, 0)
                 widths = before, total - before
             else:
                 widths = self.padding[axis]
@@ -137,6 +137,7 @@ class ConvTranspose(Filter):
     """Padding crops the output, and a negative width extends it.
 
     "Same" padding makes the output `sizes`, or without them the input's sizes times the strides.
+    Where that takes more than the windows cover, the output is extended at its end.
     """
 
     sizes: tuple[int, ...] | None = None
