@@ -53,9 +53,15 @@ class Lowering:
         self._function = function
         self._schema = schema
         self._formal_inputs = schema.inputs
-        self._formal_attributes = schema.attributes
+        self._formal_attributes: Mapping[str, Any] = schema.attributes
         parameters = inspect.signature(function).parameters.values()
         self._keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+        # The function decides, since exporters leave out Resize's roi even where the schema requires it.
+        self._optional = {
+            position
+            for position, each in enumerate(parameters)
+            if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is None
+        }
 
     def check(self, node: onnx.NodeProto) -> None:
         """Refuse a node with the wrong number of inputs or outputs, or with the wrong attributes."""
@@ -86,18 +92,12 @@ class Lowering:
         formal = self._formal_attributes.get(attribute.name)
         if formal is None:
             raise ModelError(f'attribute "{attribute.name}" does not exist at this opset')
-        if attribute.type != formal.type.value:
+        if attribute.type != int(formal.type):
             raise ModelError(f'attribute "{attribute.name}" must be of type {formal.type.name}')
 
     def _check_input(self, position: int, value: Value | None) -> None:
         formal = self._formal_inputs[min(position, len(self._formal_inputs) - 1)]
-        if value is None:
-            # Exporters leave out Resize's roi and scales even at the opset that requires them.
-            if formal.option != OpSchema.FormalParameterOption.Optional and not self._has_default(position):
-                raise ModelError(f'input "{formal.name}" is missing')
-        elif schema_name(value.dtype) not in formal.types:
+        if value is None and position not in self._optional:
+            raise ModelError(f'input "{formal.name}" is missing')
+        if value is not None and schema_name(value.dtype) not in formal.types:
             raise ModelError(f'input "{formal.name}" cannot be {value.dtype}')
-
-    def _has_default(self, position: int) -> bool:
-        parameters = list(inspect.signature(self._function).parameters.values())
-        return position < len(parameters) and parameters[position].default is None

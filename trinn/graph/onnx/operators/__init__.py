@@ -18,6 +18,7 @@ from trinn.graph.onnx.operators import (
     recurrent,
     reductions,
     resizing,
+    rotary,
     shapes,
     windows,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "resizing",
+    "rotary",
     "shapes",
     "windows",
 ]

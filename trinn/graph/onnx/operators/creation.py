@@ -59,8 +59,13 @@ def hann_window(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> 
 
 
 @lowers("HammingWindow", since=17)
+def hamming_window_17(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_window(size, [25 / 46, -21 / 46], periodic, output_datatype)
+
+
+@lowers("HammingWindow", since=29)
 def hamming_window(
-    size: Value, *, alpha: float = 25 / 46, beta: float = 21 / 46, output_datatype: int = 1, periodic: int = 1
+    size: Value, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: int = 1, periodic: int = 1
 ) -> Value:
     return _cosine_window(size, [alpha, -beta], periodic, output_datatype)
 

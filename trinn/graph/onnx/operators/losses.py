@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from trinn.errors import ModelError
 from trinn.graph import builder
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import choice, filled, in_floats, size_of
+from trinn.graph.onnx.operators.common import filled, in_floats, size_of
 from trinn.graph.onnx.operators.indexing import gather_elements
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.types import INT64
@@ -20,7 +21,8 @@ def negative_log_likelihood(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> Value:
-    choice("reduction", reduction, dict.fromkeys(["none", "sum", "mean"]))
+    if reduction not in ("none", "sum", "mean"):
+        raise ModelError(f"reduction must be one of none, sum, mean, got {reduction!r}")
     target = builder.cast(target, INT64)
     is_ignored = False if ignore_index is None else elementwise("equal", target, ignore_index)
     classes = elementwise("where", is_ignored, 0, target)

@@ -160,10 +160,11 @@ def tile(x: Value, repeats: Value) -> Value:
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = _image_sizes(x, blocksize)
     depth = quotient(channels, blocksize**2)
-    if choice("mode", mode, {"DCR": True, "CRD": False}):
-        blocks, order = (blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)
-    else:
-        blocks, order = (depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    layouts = {
+        "DCR": ((blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)),
+    }
+    blocks, order = choice("mode", mode, layouts)
     moved = builder.transpose(reshaped(x, batch, *blocks, height, width), order)
     return reshaped(moved, batch, depth, height * blocksize, width * blocksize)
 

@@ -25,7 +25,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a, b = _matrix(a, transA), _matrix(b, transB)
+    """Since opset 29, `a` may have any rank."""
+    if transA and a.rank > 1:
+        a = builder.move_axis(a, -1, -2)
+    if b.type.dims is not None:
+        require_rank(b.type, 2, "B")
+    b = builder.transpose(b, (1, 0) if transB else (0, 1))
     if c is None or beta == 0:
         return _scaled(builder.matmul(a, b), alpha)
     c, columns = _scaled(c, beta), b.shape[1]
@@ -34,12 +39,6 @@ def gemm(
     if alpha == 1 and c.type.dims == (1, columns):
         return builder.matmul(a, b, builder.squeeze(c, [0]))
     return _scaled(builder.matmul(a, b), alpha) + c
-
-
-def _matrix(x: Value, transposed: int) -> Value:
-    if x.type.dims is not None:
-        require_rank(x.type, 2, "each factor")
-    return builder.transpose(x, (1, 0) if transposed else (0, 1))
 
 
 def _scaled(x: Value, factor: float) -> Value:

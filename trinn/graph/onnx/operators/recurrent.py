@@ -89,7 +89,7 @@ def _refuse_variants(
     x: Value, lengths: Value | None, peepholes: Value | None, activations: list[str], input_forget: int
 ) -> None:
     if lengths is not None and any(length != x.shape[0] for length in lengths.type.elements()):
-        raise UnsupportedError("sequences of different lengths are not supported")
+        raise UnsupportedError("sequence_lens is supported only where it is known to cover every step")
     if peepholes is not None and not is_zero(peepholes):
         raise UnsupportedError("peepholes are not supported")
     if activations not in ([], _ACTIVATIONS, _ACTIVATIONS * 2):

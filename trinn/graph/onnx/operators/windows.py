@@ -107,8 +107,9 @@ def _excesses(
 
 
 def _halves(total: int, padding: str) -> tuple[int, int]:
-    half = total // 2
-    return (half, total - half) if padding == "same_upper" else (total - half, half)
+    """The widths before and after. A negative total extends the end alone."""
+    before = max(total // 2 if padding == "same_upper" else total - total // 2, 0)
+    return before, total - before
 
 
 def _outputs_first(weights: Value, groups: int) -> Value:

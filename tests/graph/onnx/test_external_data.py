@@ -1,0 +1,71 @@
+"""Weights that are stored beside the model."""
+
+import onnx
+import pytest
+from onnx import TensorProto
+
+from tests.graph.onnx.models import floats, load, run, single
+from trinn.errors import ModelError
+
+X, WEIGHTS = floats(1, 2), floats(10, 20)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for path in (folder / "weights.bin", tmp_path / "outside.bin"):
+        path.write_bytes(bytes(4) + WEIGHTS.astype("<f4").tobytes())
+    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+    return folder
+
+
+def external(location="weights.bin", **entries):
+    model = single("Add", X, WEIGHTS)
+    tensor = model.graph.initializer[0]
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return model
+
+
+@pytest.mark.parametrize("entries", [{"offset": 4}, {"offset": 4, "length": 8}])
+def test_it_is_read_and_the_model_is_left_unchanged(folder, entries):
+    model = external(**entries)
+    assert run(model, {"x": X}, folder=folder)[0].tolist() == [11, 22]
+    assert model == external(**entries)
+
+
+def test_it_is_read_as_onnx_writes_it(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(single("Sum", X, WEIGHTS, X), path, save_as_external_data=True, size_threshold=0)
+    assert run(path.read_bytes(), {"x": X}, folder=tmp_path)[0].tolist() == [12, 24]
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"location": "missing.bin"}, "is not a file"),
+        ({"location": "."}, "is not a file"),
+        ({"location": "../outside.bin"}, "outside the model's folder"),
+        ({"location": "link.bin"}, "outside the model's folder"),
+        ({"offset": 8}, "has 12 bytes, but its data ends at byte 16"),
+        ({"offset": -4}, "offset .* must be a number of bytes"),
+        ({"length": "all"}, "length .* must be a number of bytes"),
+        ({"length": 4}, "a length of 4 bytes, but it needs 8"),
+    ],
+)
+def test_bad_entries(folder, entries, message):
+    with pytest.raises(ModelError, match=f'^model.onnx: initializer "c0": .*{message}'):
+        load(external(**entries), folder=folder)
+
+
+def test_an_absolute_path_cannot_leave_the_folder(folder):
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        load(external(folder.parent / "outside.bin"), folder=folder)
+
+
+def test_it_needs_a_folder():
+    with pytest.raises(ModelError, match=r'separate file "weights\.bin", so load the model by its path'):
+        load(external())

@@ -1,0 +1,45 @@
+"""Rotary position embeddings."""
+
+from __future__ import annotations
+
+from trinn.errors import ModelError
+from trinn.graph import builder
+from trinn.graph.ir import Value
+from trinn.graph.onnx.operators.common import as_vector, quotient, reshaped, shaped_like, size_of, sizes_of
+from trinn.graph.onnx.registry import lowers
+
+
+@lowers("RotaryEmbedding", since=23)
+def rotary_embedding(
+    x: Value,
+    cosines: Value,
+    sines: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    """x is [batch, heads, positions, depth], or [batch, positions, heads * depth]."""
+    if x.rank != 4 and (x.rank != 3 or num_heads < 1):
+        raise ModelError(f"the input must have rank 4, or rank 3 with num_heads, got {x.type}")
+    if position_ids is not None:
+        cosines, sines = builder.gather(cosines, position_ids), builder.gather(sines, position_ids)
+    *leading, width = sizes_of(x)
+    heads = x if x.rank == 4 else reshaped(x, *leading, num_heads, quotient(width, num_heads))
+    cosines, sines = (builder.unsqueeze(table, [1 if x.rank == 4 else 2]) for table in (cosines, sines))
+    if not rotary_embedding_dim:
+        return shaped_like(_rotated(heads, cosines, sines, interleaved), x)
+    turned = builder.slice_(heads, [0], [rotary_embedding_dim], [3])
+    rest = builder.slice_(heads, [rotary_embedding_dim], as_vector([size_of(heads, 3)]), [3])
+    return shaped_like(builder.concat([_rotated(turned, cosines, sines, interleaved), rest], 3), x)
+
+
+def _rotated(x: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
+    """Each pair is two neighbours if `interleaved`, and else one element from each half."""
+    *leading, depth = sizes_of(x)
+    half, axis = quotient(depth, 2), 4 if interleaved else 3
+    pairs = reshaped(x, *leading, half, 2) if interleaved else reshaped(x, *leading, 2, half)
+    first, second = builder.gather(pairs, 0, axis), builder.gather(pairs, 1, axis)
+    results = first * cosines - second * sines, first * sines + second * cosines
+    return shaped_like(builder.concat([builder.unsqueeze(each, [axis]) for each in results], axis), x)
