@@ -63,7 +63,7 @@ def _noting_failure(engine: str, result: Result) -> Iterator[None]:
     try:
         yield
     except EngineError as error:
-        result.failures[engine] = str(error)
+        result.failures[engine] = " ".join(str(error).split())
         result.latency.pop(engine, None)
         result.stream.pop(engine, None)
 

@@ -141,7 +141,10 @@ async def _measure(model: trinn.Model, case: Case, network: Any) -> Row:
     error = figures.worst_error(await model.run(case.feeds), case.expected)
     jobs: dict[str, timing.Job] = {"trinn": partial(model.run, case.feeds)}
     if network is not None:
-        jobs["torch"] = await _torch_job(network, case)
+        try:
+            jobs["torch"] = await _torch_job(network, case)
+        except RuntimeError as failure:
+            print(f"  {case.title}: PyTorch failed, and is left out: {failure}")
     latencies = await timing.latencies_in_turn(jobs, rounds=3)
     return Row(case.title, error, latencies["trinn"], latencies.get("torch"))
 
