@@ -5,7 +5,7 @@ from trinn.graph.passes.activations import standardize_activations
 from trinn.graph.passes.affine import fold_into_weights
 from trinn.graph.passes.attention import recognize_attention
 from trinn.graph.passes.division import replace_divisions
-from trinn.graph.passes.epilogues import fuse_epilogues
+from trinn.graph.passes.epilogues import MayFuse, always, fuse_epilogues
 from trinn.graph.passes.fusion import fuse_maps
 from trinn.graph.passes.norms import recognize_norms
 from trinn.graph.passes.shapes import shorten_shape_arithmetic
@@ -26,13 +26,12 @@ _PASSES = (
     fold_into_weights,
     simplify,
     fuse_maps,
-    fuse_epilogues,
 )
 
 
-def optimize(graph: Graph, evaluator: Evaluator) -> Graph:
+def optimize(graph: Graph, evaluator: Evaluator, may_fuse: MayFuse = always) -> Graph:
     """A new graph with the same inputs and output names. `evaluator` computes ops on constants."""
     with folding(evaluator):
         for run_pass in _PASSES:
             graph = run_pass(graph)
-    return graph
+        return fuse_epilogues(graph, may_fuse)

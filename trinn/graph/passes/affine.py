@@ -123,21 +123,13 @@ def _absorb_input(match: Match, anchor: Node) -> Value | None:
         return None
     if np.abs(affine.shift).max() > _largest_early_shift(anchor):
         return None
-    with np.errstate(all="ignore"):
-        if isinstance(anchor.op, ops.Conv):
-            scale, shift = (
-                _along_filters(vector, anchor.op, weights) for vector in (affine.scale, affine.shift)
-            )
-            summed = tuple(range(1, weights.rank))
-        else:
-            scale, shift, summed = (
-                affine.scale[:, None],
-                affine.shift[:, None],
-                tuple(range(weights.rank - 1)),
-            )
-        bias = _bias(anchor) + ((weights.type.array * shift).sum(summed) if shift.any() else 0)
+    bias = _bias(anchor)
+    if affine.shift.any():
+        summed = tuple(range(1, weights.rank)) if isinstance(anchor.op, ops.Conv) else 0
+        with np.errstate(all="ignore"):
+            bias = bias + (weights.type.array * _along_weights(affine.shift, anchor)).sum(summed)
     with standing_for(anchor, x.producer):
-        return _rebuilt(anchor, affine.x, scale, bias)
+        return _rebuilt(anchor, affine.x, _along_weights(affine.scale, anchor), bias)
 
 
 def _largest_early_shift(anchor: Node) -> float:
@@ -152,9 +144,12 @@ def _largest_early_shift(anchor: Node) -> float:
     return 0 if varies else MAX_EARLY_SHIFT
 
 
-def _along_filters(vector: Array, op: ops.Conv, weights: Value) -> Array:
+def _along_weights(vector: Array, anchor: Node) -> Array:
     """A number for each input channel, arranged to broadcast against the weights that read it."""
-    outputs, *window, depth = weights.type.sizes
+    op = anchor.op
+    if not isinstance(op, ops.Conv):
+        return vector[:, None]
+    outputs, *window, depth = anchor.inputs[1].type.sizes
     rows = np.repeat(vector.reshape(op.groups, depth), outputs // op.groups, axis=0)
     return rows.reshape(outputs, *[1] * len(window), depth)
 

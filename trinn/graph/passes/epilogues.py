@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
 from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Value, apply
 from trinn.graph.ops.elementwise import epilogue_accepts
 from trinn.graph.passes.expressions import Expression, is_float_work
 from trinn.graph.passes.layout import reshaped, reshaping
 from trinn.graph.passes.patterns import call
-from trinn.graph.passes.rewriting import Match, in_order, rewrite, rule, standing_for
+from trinn.graph.passes.rewriting import Match, Rule, in_order, rewrite, standing_for
 from trinn.graph.types import FLOAT32
 
 
-def fuse_epilogues(graph: Graph) -> Graph:
-    return rewrite(graph, _fuse)
+MayFuse: TypeAlias = Callable[[Node, Node], bool]
+"""Whether an anchor may be replaced by a fused node, which only those who know the backends can say."""
 
 
-@rule(call(ops.Map))
-def _fuse(match: Match) -> Value | None:
+def always(anchor: Node, fused: Node) -> bool:
+    return True
+
+
+def fuse_epilogues(graph: Graph, may_fuse: MayFuse = always) -> Graph:
+    return rewrite(graph, Rule(call(ops.Map), partial(_fuse, may_fuse=may_fuse)))
+
+
+def _fuse(match: Match, may_fuse: MayFuse) -> Value | None:
     node = match.node
     assert isinstance(node.op, ops.Map)
     if not is_float_work(node.op) or any(value.dtype != FLOAT32 for value in (*node.inputs, match.result)):
