@@ -15,7 +15,6 @@ from trinn.graph.passes.patterns import call
 from trinn.graph.passes.rewriting import Match, Rule, in_order, rewrite, standing_for
 from trinn.graph.types import FLOAT32
 
-
 MayFuse: TypeAlias = Callable[[Node, Node], bool]
 """Whether an anchor may be replaced by a fused node, which only those who know the backends can say."""
 
