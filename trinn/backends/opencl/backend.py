@@ -78,8 +78,9 @@ class OpenCLBackend(Backend):
         inputs, outputs = node.input_types, [value.type for value in node.outputs]
         is_static = all(tensor.is_static for tensor in inputs + outputs)
         if is_static and all(value.is_constant for value in node.parameters):
-            for call in kernel.rehearse(inputs, outputs)[0]:
-                self._programs.get(call.source)
+            with translating_errors("build a program"):
+                for call in kernel.rehearse(inputs, outputs)[0]:
+                    self._programs.get(call.source)
         return kernel
 
     def allocate(self, nbytes: int) -> Buffer:

@@ -69,6 +69,11 @@ class Site:
     workspace: Tensor
     scratch_bytes: int = 0
 
+    def __post_init__(self) -> None:
+        for tensor in (*self.inputs, self.output):
+            if tensor.type.is_static:  # the branch that a Merge does not take has no sizes
+                check_index(math.prod(tensor.shape[:-1]) * tensor.pitch)
+
     @property
     def types(self) -> list[TensorType]:
         return [tensor.type for tensor in self.inputs]

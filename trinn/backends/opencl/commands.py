@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyopencl as cl
 
-from trinn.backends.opencl.calls import Call, IndexCheck, check_index
+from trinn.backends.opencl.calls import Call, IndexCheck
 from trinn.backends.opencl.programs import Programs
 from trinn.backends.tensor import Tensor
 from trinn.errors import KernelError
@@ -44,9 +44,6 @@ class Launch:
         self._values: list[Any] = []  # a kernel object does not keep its buffers alive
         for argument in call.arguments:
             if isinstance(argument, Tensor):
-                check_index(
-                    argument.size and argument.size // (argument.pitch - argument.gap) * argument.pitch
-                )
                 self._values += [
                     argument.buffer and argument.buffer.handle,
                     struct.pack("Q", argument.offset),

@@ -57,6 +57,7 @@ def configure(device: cl.Device) -> Config:
         device=f"{device.name.strip()} ({device.platform.name.strip()})",
         host_memory=False,
         subtensor_alignment=QUAD_BYTES,
+        shares_cores=not gpu,
         flops=peak / 3 if gpu else peak / 5,
         bandwidth=peak / 40,
         overhead=10e-6 if gpu else 40e-6,

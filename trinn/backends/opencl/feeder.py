@@ -142,7 +142,7 @@ class Feeder:
                 if status > cl.command_execution_status.COMPLETE:
                     return False
                 if status < 0:
-                    raise DeviceError(f"an OpenCL kernel failed: {cl.status_code.to_string(status, '%d')}")
+                    raise DeviceError(f"an OpenCL kernel failed with status {status}")
                 for position, fault in job.faults:
                     if error := fault.take(self._side_queue):
                         job.fail(error, position)

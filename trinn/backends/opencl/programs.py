@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
+from typing import cast
 
 import pyopencl as cl
 
@@ -73,7 +74,7 @@ class Programs:
             progress.info("compiling opencl kernel %s", name)
         program = self._build(name, text)
         if path and not is_known:
-            _save(path, program.get_info(cl.program_info.BINARIES)[0] if self._keep_binaries else b"")
+            _save(path, _binary_of(program) if self._keep_binaries else b"")
         return program
 
     def _build(self, name: str, text: str) -> _Program:
@@ -90,6 +91,10 @@ class Programs:
         identity = (device.platform.version, device.name, device.driver_version, self._options, text)
         digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         return self._folder / f"{name}-{digest}.bin" if self._folder else None
+
+
+def _binary_of(program: _Program) -> bytes:
+    return cast("list[bytes]", program.get_info(cl.program_info.BINARIES))[0]
 
 
 def _load(path: Path) -> bytes | None:

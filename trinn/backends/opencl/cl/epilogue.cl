@@ -19,14 +19,21 @@
 #define LANE_w(type, name, load) , name##_quad.w
 #define EVALUATE(lane) expression(sums.lane OPERANDS(LANE_##lane) LITERALS(LITERAL_ARGUMENT))
 
-// Finishes the quad of the result that starts at `row` and `column`.
-HELPER void finish(float4 sums, int row, int column, int count, EPILOGUE_PARAMETERS) {
-    if (bias) {
-        SEEK(bias);
-        sums += load_quad(bias + column, count);
-    }
+// The quad of the result that starts at `row` and `column`.
+HELPER float4 apply_epilogue(float4 sums, int row, int column, int count, EPILOGUE_PARAMETERS) {
+    const int bias_count = bias ? count : 0;
+    SEEK(bias);
+    sums += load_quad(bias + column, bias_count);
     OPERANDS(LOAD_OPERAND)
-    const float4 results = (float4)(EVALUATE(x), EVALUATE(y), EVALUATE(z), EVALUATE(w));
+    return (float4)(EVALUATE(x), EVALUATE(y), EVALUATE(z), EVALUATE(w));
+}
+
+HELPER void store_result(float4 result, int row, int column, int count, EPILOGUE_PARAMETERS) {
     SEEK(y);
-    store_quad(results, y + row * y_pitch + column, count);
+    store_quad(result, y + row * y_pitch + column, count);
+}
+
+HELPER void finish(float4 sums, int row, int column, int count, EPILOGUE_PARAMETERS) {
+    const float4 result = apply_epilogue(sums, row, column, count, EPILOGUE_ARGUMENTS);
+    store_result(result, row, column, count, EPILOGUE_ARGUMENTS);
 }

@@ -170,16 +170,25 @@ KERNEL gemm(Shape grid, int rows, int columns, int depth, int slice_depth,
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
-    const int row_shift = offset_of(tile, row_shifts);
-    const int column_shift = offset_of(tile, column_shifts);
+    // A block is stored only once all of it is computed, so that the epilogue's loads overlap.
 #pragma unroll
-    for (int i = 0; i < 4 * ROW_QUADS; i++) {
-        const int row = first_row + 4 * (down + i / 4 * THREADS_DOWN) + i % 4;
+    for (int block = 0; block < ROW_QUADS * COLUMN_QUADS; block++) {
+        const int i = block / COLUMN_QUADS;
+        const int j = block % COLUMN_QUADS;
+        const int top = first_row + 4 * (down + i * THREADS_DOWN);
+        const int left = first_column + 4 * (across + j * THREADS_ACROSS);
+        const int row = top + offset_of(tile, row_shifts);
+        const int column = left + offset_of(tile, column_shifts);
+        int counts[4];
+        float4 results[4];
 #pragma unroll
-        for (int j = 0; j < COLUMN_QUADS; j++) {
-            const int column = first_column + 4 * (across + j * THREADS_ACROSS);
-            if (row < rows && column < columns)
-                finish(sums[i][j], row + row_shift, column + column_shift, columns - column, EPILOGUE_ARGUMENTS);
+        for (int line = 0; line < 4; line++) {
+            counts[line] = top + line < rows ? columns - left : 0;
+            results[line] =
+                apply_epilogue(sums[4 * i + line][j], row + line, column, counts[line], EPILOGUE_ARGUMENTS);
         }
+#pragma unroll
+        for (int line = 0; line < 4; line++)
+            store_result(results[line], row + line, column, counts[line], EPILOGUE_ARGUMENTS);
     }
 }

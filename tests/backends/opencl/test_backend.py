@@ -1,0 +1,168 @@
+"""Devices, memory, and the life of a task."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from tests.backends.cases import Case, integers, sample
+from tests.backends.harness import opened
+from trinn.backends.opencl import OpenCLBackend, is_gpu, list_devices
+from trinn.backends.tensor import Tensor, host_buffer
+from trinn.errors import DeviceError, KernelError
+from trinn.graph import ops
+from trinn.graph.types import TensorType
+
+
+def on_host(array):
+    tensor = Tensor(TensorType(array.dtype, array.shape), host_buffer(array.nbytes + 64), 64)
+    tensor.array[...] = array
+    return tensor
+
+
+def on_device(backend, array):
+    return Tensor(TensorType(array.dtype, array.shape), backend.allocate(array.nbytes + 128), 128)
+
+
+class Lookup:
+    """A task that uploads two indices, gathers those rows of a table, and downloads them."""
+
+    def __init__(self, backend):
+        self.table = sample(5, 8)
+        self.indices, self.rows = on_host(integers(1, 3)), on_host(np.zeros((2, 8), np.float32))
+        indices, rows = on_device(backend, self.indices.array), on_device(backend, self.rows.array)
+        table = Tensor(TensorType.of(self.table), backend.store(self.table))
+        kernel = backend.prepare(Case("", ops.Gather(0), [self.table, self.indices.array]).node())
+        gather = kernel.bind([table, indices], [rows], on_device(backend, integers()))
+        self.task = backend.record(
+            [backend.upload(self.indices, indices), gather, backend.download(rows, self.rows)]
+        )
+
+
+class Command:
+    """Stands for a kernel, and runs `action` when it is enqueued."""
+
+    fault = None
+
+    def __init__(self, action):
+        self.enqueue = lambda queue: action()
+
+
+def gate():
+    """A step that holds the backend's thread, an event for its arrival there, and one that lets it go."""
+    reached, release = threading.Event(), threading.Event()
+
+    def hold():
+        reached.set()
+        release.wait()
+
+    return (Command(hold),), reached, release
+
+
+@pytest.mark.parametrize(
+    ("bits", "expected"),
+    [
+        (cl.device_type.GPU, True),
+        (cl.device_type.CPU, False),
+        (cl.device_type.GPU | cl.device_type.CPU, False),
+    ],
+)
+def test_a_real_gpu_is_not_also_a_cpu(bits, expected):
+    assert is_gpu(SimpleNamespace(type=bits)) is expected
+
+
+def test_no_driver_means_no_devices(monkeypatch):
+    def fail():
+        raise cl.LogicError("clGetPlatformIDs failed: PLATFORM_NOT_FOUND_KHR")
+
+    monkeypatch.setattr(cl, "get_platforms", fail)
+    assert list_devices() == []
+
+
+def test_a_task_copies_up_computes_and_copies_down(opencl):
+    lookup = Lookup(opencl.backend)
+    opencl.execute(lookup.task)
+    np.testing.assert_array_equal(lookup.rows.array, lookup.table[[1, 3]])
+
+
+def test_a_bad_index_fails_its_own_step_and_run_only(opencl):
+    lookup = Lookup(opencl.backend)
+    lookup.indices.array[0] = 7
+    token = opencl.backend.launch(lookup.task, [], report=True)
+    opencl.execute(opencl.backend.record([]))
+    assert isinstance(token.error, KernelError) and "index 7" in str(token.error)
+    assert token.failed_step == 1
+    lookup.indices.array[0] = -1
+    opencl.execute(lookup.task)
+    np.testing.assert_array_equal(lookup.rows.array, lookup.table[[-1, 3]])
+
+
+def test_cancelling_skips_what_is_not_yet_enqueued(opencl):
+    backend, (hold, reached, release) = opencl.backend, gate()
+    cancelled, bystander = Lookup(backend), Lookup(backend)
+    token = backend.launch(backend.record([hold, *cancelled.task]), [], report=False)
+    reached.wait()
+    backend.cancel(token)
+    assert backend.collect() == []
+    release.set()
+    opencl.execute(bystander.task)
+    assert token.error is None
+    assert not cancelled.rows.array.any() and bystander.rows.array.all()
+
+
+def test_a_task_ends_only_once_the_device_has_finished(opencl_device):
+    event = SimpleNamespace(command_execution_status=cl.command_execution_status.RUNNING)
+    with opened(OpenCLBackend(opencl_device)) as bench:
+        backend, (hold, reached, release) = bench.backend, gate()
+        token = backend.launch(backend.record([(Command(lambda: event),)]), [], report=True)
+        backend.launch(backend.record([hold]), [token], report=False)
+        reached.wait()
+        ended_early = backend.collect()
+        event.command_execution_status = cl.status_code.OUT_OF_RESOURCES
+        release.set()
+        bench.execute(backend.record([]))
+    assert ended_early == []
+    assert isinstance(token.error, DeviceError)
+
+
+def test_a_driver_error_fails_the_step_and_spares_the_backend(opencl):
+    def misuse():
+        cl.Buffer(cl.Context(list_devices()[:1]), 2**20, 4)
+
+    token = opencl.backend.launch(opencl.backend.record([(), (Command(misuse),)]), [], report=True)
+    opencl.execute(Lookup(opencl.backend).task)
+    assert isinstance(token.error, DeviceError)
+    assert token.failed_step == 1
+
+
+def test_closing_ends_the_thread(opencl_device):
+    with opened(OpenCLBackend(opencl_device, id="closing")) as bench:
+        bench.backend.launch(Lookup(bench.backend).task, [], report=False)
+        assert "trinn-closing" in [thread.name for thread in threading.enumerate()]
+    assert "trinn-closing" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.asfortranarray(sample(3, 5)),
+        sample(9)[::-2],
+        np.broadcast_to(sample(3), (2, 3)),
+        sample(),
+        sample(0, 2),
+    ],
+    ids=["fortran", "reversed", "broadcast", "scalar", "empty"],
+)
+def test_any_array_is_stored_in_row_major_order(opencl, array):
+    backend, copy = opencl.backend, on_host(np.zeros(array.shape, array.dtype))
+    stored = Tensor(copy.type, backend.store(array))
+    opencl.execute(backend.record([backend.download(stored, copy)]))
+    backend.free(stored.buffer)
+    np.testing.assert_array_equal(copy.array, array)
+
+
+def test_too_large_an_allocation_is_a_memory_error(opencl):
+    with pytest.raises(MemoryError, match="at most"):
+        opencl.backend.allocate(2**50)

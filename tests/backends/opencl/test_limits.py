@@ -1,0 +1,115 @@
+"""The paths that other devices take, run on this one by giving the planners their limits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.backends.cases import CASES, Case, expression, integers, mapped, sample
+from tests.backends.harness import opened
+from tests.backends.test_cases import check
+from trinn import graph
+from trinn.backends.opencl import OpenCLBackend, products
+from trinn.backends.opencl.calls import pack_divisor
+from trinn.backends.opencl.devices import Limits
+from trinn.backends.opencl.tiles import GPU_TILES, PLAIN_TILES, Tiling, choose_tiling
+from trinn.errors import UnsupportedError
+from trinn.graph import ops
+from trinn.graph.types import TensorType
+
+LARGE_GPU = Limits(
+    is_gpu=True, compute_units=132, group_size=256, local_bytes=32768, parameter_bytes=1024, has_doubles=False
+)
+TINY_GPU = replace(LARGE_GPU, compute_units=1, group_size=24, local_bytes=2048)
+
+BY_NAME = {case.name: case for case in CASES}
+
+
+def named(*prefixes):
+    cases = [case for case in CASES if case.name.startswith(prefixes)]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name.replace(" ", ""))
+
+
+@pytest.fixture(scope="module")
+def large_gpu(opencl_device):
+    with opened(OpenCLBackend(opencl_device, limits=LARGE_GPU)) as bench:
+        yield bench
+
+
+@named("softmax", "normalize", "reduce-mean", "reduce-argmax-float", "pool-average-whole", "attention-odd")
+def test_teams_of_threads_share_rows(large_gpu, case):
+    check(large_gpu, case, gaps=True)
+
+
+@named("matmul-65x", "matmul-130x", "conv-3x3-wide")
+@pytest.mark.parametrize("tile", GPU_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_every_gpu_tile(large_gpu, monkeypatch, tile, case):
+    monkeypatch.setattr(products, "choose_tiling", lambda *sizes: Tiling(tile, 1))
+    check(large_gpu, case, gaps=True)
+
+
+@named("matmul", "conv", "attention", "fused-matmul-49x", "fused-conv-grouped")
+def test_products_in_slices(opencl, monkeypatch, case):
+    monkeypatch.setattr(products, "choose_tiling", lambda *sizes: Tiling(PLAIN_TILES[0], 3))
+    check(opencl, case, gaps=True)
+
+
+@pytest.mark.parametrize("limits", [TINY_GPU, replace(TINY_GPU, group_size=1)], ids=["24", "1"])
+def test_a_tiny_device_gets_small_work_groups(opencl_device, limits):
+    with opened(OpenCLBackend(opencl_device, limits=limits)) as bench:
+        for name in ["matmul-65x33x67", "softmax-(5, 1001)"]:
+            case = BY_NAME[name]
+            check(bench, case, gaps=False)
+            node = case.node()
+            calls, _ = bench.backend.prepare(node).rehearse(node.input_types, [node.outputs[0].type])
+            assert max(call.source.threads for call in calls) <= limits.group_size
+
+
+def test_only_small_deep_products_are_sliced():
+    assert choose_tiling(LARGE_GPU, 1, 49, 512, 4608).slices > 1
+    assert choose_tiling(LARGE_GPU, 1, 49, 512, 64).slices == 1
+    assert choose_tiling(LARGE_GPU, 1, 4096, 4096, 4096).slices == 1
+
+
+@pytest.mark.parametrize("local_bytes", [1024, 8192, 16384, 20000, 32768])
+def test_tiles_fit_local_memory(local_bytes):
+    tile, _ = choose_tiling(replace(LARGE_GPU, local_bytes=local_bytes), 1, 4096, 4096, 4096)
+    assert tile.local_bytes <= local_bytes
+
+
+def _sum_of_inputs(count):
+    return mapped("many", lambda *terms: sum(terms[1:], terms[0]), *(sample(3) for _ in range(count)))
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (mapped("doubles", lambda x: graph.cast(x, np.float64), sample(3)), "no float64"),
+        (_sum_of_inputs(20), "more arguments"),
+        (Case("axes", ops.Transpose(tuple(range(9))[::-1]), [sample(*[2] * 9)]), "at most 8 axes"),
+        (Case("huge", ops.Expand(), [sample(1), integers(2**16, 2**15)]), "32 bits"),
+    ],
+    ids=["doubles", "arguments", "axes", "huge"],
+)
+def test_what_is_beyond_the_device_is_refused(large_gpu, case, reason):
+    assert reason in large_gpu.backend.supports(case.node())
+
+
+def test_the_most_inputs_that_are_accepted_run(large_gpu):
+    cases = map(_sum_of_inputs, range(20, 1, -1))
+    check(large_gpu, next(c for c in cases if large_gpu.backend.supports(c.node()) is True), gaps=False)
+
+
+def test_a_size_that_overflows_at_bind_is_an_error(opencl):
+    case = Case("open", expression(lambda x: -x, np.float32), [sample(2, 2)], open_axes=(0,))
+    huge = [TensorType(np.dtype(np.float32), (2**31, 2))]
+    with pytest.raises(UnsupportedError, match="32 bits"):
+        opencl.backend.prepare(case.node()).workspace(huge, huge)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 49, 641, 65537, 2**30 + 1, 2**31 - 1])
+def test_divisors_are_exact(size):
+    _, multiplier, shift = np.frombuffer(pack_divisor(size), np.uint32).tolist()
+    last_multiple = (2**31 - 1) // size * size
+    for number in [0, size - 1, size, last_multiple - 1, last_multiple, 2**31 - 1]:
+        assert ((number * multiplier >> 32) + number) >> shift == number // size

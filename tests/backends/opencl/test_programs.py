@@ -1,0 +1,86 @@
+"""How many programs are built, and how they are kept."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from tests.backends.cases import filtered, mapped, sample
+from trinn import graph
+from trinn.backends.opencl.calls import Source
+from trinn.backends.opencl.programs import Programs
+from trinn.errors import DeviceError
+
+SOURCE = Source(("interpolate",), 16)
+
+
+@pytest.fixture
+def announcements(caplog):
+    caplog.set_level(logging.INFO, "trinn.compile")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "trinn.compile"]
+
+
+@pytest.fixture
+def start(opencl_device, monkeypatch, tmp_path):
+    """Gives the programs of a process that has just started, all such sharing one empty cache."""
+    monkeypatch.setenv("TRINN_CACHE", str(tmp_path / "cache"))
+    return lambda keep_binaries=True: Programs(cl.Context([opencl_device]), keep_binaries=keep_binaries)
+
+
+def is_usable(program):
+    return cl.Kernel(program, "interpolate").num_args > 0
+
+
+@pytest.mark.parametrize("keep_binaries", [True, False])
+def test_a_program_is_announced_only_the_first_time(start, announcements, keep_binaries):
+    assert is_usable(start(keep_binaries).get(SOURCE))
+    assert is_usable(start(keep_binaries).get(SOURCE))
+    assert announcements() == ["compiling opencl kernel interpolate"]
+
+
+@pytest.mark.parametrize("kept", [0, 10, 200])
+def test_a_damaged_binary_is_replaced(start, announcements, tmp_path, kept):
+    start().get(SOURCE)
+    (path,) = tmp_path.rglob("*.bin")
+    path.write_bytes(path.read_bytes()[:kept])
+    assert is_usable(start().get(SOURCE))
+    assert is_usable(start().get(SOURCE))
+    assert len(announcements()) == 2
+
+
+def test_no_cache_is_needed(start, tmp_path):
+    (tmp_path / "cache").write_text("a file, where a folder is wanted")
+    assert is_usable(start().get(SOURCE))
+
+
+def test_threads_share_one_build(start, announcements):
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(map(id, pool.map(start().get, [SOURCE] * 4)))) == 1
+    assert len(announcements()) == 1
+
+
+def test_a_failed_build_shows_the_log(start):
+    with pytest.raises(DeviceError, match="no_such_type"):
+        start().get(Source(("movement",), 16, (("UNIT", "no_such_type"),)))
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        [mapped("", lambda x: x * 2, sample(5)), mapped("", lambda x: x * -np.inf, sample(3, 70))],
+        [
+            filtered("", graph.conv, (1, 9, 9, 8), 8, (3, 3), groups=8),
+            filtered("", graph.conv, (2, 30, 7), 7, (5,), strides=2, groups=7, bias=False),
+        ],
+    ],
+    ids=["map", "depthwise"],
+)
+def test_sizes_and_literals_share_a_program(opencl, cases):
+    sources = set()
+    for case in cases:
+        types = [graph.constant(array).type for array in case.arrays]
+        calls, _ = opencl.backend.prepare(case.node()).rehearse(types, case.op.infer(types))
+        sources.update(call.source for call in calls)
+    assert len(sources) == 1
