@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from trinn.api.hub import HUB_PREFIX, download
 from trinn.backends.reference import evaluate
 from trinn.errors import ModelError
-from trinn.graph.formats import read_model
+from trinn.graph.formats import read_model, refuse_signature
 from trinn.graph.ir import Graph, folding, nodes
 
 if TYPE_CHECKING:
@@ -20,24 +20,29 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Graph"
 
 
-def read_graph(source: ModelSource, outputs: Sequence[str] | None) -> Graph:
+def read_graph(source: ModelSource, outputs: Sequence[str] | None, signature: str | None = None) -> Graph:
     """This blocks, on the disk and perhaps on the network."""
     if isinstance(source, Graph):
+        refuse_signature(source.name, signature)
         return source if outputs is None else _with_outputs(source, outputs)
     with folding(evaluate):
         if isinstance(source, bytes | bytearray | memoryview):
-            return read_model(bytes(source), name="model", folder=None, outputs=outputs)
+            return read_model(bytes(source), name="model", folder=None, outputs=outputs, signature=signature)
         if isinstance(source, str | os.PathLike):
             path = (
                 download(source)
                 if isinstance(source, str) and source.startswith(HUB_PREFIX)
                 else Path(source)
             )
-            return read_model(_contents(path), name=path.name, folder=path.parent, outputs=outputs)
+            return read_model(
+                _contents(path), name=path.name, folder=path.parent, outputs=outputs, signature=signature
+            )
         if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
             from trinn.graph.onnx import import_onnx
 
-            return import_onnx(source, name=source.graph.name or "model", outputs=outputs)
+            name = source.graph.name or "model"
+            refuse_signature(name, signature)
+            return import_onnx(source, name=name, outputs=outputs)
     raise TypeError(f"a model is a path, bytes, an onnx.ModelProto or a Graph, not {type(source).__name__}")
 
 
@@ -54,4 +59,5 @@ def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
     for name in names:
         if name not in known:
             raise ModelError(f'{graph.name}: there is no tensor "{name}" to output')
-    return Graph(graph.inputs, {name: known[name] for name in names}, name=graph.name)
+    outputs = {name: known[name] for name in [*names, *graph.variables]}
+    return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)

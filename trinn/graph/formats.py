@@ -24,15 +24,28 @@ _NOT_MODELS = {
 }
 
 
-def read_model(contents: bytes, *, name: str, folder: Path | None, outputs: Sequence[str] | None) -> Graph:
+def read_model(
+    contents: bytes,
+    *,
+    name: str,
+    folder: Path | None,
+    outputs: Sequence[str] | None,
+    signature: str | None = None,
+) -> Graph:
     """Each importer's library is loaded only when a model needs it."""
     if contents[4:8] == b"TFL3":
         from trinn.graph.tflite import import_tflite
 
-        return import_tflite(contents, name=name, outputs=outputs)
-    for signature, description in _NOT_MODELS.items():
-        if re.match(signature, contents[:1024]):
+        return import_tflite(contents, name=name, outputs=outputs, signature=signature)
+    for pattern, description in _NOT_MODELS.items():
+        if re.match(pattern, contents[:1024]):
             raise ModelError(f"{name}: this is not an ONNX or TFLite model: it is {description}")
+    refuse_signature(name, signature)
     from trinn.graph.onnx import import_onnx
 
     return import_onnx(contents, name=name, folder=folder, outputs=outputs)
+
+
+def refuse_signature(name: str, signature: str | None) -> None:
+    if signature is not None:
+        raise ModelError(f'{name}: there is no signature "{signature}"; only TFLite models have signatures')

@@ -7,7 +7,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from tests.graph.tflite.writer import Writer
-from tests.support import interpret
+from tests.support import interpret_with_state
 from trinn.backends.reference import evaluate
 from trinn.graph.dims import differ
 from trinn.graph.ir import folding
@@ -22,15 +22,22 @@ def load(model, **options):
 
 
 def run_litert(model, feeds, kernels=OpResolverType.BUILTIN_REF):
+    return next(runs_of_litert(model, [feeds], kernels))
+
+
+def runs_of_litert(model, requests, kernels=OpResolverType.BUILTIN_REF):
+    """The outputs of one interpreter, which keeps its state, for requests of the same shapes."""
     interpreter = Interpreter(model_content=model, experimental_op_resolver_type=kernels)
     inputs = interpreter.get_input_details()
     for tensor in inputs:
-        interpreter.resize_tensor_input(tensor["index"], np.array(feeds[tensor["name"]].shape, np.int32))
+        shape = np.array(requests[0][tensor["name"]].shape, np.int32)
+        interpreter.resize_tensor_input(tensor["index"], shape)
     interpreter.allocate_tensors()
-    for tensor in inputs:
-        interpreter.set_tensor(tensor["index"], feeds[tensor["name"]])
-    interpreter.invoke()
-    return {tensor["name"]: _contents(interpreter, tensor) for tensor in interpreter.get_output_details()}
+    for feeds in requests:
+        for tensor in inputs:
+            interpreter.set_tensor(tensor["index"], feeds[tensor["name"]])
+        interpreter.invoke()
+        yield {tensor["name"]: _contents(interpreter, tensor) for tensor in interpreter.get_output_details()}
 
 
 def _contents(interpreter, tensor):
@@ -41,14 +48,29 @@ def _contents(interpreter, tensor):
 
 def assert_agrees(model, feeds, kernels=OpResolverType.BUILTIN_REF):
     """The outputs equal LiteRT's, and nothing that was inferred about their shapes is false."""
+    assert_runs_agree(model, [feeds], kernels)
+
+
+def assert_runs_agree(model, requests, kernels=OpResolverType.BUILTIN_REF):
+    """The same for several runs, each of which starts from the variables that the one before left."""
     graph = load(model)
-    actual, expected = interpret(graph, feeds), run_litert(model, feeds, kernels)
+    state = graph.variables
+    for feeds, expected in zip(requests, runs_of_litert(model, requests, kernels), strict=True):
+        actual, state = interpret_with_state(graph, feeds, state)
+        assert_equal_outputs(actual, expected)
+        for name, array in expected.items():
+            assert graph.outputs[name].rank == array.ndim
+            assert not any(map(differ, graph.outputs[name].shape, array.shape))
+        for value in graph.inputs[len(feeds) :]:
+            assert value.rank == state[value.name].ndim
+            assert not any(map(differ, value.shape, state[value.name].shape))
+
+
+def assert_equal_outputs(actual, expected):
     assert list(actual) == list(expected)
     for name, array in expected.items():
         tolerance = 1e-5 if array.dtype.kind == "f" else 0
         np.testing.assert_allclose(actual[name], array, rtol=tolerance, atol=tolerance, strict=True)
-        assert graph.outputs[name].rank == array.ndim
-        assert not any(map(differ, graph.outputs[name].shape, array.shape))
 
 
 class Fed(NamedTuple):

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 
 from tests.graph.tflite.cases import CASES
 from tests.graph.tflite.harness import Case, computed, fed, floats, ints, load
@@ -100,14 +99,6 @@ def test_quantised_weights_are_refused():
     operands = [writer.input("x", np.float32, [1, 2]), writer.constant(np.ones((3, 2), np.int8), scale=0.5)]
     y = writer.apply("FULLY_CONNECTED", operands, "y")
     assert "quantised tensors are not supported" in message_of(UnsupportedError, writer.finish([y]))
-
-
-def test_sparse_tensors_are_refused():
-    writer = Writer()
-    weights = writer.constant(floats(2))
-    writer.tensors[weights].sparsity = schema.SparsityParametersT()
-    y = writer.apply("ABS", [weights], "y")
-    assert "sparse tensors are not supported" in message_of(UnsupportedError, writer.finish([y]))
 
 
 def test_a_tensor_must_have_a_value_before_it_is_read():

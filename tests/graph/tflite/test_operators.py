@@ -19,7 +19,10 @@ def test_agrees_with_litert(case, dynamic):
 
 
 def test_every_operator_has_a_case():
-    tested_apart = {"Convolution2DTransposeBias", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
+    tested_apart = {
+        *("ASSIGN_VARIABLE", "CALL_ONCE", "IF", "READ_VARIABLE", "VAR_HANDLE", "WHILE"),
+        *("Convolution2DTransposeBias", "DENSIFY", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+    }
     assert {kind for kind, _ in _lowerings} == {case.kind for case in CASES} | tested_apart
 
 

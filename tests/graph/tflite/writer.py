@@ -8,7 +8,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 _ENUMS = {
+    "combiner": schema.CombinerType,
     "fused_activation_function": schema.ActivationFunctionType,
+    "idx_out_type": schema.TensorType,
+    "kernel_type": schema.LSTMKernelType,
     "mode": schema.MirrorPadMode,
     "out_type": schema.TensorType,
     "output_type": schema.TensorType,
@@ -25,27 +28,28 @@ def options(table, **fields):
     for name, value in fields.items():
         attribute = re.sub(r"_(.)", lambda match: match[1].upper(), name)
         assert hasattr(result, attribute), f"{table}Options has no {name}"
-        setattr(result, attribute, getattr(_ENUMS[name], value) if isinstance(value, str) else value)
+        is_enumerator = name in _ENUMS and isinstance(value, str)
+        setattr(result, attribute, getattr(_ENUMS[name], value) if is_enumerator else value)
     return result
 
 
 @dataclass
 class Writer:
-    """A model of one subgraph. Tensors are given as indices, with None for an omitted input."""
+    """A model and its first subgraph. Tensors are given as indices, with None for an omitted input."""
 
     tensors: list = field(default_factory=list)
     inputs: list = field(default_factory=list)
     operators: list = field(default_factory=list)
     codes: list = field(default_factory=list)
     buffers: list = field(default_factory=lambda: [b""])
+    subgraphs: list = field(default_factory=list)
+    signatures: list = field(default_factory=list)
 
     def tensor(self, name, dtype=np.float32, shape=(), *, signature=None, scale=None, variable=False):
-        """`dtype` is numpy's, or the schema's name for a type. A `scale` makes the tensor quantised."""
+        """`dtype` is numpy's, or the schema's name or code. A `scale` makes the tensor quantised."""
         tensor = schema.TensorT()
         tensor.name, tensor.shape, tensor.shapeSignature = name, list(shape), signature
-        tensor.type = getattr(
-            schema.TensorType, dtype if isinstance(dtype, str) else np.dtype(dtype).name.upper()
-        )
+        tensor.type = _type_code(dtype)
         tensor.isVariable = variable
         if scale is not None:
             tensor.quantization = schema.QuantizationParametersT()
@@ -68,9 +72,13 @@ class Writer:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         if hasattr(schema.BuiltinOperator, kind):
             code.builtinCode = getattr(schema.BuiltinOperator, kind)
-            if options is not None:
+            table = type(options).__name__[:-1]
+            if hasattr(schema.BuiltinOptions2, table):
+                operator.builtinOptions2 = options
+                operator.builtinOptions2Type = getattr(schema.BuiltinOptions2, table)
+            elif options is not None:
                 operator.builtinOptions = options
-                operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
+                operator.builtinOptionsType = getattr(schema.BuiltinOptions, table)
         else:
             code.builtinCode, code.customCode = schema.BuiltinOperator.CUSTOM, kind
             operator.customOptions = list(options or b"")
@@ -103,19 +111,38 @@ class Writer:
             tail += data
         return self._pack(outputs, buffers).ljust(start, b"\0") + tail
 
-    def _pack(self, outputs, buffers):
-        subgraph, model = schema.SubGraphT(), schema.ModelT()
-        subgraph.tensors, subgraph.operators = self.tensors, self.operators
-        subgraph.inputs, subgraph.outputs = self.inputs, list(outputs)
-        model.version, model.operatorCodes, model.subgraphs, model.buffers = (
-            3,
-            self.codes,
-            [subgraph],
-            buffers,
+    def subgraph(self):
+        """A writer for another subgraph of this model."""
+        return Writer(codes=self.codes, buffers=self.buffers, subgraphs=self.subgraphs)
+
+    def close(self, outputs):
+        """End a writer that `subgraph` gave, and return the subgraph's index."""
+        self.subgraphs.append(self._table(outputs))
+        return len(self.subgraphs)
+
+    def signature(self, key, subgraph, inputs, outputs):
+        """`inputs` and `outputs` give tensors of that subgraph by name."""
+        signature = schema.SignatureDefT(signatureKey=key, subgraphIndex=subgraph)
+        signature.inputs, signature.outputs = (
+            [schema.TensorMapT(name, index) for name, index in ends.items()] for ends in (inputs, outputs)
         )
+        self.signatures.append(signature)
+
+    def _table(self, outputs):
+        return schema.SubGraphT(self.tensors, self.inputs, list(outputs), self.operators)
+
+    def _pack(self, outputs, buffers):
+        model = schema.ModelT(version=3, operatorCodes=self.codes, buffers=buffers)
+        model.subgraphs, model.signatureDefs = [self._table(outputs), *self.subgraphs], self.signatures
         builder = flatbuffers.Builder()
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())
+
+
+def _type_code(dtype):
+    if isinstance(dtype, int):
+        return dtype
+    return getattr(schema.TensorType, dtype if isinstance(dtype, str) else np.dtype(dtype).name.upper())
 
 
 def _buffer(data=None, offset=0, size=0):

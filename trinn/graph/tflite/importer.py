@@ -1,132 +1,101 @@
-"""Walks a model's operators in order, and builds the graph."""
+"""From a TFLite file to a graph: which subgraph, what its ends are called, and what state it keeps."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Sequence
 
 import trinn.graph.tflite.operators  # noqa: F401 (registers the lowerings)
 from trinn.errors import Error, ModelError, UnsupportedError
-from trinn.graph.builder import placeholder
-from trinn.graph.ir import Graph, Source, Value, attributed_to, constant
-from trinn.graph.tflite.reader import Operator, Subgraph, Tensor, read_main_subgraph
-from trinn.graph.tflite.registry import find_lowering
+from trinn.graph.control import feed_back
+from trinn.graph.ir import Graph, Value, constant
+from trinn.graph.tflite.reader import Entry, Operator, Tensor, read_entry
+from trinn.graph.tflite.scope import Scope, call, placeholder_for
+from trinn.graph.tflite.variables import (
+    State,
+    Variable,
+    may_change,
+    needed_operators,
+    variable_tensors,
+    walk,
+)
 
-_Refusals: TypeAlias = dict[tuple[str, str], list[Source]]
-"""The unsupported operators, by their kind and the reason."""
 
-_ABSURD_SIZES = (MemoryError, OverflowError, ValueError)
-"""What numpy raises when a damaged file asks it to fold an impossible tensor."""
-
-
-def import_tflite(model: bytes, *, name: str, outputs: Sequence[str] | None = None) -> Graph:
-    """The graph of a TFLite file, with its variables starting from zeros on every run.
+def import_tflite(
+    model: bytes, *, name: str, outputs: Sequence[str] | None = None, signature: str | None = None
+) -> Graph:
+    """The graph of a TFLite file's first subgraph, or that of a `signature` under the signature's names.
 
     `outputs` picks any tensors by name, and operators that they do not need are left out. `name` starts
     every error message. Call this inside `folding`, so that what is computed from constants is constant.
     """
     try:
-        subgraph = read_main_subgraph(model)
-        wanted = subgraph.outputs if outputs is None else _find_tensors(subgraph, outputs)
+        entry = read_entry(model, signature)
+        wanted = entry.outputs if outputs is None else _find_tensors(entry, outputs)
         if not wanted:
             raise ModelError("there are no outputs to compute")
-        inputs = {tensor: _placeholder(tensor) for tensor in subgraph.inputs}
-        scope = _Scope(inputs)
-        scope.lower_all(_needed_operators(subgraph, wanted))
-        results = {tensor.name: scope.value(tensor) for tensor in wanted}
+        return _build(entry, wanted, name)
     except Error as error:
         raise type(error)(f"{name}: {error}") from error.__cause__
-    return Graph(inputs.values(), results, name=name)
 
 
-def _find_tensors(subgraph: Subgraph, names: Sequence[str]) -> list[Tensor]:
-    tensors = {tensor.name: tensor for tensor in subgraph.tensors}
+def _find_tensors(entry: Entry, names: Sequence[str]) -> dict[str, Tensor]:
+    tensors = {tensor.name: tensor for tensor in entry.subgraph.tensors} | entry.outputs
     for name in names:
         if name not in tensors:
-            known = ", ".join(f'"{tensor.name}"' for tensor in subgraph.outputs)
+            known = ", ".join(f'"{output}"' for output in entry.outputs)
             raise ModelError(f'there is no tensor named "{name}"; the outputs are {known}')
-    return [tensors[name] for name in names]
+    return {name: tensors[name] for name in names}
 
 
-def _needed_operators(subgraph: Subgraph, wanted: Iterable[Tensor]) -> list[Operator]:
-    needed, operators = set(wanted), []
-    for operator in reversed(subgraph.operators):
-        inputs = [tensor for tensor in operator.inputs if tensor is not None]
-        variables = [tensor for tensor in inputs if tensor.is_variable]
-        if needed.intersection(operator.outputs + variables):
-            needed.update(inputs)
-            operators.append(operator)
-    return operators[::-1]
+def _build(entry: Entry, wanted: dict[str, Tensor], name: str) -> Graph:
+    inputs = {tensor: placeholder_for(tensor) for tensor in entry.inputs.values()}
+    for key, tensor in entry.inputs.items():
+        inputs[tensor].name = key
+    operators = needed_operators(entry.subgraph, wanted.values())
+    initial = _initial_state(entry.subgraph.operators, operators, fed=inputs)
+    changing = [
+        variable for variable in initial if isinstance(variable, str) and may_change(variable, operators)
+    ]
+    names = _name_variables(changing, taken=[*entry.inputs, *wanted])
+
+    def run(before: list[Value]) -> list[Value]:
+        state = initial | dict(zip(changing, before, strict=True))
+        scope = Scope(inputs, state)
+        scope.lower_all(operators)
+        return [*(state[variable] for variable in changing), *map(scope.value, wanted.values())]
+
+    first = [initial[variable] for variable in changing]
+    before, results = feed_back(run, first, names)
+    after, outputs = results[: len(names)], results[len(names) :]
+    return Graph(
+        [*inputs.values(), *before],
+        dict(zip([*wanted, *names], outputs + after, strict=True)),
+        name=name,
+        variables={key: value.type.array for key, value in zip(names, first, strict=True)},
+    )
 
 
-def _placeholder(tensor: Tensor) -> Value:
-    return placeholder(tensor.name, tensor.dtype, tensor.signature)
+def _initial_state(operators: list[Operator], needed: list[Operator], fed: Collection[Tensor]) -> State:
+    """What the variable tensors hold at first, and what each CALL_ONCE assigns."""
+    state: State = {
+        tensor: constant(tensor.contents()) for tensor in variable_tensors(needed) if tensor not in fed
+    }
+    if not any(operator.kind == "READ_VARIABLE" for operator in walk(needed)):
+        return state
+    once = (operator for operator in walk(operators) if operator.kind == "CALL_ONCE")
+    for subgraph in dict.fromkeys(subgraph for operator in once for subgraph in operator.subgraphs):
+        call(subgraph, [], state)
+    for variable, value in state.items():
+        if not value.is_constant:
+            raise UnsupportedError(f'the initial value of the variable "{variable}" must be a constant')
+    return state
 
 
-class _Scope:
-    """The value of each tensor, as far as the operators have been lowered."""
-
-    def __init__(self, inputs: dict[Tensor, Value]) -> None:
-        self._values = dict(inputs)
-        self._unavailable: set[Tensor] = set()
-
-    def value(self, tensor: Tensor) -> Value:
-        if tensor not in self._values:
-            # A stand-in lets the walk go on past an unsupported operator, to find the others.
-            value = _placeholder(tensor) if tensor in self._unavailable else constant(tensor.contents())
-            self._define(tensor, value)
-        return self._values[tensor]
-
-    def lower_all(self, operators: Iterable[Operator]) -> None:
-        refusals: _Refusals = defaultdict(list)
-        for operator in operators:
-            source = Source(operator.kind, operator.outputs[0].name if operator.outputs else "")
-            try:
-                with attributed_to(source):
-                    self._lower(operator)
-            except UnsupportedError as error:
-                refusals[operator.kind, str(error)].append(source)
-                self._unavailable.update(operator.outputs)
-            except (Error, *_ABSURD_SIZES) as error:
-                if not refusals:
-                    raise ModelError(f"{source}: {error}") from error
-                self._unavailable.update(operator.outputs)  # a stand-in may be to blame
-        if refusals:
-            raise UnsupportedError(_describe(refusals))
-
-    def _lower(self, operator: Operator) -> None:
-        lowering = find_lowering(operator)
-        if not operator.outputs:
-            raise ModelError("it has no outputs")
-        if any(tensor and tensor.is_quantised for tensor in [*operator.inputs, *operator.outputs]):
-            raise UnsupportedError("quantised tensors are not supported")
-        inputs = [self.value(tensor) if tensor else None for tensor in operator.inputs]
-        results = lowering(operator, inputs)
-        variables = [_variable(operator, position) for position in lowering.updates]
-        if (count := len(results) - len(variables)) != len(operator.outputs):
-            raise ModelError(f"it gives {count} output(s), but the file lists {len(operator.outputs)}")
-        for tensor, result in zip(operator.outputs + variables, results, strict=True):
-            self._define(tensor, result)
-
-    def _define(self, tensor: Tensor, value: Value) -> None:
-        if value.dtype != tensor.dtype:
-            raise ModelError(f'it gives {value.dtype}, but "{tensor.name}" is declared as {tensor.dtype}')
-        value.name = value.name or tensor.name
-        self._values[tensor] = value
-
-
-def _variable(operator: Operator, position: int) -> Tensor:
-    tensor = operator.inputs[position]
-    if tensor is None or not tensor.is_variable:
-        raise ModelError(f"input {position} must be a variable tensor")
-    return tensor
-
-
-def _describe(refusals: _Refusals) -> str:
-    lines = []
-    for (_, reason), (first, *others) in refusals.items():
-        lines.append(f"{first} and {len(others)} more: {reason}" if others else f"{first}: {reason}")
-    if len(lines) > 1:
-        lines.insert(0, f"{sum(map(len, refusals.values()))} operators cannot be imported:")
-    return "\n  ".join(lines)
+def _name_variables(variables: Sequence[Variable], taken: Collection[str]) -> list[str]:
+    names: list[str] = []
+    for variable in variables:
+        name = variable if isinstance(variable, str) else variable.name
+        while name in taken or name in names:
+            name += "_state"
+        names.append(name)
+    return names

@@ -26,7 +26,9 @@ def _enumerators(enum: type) -> dict[int, str]:
 
 
 _ENUMS = {
+    "Combiner": tflite.CombinerType,
     "FusedActivationFunction": tflite.ActivationFunctionType,
+    "KernelType": tflite.LSTMKernelType,
     "Mode": tflite.MirrorPadMode,
     "Padding": tflite.Padding,
     "WeightsFormat": tflite.FullyConnectedOptionsWeightsFormat,
@@ -36,8 +38,9 @@ _NOT_A_FIELD = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|AsNumpy|
 
 def read_options(operator: tflite.Operator) -> dict[str, Option]:
     """Each option by its name in the schema, with enumerators as their names and vectors as lists."""
-    kind = getattr(tflite, enumerator(tflite.BuiltinOptions, operator.BuiltinOptionsType()), None)
-    table = operator.BuiltinOptions()
+    union = "BuiltinOptions2" if operator.BuiltinOptions2Type() else "BuiltinOptions"
+    kind = getattr(tflite, enumerator(getattr(tflite, union), getattr(operator, f"{union}Type")()), None)
+    table = getattr(operator, union)()
     if kind is None or table is None:
         return {}
     options = kind()

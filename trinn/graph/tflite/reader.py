@@ -14,12 +14,14 @@ import tflite
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.dims import show
 from trinn.graph.tflite.options import Option, enumerator, read_options, read_vector
+from trinn.graph.tflite.sparsity import Sparsity, read_sparsity
 from trinn.graph.types import Array, DType
 
 T = TypeVar("T")
 
 _SCHEMA_VERSION = 3
 _OMITTED = -1
+_DEEPEST_NESTING = 32
 _MOST_AXES = 32
 _MOST_ELEMENTS = 2**40
 _NUMPY_TYPES = {"BOOL", "FLOAT16", "FLOAT32", "FLOAT64"} | {
@@ -38,22 +40,24 @@ class Tensor:
     data: memoryview
     is_variable: bool
     is_quantised: bool
-    is_sparse: bool
+    sparsity: Sparsity | None
 
     @property
     def dtype(self) -> DType:
+        if self.type == "RESOURCE":  # a handle spells its variable's name
+            return np.dtype(np.uint8)
         if self.type not in _NUMPY_TYPES:
             raise UnsupportedError(f"tensors of type {self.type} are not supported")
         return np.dtype(self.type.lower())
 
     def contents(self) -> Array:
         """What it holds before any operator has run: a view of the file, or zeros for a variable."""
-        if self.is_sparse:
-            raise UnsupportedError("sparse tensors are not supported")
         if not _is_possible(self.shape):
             raise ModelError(f'tensor "{self.name}" cannot have the shape {show(self.shape)}')
         if self.is_variable:
             return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        if self.sparsity is not None:
+            return self._densified(self.sparsity)
         needed = math.prod(self.shape) * self.dtype.itemsize
         if needed and not self.data:
             raise ModelError(f'tensor "{self.name}" is read before anything gives it a value')
@@ -64,6 +68,13 @@ class Tensor:
             )
         array = np.frombuffer(self.data, self.dtype.newbyteorder("<")).reshape(self.shape)
         return np.require(array, requirements="A")
+
+    def _densified(self, sparsity: Sparsity) -> Array:
+        stored = np.frombuffer(self.data, self.dtype.newbyteorder("<"), len(self.data) // self.dtype.itemsize)
+        try:
+            return sparsity.densify(stored, self.shape)
+        except ModelError as error:
+            raise ModelError(f'sparse tensor "{self.name}": {error}') from None
 
 
 def _is_possible(shape: Sequence[int]) -> bool:
@@ -83,8 +94,13 @@ class Operator:
     options: dict[str, Option]
     custom_options: bytes
 
+    @property
+    def subgraphs(self) -> list[Subgraph]:
+        """The options hold each in place of its index: `then_subgraph` for `then_subgraph_index`."""
+        return [option.value for option in self.options.values() if isinstance(option.value, Subgraph)]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Subgraph:
     """The operators are in the order in which they run, and no two tensors have the same name."""
 
@@ -94,11 +110,20 @@ class Subgraph:
     operators: list[Operator]
 
 
-def read_main_subgraph(file: bytes) -> Subgraph:
+@dataclass(frozen=True)
+class Entry:
+    """A way into a model: a subgraph, with its ends by the names that the caller uses."""
+
+    subgraph: Subgraph
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+def read_entry(file: bytes, signature: str | None) -> Entry:
     if file[4:8] != b"TFL3":
         raise ModelError("this is not a TFLite model: it lacks the identifier TFL3")
     try:
-        return _read_model(tflite.Model.GetRootAs(file), memoryview(file))
+        return _Reader(tflite.Model.GetRootAs(file), memoryview(file)).entry(signature)
     except (struct.error, TypeError, ValueError) as error:
         # These are how struct, flatbuffers and numpy each refuse an offset outside the file.
         raise _truncated(len(file)) from error
@@ -111,24 +136,77 @@ def _truncated(size: int) -> ModelError:
     )
 
 
-def _read_model(model: tflite.Model, file: memoryview) -> Subgraph:
-    if model.Version() != _SCHEMA_VERSION:
-        raise UnsupportedError(f"version {model.Version()} of the TFLite schema is not supported")
-    buffers = [
-        _read_bytes(table, "Data", table.Offset(), table.Size(), file) for table in _tables(model, "Buffers")
-    ]
-    codes = _tables(model, "OperatorCodes")
-    subgraph = _pick(_tables(model, "Subgraphs"), 0, "subgraph")
-    inputs, outputs = read_vector(subgraph, "Inputs"), read_vector(subgraph, "Outputs")
-    tables = _tables(subgraph, "Tensors")
-    names = _unique_names(tables, first=inputs + outputs)
-    tensors = [_read_tensor(table, names[index], buffers) for index, table in enumerate(tables)]
-    return Subgraph(
-        tensors,
-        [_pick(tensors, index, "tensor") for index in inputs],
-        [_pick(tensors, index, "tensor") for index in outputs],
-        [_read_operator(table, codes, tensors, file) for table in _tables(subgraph, "Operators")],
-    )
+class _Reader:
+    """Reads only the subgraphs that an entry can reach."""
+
+    def __init__(self, model: tflite.Model, file: memoryview) -> None:
+        if model.Version() != _SCHEMA_VERSION:
+            raise UnsupportedError(f"version {model.Version()} of the TFLite schema is not supported")
+        self._model = model
+        self._file = file
+        self._buffers = [
+            _read_bytes(table, "Data", table.Offset(), table.Size(), file)
+            for table in _tables(model, "Buffers")
+        ]
+        self._codes = _tables(model, "OperatorCodes")
+        self._subgraphs: dict[int, Subgraph] = {}
+
+    def entry(self, signature: str | None) -> Entry:
+        if signature is None:
+            main = self._subgraph(0, depth=0)
+            inputs, outputs = ({each.name: each for each in ends} for ends in (main.inputs, main.outputs))
+            return Entry(main, inputs, outputs)
+        signatures = {_text(table.SignatureKey()): table for table in _tables(self._model, "SignatureDefs")}
+        if signature not in signatures:
+            known = ", ".join(f'"{key}"' for key in signatures) or "none"
+            raise ModelError(f'there is no signature "{signature}"; the model has {known}')
+        table = signatures[signature]
+        subgraph = self._subgraph(table.SubgraphIndex(), depth=0)
+        return Entry(subgraph, _read_ends(table, "Inputs", subgraph), _read_ends(table, "Outputs", subgraph))
+
+    def _subgraph(self, index: int, depth: int) -> Subgraph:
+        if depth > _DEEPEST_NESTING:
+            raise ModelError(f"subgraphs call themselves, or are nested more than {_DEEPEST_NESTING} deep")
+        if index not in self._subgraphs:
+            table = _pick(_tables(self._model, "Subgraphs"), index, "subgraph")
+            self._subgraphs[index] = self._read_subgraph(table, depth)
+        return self._subgraphs[index]
+
+    def _read_subgraph(self, subgraph: tflite.SubGraph, depth: int) -> Subgraph:
+        inputs, outputs = read_vector(subgraph, "Inputs"), read_vector(subgraph, "Outputs")
+        tables = _tables(subgraph, "Tensors")
+        names = _unique_names(tables, first=inputs + outputs)
+        tensors = [_read_tensor(table, names[index], self._buffers) for index, table in enumerate(tables)]
+        return Subgraph(
+            tensors,
+            [_pick(tensors, index, "tensor") for index in inputs],
+            [_pick(tensors, index, "tensor") for index in outputs],
+            [self._read_operator(table, tensors, depth) for table in _tables(subgraph, "Operators")],
+        )
+
+    def _read_operator(self, table: tflite.Operator, tensors: Sequence[Tensor], depth: int) -> Operator:
+        code = _pick(self._codes, table.OpcodeIndex(), "operator code")
+        builtin = enumerator(tflite.BuiltinOperator, code.BuiltinCode())
+        is_custom = builtin == "CUSTOM"
+        inputs = read_vector(table, "Inputs")
+        options = read_options(table)
+        for name in [name for name in options if name.endswith("_subgraph_index")]:
+            subgraph = self._subgraph(options.pop(name).value, depth + 1)
+            options[name.removesuffix("_index")] = Option(subgraph, is_default=False)
+        large_options = table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize()
+        return Operator(
+            _text(code.CustomCode()) if is_custom else builtin,
+            is_custom,
+            inputs=[None if index == _OMITTED else _pick(tensors, index, "tensor") for index in inputs],
+            outputs=[_pick(tensors, index, "tensor") for index in read_vector(table, "Outputs")],
+            options=options,
+            custom_options=bytes(_read_bytes(table, "CustomOptions", *large_options, self._file)),
+        )
+
+
+def _read_ends(signature: tflite.SignatureDef, accessor: str, subgraph: Subgraph) -> dict[str, Tensor]:
+    ends = _tables(signature, accessor)
+    return {_text(end.Name()): _pick(subgraph.tensors, end.TensorIndex(), "tensor") for end in ends}
 
 
 def _read_bytes(table: Any, accessor: str, offset: int, size: int, file: memoryview) -> memoryview:
@@ -168,25 +246,7 @@ def _read_tensor(table: tflite.Tensor, name: str, buffers: Sequence[memoryview])
         data=_pick(buffers, table.Buffer(), "buffer") if table.Buffer() else memoryview(b""),
         is_variable=table.IsVariable(),
         is_quantised=has_scale and "INT" in type_name,
-        is_sparse=table.Sparsity() is not None,
-    )
-
-
-def _read_operator(
-    table: tflite.Operator, codes: Sequence[tflite.OperatorCode], tensors: Sequence[Tensor], file: memoryview
-) -> Operator:
-    code = _pick(codes, table.OpcodeIndex(), "operator code")
-    builtin = enumerator(tflite.BuiltinOperator, code.BuiltinCode())
-    is_custom = builtin == "CUSTOM"
-    inputs = read_vector(table, "Inputs")
-    large_options = table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize()
-    return Operator(
-        _text(code.CustomCode()) if is_custom else builtin,
-        is_custom,
-        inputs=[None if index == _OMITTED else _pick(tensors, index, "tensor") for index in inputs],
-        outputs=[_pick(tensors, index, "tensor") for index in read_vector(table, "Outputs")],
-        options=read_options(table),
-        custom_options=bytes(_read_bytes(table, "CustomOptions", *large_options, file)),
+        sparsity=read_sparsity(table.Sparsity()),
     )
 
 

@@ -2,9 +2,9 @@
 
 A lowering takes the operator's inputs as positional parameters, annotated `Value | None` where they may
 be omitted. It takes options as keyword parameters, named as in the schema; an option that it does not
-take must be at its default. It may also ask for `output` (the file's record of its first output),
-`output_count` and `custom_options`. It returns its outputs, followed by the new value of each variable
-that it updates.
+take must be at its default. It may also ask for the file's record of the `operator` or of its first
+`output`, for `output_count` and `custom_options`, and for the variables' `state`. It returns its outputs,
+followed by the new value of each variable tensor that it updates.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.ir import Value
 from trinn.graph.tflite.reader import Operator
+from trinn.graph.tflite.variables import State
 
 Function: TypeAlias = Callable[..., Value | Sequence[Value]]
 F = TypeVar("F", bound=Function)
@@ -24,7 +25,8 @@ _IRRELEVANT_OPTIONS = {
     # Converters set these on float operators too, where they mean nothing.
     *("asymmetric_quantize_inputs", "pot_scale_int16", "quantized_bias_type"),
     # These only repeat the types and the numbers of the operator's tensors.
-    *("in_data_type", "out_data_type", "out_type", "output_type", "num", "num_splits", "values_count"),
+    *("in_data_type", "out_data_type", "out_type", "output_type", "idx_out_type"),
+    *("num", "num_splits", "values_count"),
 }
 
 
@@ -39,9 +41,9 @@ class Lowering:
         self._keywords = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._rest = next((each for each in parameters if each.kind is each.VAR_POSITIONAL), None)
 
-    def __call__(self, operator: Operator, inputs: Sequence[Value | None]) -> list[Value]:
+    def __call__(self, operator: Operator, inputs: Sequence[Value | None], state: State) -> list[Value]:
         self._check_inputs(inputs)
-        results = self._function(*inputs, **self._arguments(operator))
+        results = self._function(*inputs, **self._arguments(operator, state))
         return [results] if isinstance(results, Value) else list(results)
 
     def _check_inputs(self, inputs: Sequence[Value | None]) -> None:
@@ -53,9 +55,13 @@ class Lowering:
             if not is_optional and (position >= len(inputs) or inputs[position] is None):
                 raise ModelError(f"input {position} is missing")
 
-    def _arguments(self, operator: Operator) -> dict[str, Any]:
+    def _arguments(self, operator: Operator, state: State) -> dict[str, Any]:
+        if "output" in self._keywords and not operator.outputs:
+            raise ModelError("it has no outputs")
         offered = {
-            "output": operator.outputs[0],
+            "operator": operator,
+            "state": state,
+            "output": next(iter(operator.outputs), None),
             "output_count": len(operator.outputs),
             "custom_options": operator.custom_options,
         }

@@ -4,6 +4,7 @@ from trinn.graph.tflite.operators import (  # noqa: F401
     activations,
     algebra,
     arithmetic,
+    control,
     indexing,
     movement,
     recurrent,

@@ -136,6 +136,12 @@ def cast(x: Value, *, output: Tensor) -> Value:
     return builder.cast(x, output.dtype)
 
 
+@lowers("DENSIFY")
+def densify(x: Value) -> Value:
+    """Every sparse constant is made dense as it is read."""
+    return x
+
+
 @lowers("DEQUANTIZE")
 def dequantize(x: Value) -> Value:
     if x.dtype != np.float16:

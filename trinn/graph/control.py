@@ -1,0 +1,111 @@
+"""Branches and loops, whose insides are given as functions that add nodes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from trinn.errors import ModelError
+from trinn.graph import ops
+from trinn.graph.dims import Shape, nominal, unknown
+from trinn.graph.ir import Graph, Operand, Value, apply, apply_all, as_value
+from trinn.graph.types import BOOL, INT64, TensorType
+
+Enter: TypeAlias = Callable[[Value], Value]
+"""Gives what stands for an outer value inside a branch or a loop. All that is read there goes through it."""
+
+Arm: TypeAlias = Callable[[Enter], Sequence[Value]]
+
+_NO_LIMIT = np.iinfo(np.int64).max
+
+
+def branch(condition: Value, if_true: Arm, if_false: Arm) -> list[Value]:
+    """The results of one arm, and only that one runs."""
+    if condition.is_constant:
+        if condition.type.array.size != 1:
+            raise ModelError(f"a condition must have one element, got {condition.type}")
+        return list((if_true if condition.type.array.item() else if_false)(lambda value: value))
+    firsts = if_true(functools.cache(functools.partial(_switch, condition, True)))
+    seconds = if_false(functools.cache(functools.partial(_switch, condition, False)))
+    if len(firsts) != len(seconds):
+        raise ModelError(f"one branch has {len(firsts)} output(s), and the other {len(seconds)}")
+    return [
+        first if first is second else apply(ops.Merge(), condition, first, second)
+        for first, second in zip(firsts, seconds, strict=True)
+    ]
+
+
+def _switch(condition: Value, when: bool, x: Value) -> Value:
+    return x if x.is_constant else apply(ops.Switch(when), x, condition)
+
+
+class Turn(NamedTuple):
+    """What one turn of a loop gives. `condition` says whether there is another."""
+
+    carried: Sequence[Value]
+    scanned: Sequence[Value] = ()
+    condition: Operand = True
+
+
+def loop(
+    body: Callable[[Value, list[Value], Enter], Turn],
+    first: Sequence[Value],
+    *,
+    limit: Operand = _NO_LIMIT,
+    condition: Operand = True,
+) -> list[Value]:
+    """The last carried values, and then the stack of each scanned value.
+
+    `body` is given the turn's number and the carried values. It may be called more than once.
+    """
+    number = Value(TensorType(INT64, ()), name="turn")
+    shared: dict[Value, Value] = {}
+
+    def enter(outer: Value) -> Value:
+        if not outer.is_constant and outer not in shared:
+            shared[outer] = Value(TensorType(outer.dtype, outer.type.dims), name=f"shared {len(shared)}")
+        return shared.get(outer, outer)
+
+    def step(carried: list[Value]) -> list[Value]:
+        turn = body(number, carried, enter)
+        return [*turn.carried, *turn.scanned, as_value(turn.condition, BOOL)]
+
+    names = [f"carried {position}" for position in range(len(first))]
+    carried, (*results, again) = feed_back(step, first, names)
+    outputs = {"condition": again} | {f"result {position}": value for position, value in enumerate(results)}
+    op = ops.Loop(Graph([number, *carried, *shared.values()], outputs, name="loop"), len(first))
+    return list(apply_all(op, as_value(limit, INT64), as_value(condition, BOOL), *first, *shared))
+
+
+def feed_back(
+    step: Callable[[list[Value]], list[Value]], first: Sequence[Value], names: Sequence[str]
+) -> tuple[list[Value], list[Value]]:
+    """Placeholders for some state, and the results of `step` on them, which start with the next state.
+
+    The placeholders keep each size of `first` that no step changes. Finding those may take several calls.
+    """
+    shapes = [_common(value.type.dims, value.type.dims) for value in first]
+    while True:
+        state = [
+            Value(TensorType(value.dtype, shape), name=name)
+            for value, shape, name in zip(first, shapes, names, strict=True)
+        ]
+        results = step(state)
+        looser = [_common(shape, result.type.dims) for shape, result in zip(shapes, results, strict=False)]
+        if list(map(_known, looser)) == list(map(_known, shapes)):
+            return state, results
+        shapes = looser
+
+
+def _common(left: Shape | None, right: Shape | None) -> Shape | None:
+    if left is None or right is None or len(left) != len(right):
+        return None
+    pairs = zip(left, right, strict=True)
+    return tuple(a if isinstance(a, int) and a == b else unknown(nominal(a)) for a, b in pairs)
+
+
+def _known(shape: Shape | None) -> list[int | None] | None:
+    return None if shape is None else [dim if isinstance(dim, int) else None for dim in shape]

@@ -1,0 +1,107 @@
+"""The walk that lowers a subgraph's operators in order, and gives its tensors their values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from trinn.errors import Error, ModelError, UnsupportedError
+from trinn.graph.builder import placeholder
+from trinn.graph.ir import Source, Value, attributed_to, constant
+from trinn.graph.tflite.reader import Operator, Subgraph, Tensor
+from trinn.graph.tflite.registry import find_lowering
+from trinn.graph.tflite.variables import State
+
+_Refusals: TypeAlias = dict[tuple[str, str], list[Source]]
+"""The unsupported operators, by their kind and the reason."""
+
+_ABSURD_SIZES = (MemoryError, OverflowError, ValueError)
+"""What numpy raises when a damaged file asks it to fold an impossible tensor."""
+
+
+def call(subgraph: Subgraph, arguments: Sequence[Value], state: State) -> list[Value]:
+    """The outputs of a subgraph, which may update `state`."""
+    if [value.dtype for value in arguments] != [tensor.dtype for tensor in subgraph.inputs]:
+        raise ModelError(
+            "the tensors that it passes to a subgraph differ in number or dtype from those taken"
+        )
+    scope = Scope(dict(zip(subgraph.inputs, arguments, strict=True)), state)
+    scope.lower_all(subgraph.operators)
+    return [scope.value(tensor) for tensor in subgraph.outputs]
+
+
+def placeholder_for(tensor: Tensor) -> Value:
+    return placeholder(tensor.name, tensor.dtype, tensor.signature)
+
+
+class Scope:
+    """The value of each tensor, as far as the operators have been lowered."""
+
+    def __init__(self, inputs: dict[Tensor, Value], state: State) -> None:
+        self._state = state
+        self._values = dict(inputs)
+        self._unavailable: set[Tensor] = set()
+
+    def value(self, tensor: Tensor) -> Value:
+        if tensor in self._state:
+            return self._state[tensor]
+        if tensor not in self._values:
+            # A stand-in lets the walk go on past an unsupported operator, to find the others.
+            value = placeholder_for(tensor) if tensor in self._unavailable else constant(tensor.contents())
+            self._define(tensor, value)
+        return self._values[tensor]
+
+    def lower_all(self, operators: Iterable[Operator]) -> None:
+        refusals: _Refusals = defaultdict(list)
+        for operator in operators:
+            source = Source(operator.kind, operator.outputs[0].name if operator.outputs else "")
+            try:
+                with attributed_to(source):
+                    self._lower(operator)
+            except UnsupportedError as error:
+                refusals[operator.kind, str(error)].append(source)
+                self._unavailable.update(operator.outputs)
+            except (Error, *_ABSURD_SIZES) as error:
+                if not refusals:
+                    raise ModelError(f"{source}: {error}") from error
+                self._unavailable.update(operator.outputs)  # a stand-in may be to blame
+        if refusals:
+            raise UnsupportedError(_describe(refusals))
+
+    def _lower(self, operator: Operator) -> None:
+        lowering = find_lowering(operator)
+        if any(tensor and tensor.is_quantised for tensor in [*operator.inputs, *operator.outputs]):
+            raise UnsupportedError("quantised tensors are not supported")
+        inputs = [self.value(tensor) if tensor else None for tensor in operator.inputs]
+        results = lowering(operator, inputs, self._state)
+        variables = [_variable(operator, position) for position in lowering.updates]
+        if (count := len(results) - len(variables)) != len(operator.outputs):
+            raise ModelError(f"it gives {count} output(s), but the file lists {len(operator.outputs)}")
+        for tensor, result in zip(operator.outputs + variables, results, strict=True):
+            self._define(tensor, result)
+
+    def _define(self, tensor: Tensor, value: Value) -> None:
+        if value.dtype != tensor.dtype:
+            raise ModelError(f'it gives {value.dtype}, but "{tensor.name}" is declared as {tensor.dtype}')
+        value.name = value.name or tensor.name
+        if tensor in self._state:
+            self._state[tensor] = value
+        else:
+            self._values[tensor] = value
+
+
+def _variable(operator: Operator, position: int) -> Tensor:
+    tensor = operator.inputs[position]
+    if tensor is None or not tensor.is_variable:
+        raise ModelError(f"input {position} must be a variable tensor")
+    return tensor
+
+
+def _describe(refusals: _Refusals) -> str:
+    lines = []
+    for (_, reason), (first, *others) in refusals.items():
+        lines.append(f"{first} and {len(others)} more: {reason}" if others else f"{first}: {reason}")
+    if len(lines) > 1:
+        lines.insert(0, f"{sum(map(len, refusals.values()))} operators cannot be imported:")
+    return "\n  ".join(lines)

@@ -1,0 +1,67 @@
+"""The state of a model: its variable tensors, and the resource variables that handles name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+from trinn.graph.ir import Value
+from trinn.graph.tflite.reader import Operator, Subgraph, Tensor
+
+Variable: TypeAlias = Tensor | str
+"""A variable tensor, or the name of a resource variable."""
+
+State: TypeAlias = dict[Variable, Value]
+
+_ANY_RESOURCE = ""
+
+
+def needed_operators(subgraph: Subgraph, wanted: Iterable[Tensor]) -> list[Operator]:
+    """Those that `wanted` depends on, in this run or, through a variable, in a later one."""
+    needed: set[Variable] = set(wanted)
+    operators: list[Operator] = []
+    while True:
+        count, operators = len(operators), []
+        for operator in reversed(subgraph.operators):
+            touched = _touched(operator)
+            if needed.intersection([*operator.outputs, *touched]):
+                needed.update(filter(None, operator.inputs), touched)
+                operators.append(operator)
+        if len(operators) == count:
+            return operators[::-1]
+
+
+def _touched(operator: Operator) -> list[Variable]:
+    """Only the lowering follows handles, so here all the resource variables count as one."""
+    uses_resource = any(inner.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE") for inner in walk([operator]))
+    return [*variable_tensors([operator]), *([_ANY_RESOURCE] if uses_resource else [])]
+
+
+def walk(operators: Iterable[Operator]) -> Iterator[Operator]:
+    """The operators, and all those that they may run on every request."""
+    for operator in operators:
+        yield operator
+        if operator.kind != "CALL_ONCE":
+            for subgraph in operator.subgraphs:
+                yield from walk(subgraph.operators)
+
+
+def variable_tensors(operators: Iterable[Operator]) -> list[Tensor]:
+    inputs = (tensor for operator in walk(operators) for tensor in operator.inputs)
+    return list(dict.fromkeys(tensor for tensor in inputs if tensor and tensor.is_variable))
+
+
+def may_change(variable: Variable, operators: Sequence[Operator]) -> bool:
+    """A handle that was passed in from elsewhere may be that of any resource variable."""
+    if isinstance(variable, Tensor):
+        return variable in variable_tensors(operators)
+    inner = list(walk(operators))
+    names = {tensor: resource_name(op) for op in inner if op.kind == "VAR_HANDLE" for tensor in op.outputs}
+    handles = [tensor for op in inner if op.kind == "ASSIGN_VARIABLE" for tensor in op.inputs[:1] if tensor]
+    return any(names.get(handle, variable) == variable for handle in handles)
+
+
+def resource_name(operator: Operator) -> str:
+    """The name of the variable that a VAR_HANDLE refers to."""
+    parts = [operator.options[key].value for key in ("container", "shared_name") if key in operator.options]
+    return "/".join(part.decode(errors="replace") for part in parts if part) or "variable"
