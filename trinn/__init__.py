@@ -8,6 +8,7 @@ async with trinn.open_runtime() as runtime:
 from trinn.actors.request import Firing
 from trinn.api.model import Model
 from trinn.api.runtime import Runtime, open_runtime
+from trinn.api.streams import map_ as map
 from trinn.errors import (
     ClosedError,
     DeviceError,
@@ -33,5 +34,6 @@ __all__ = [
     "OverloadedError",
     "Runtime",
     "UnsupportedError",
+    "map",
     "open_runtime",
 ]

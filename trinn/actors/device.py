@@ -87,7 +87,7 @@ class DeviceActor:
         launched = list(self.window.values())
         # An urgent request's next operation is only a message away; lesser work must not take its place.
         if self._by_priority and any(
-            other.request.priority > submission.request.priority for other in launched
+            other.firing.priority > submission.firing.priority for other in launched
         ):
             return False
         return not self._fills(launched, 1)
@@ -110,8 +110,9 @@ class DeviceActor:
             submission.request.fail(blame(error, self.backend.id))
             return False
         self.window[token] = submission
-        submission.request.hold()
-        submission.on_launch(submission, token)
+        submission.request.holds.take()
+        if submission.on_launch is not None:
+            submission.on_launch(submission, token)
         return True
 
     def _must_report(self, submission: Submission) -> bool:
@@ -129,4 +130,4 @@ class DeviceActor:
             submission.request.fail(error)
         submission.request.finish_operation()
         submission.end()
-        submission.request.let_go()
+        submission.request.holds.drop()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -59,9 +59,10 @@ class Arena:
 
 
 class Recording(NamedTuple):
-    """An operation's task in one frame, the node behind each step, and the tensors for each follower."""
+    """An operation's task in a frame, its steps, the node behind each, and the tensors for each follower."""
 
     task: Any
+    steps: list[Any]
     nodes: list[Node]
     seconds: float
     parcels: list[dict[Value, Tensor]]
@@ -91,14 +92,15 @@ class Frame:
             None if value in binding.absent else self.tensor(value).array for value in plan.outputs
         ]
 
-    def write_inputs(self, arrays: Arrays) -> None:
+    def write_inputs(self, arrays: Arrays, skip: Container[int] = ()) -> None:
         for position, view in self._inputs:
-            view[...] = arrays[position]
+            if position not in skip:
+                view[...] = arrays[position]
         for array, view in self._worked_out:
             view[...] = array
 
-    def read_outputs(self) -> Arrays:
-        return [None if view is None else view.copy() for view in self._outputs]
+    def read_outputs(self, skip: Container[int] = ()) -> Arrays:
+        return [view if view is None or at in skip else view.copy() for at, view in enumerate(self._outputs)]
 
     def tensor(self, value: Value) -> Tensor:
         unknown = []

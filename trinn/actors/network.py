@@ -9,7 +9,7 @@ import trio
 from trinn.actors.executors import Executor
 from trinn.actors.frames import Recent
 from trinn.actors.op_actor import OpActor
-from trinn.actors.request import Delivery, Request
+from trinn.actors.request import Delivery, Detour, Request, Ticket
 from trinn.actors.system import ActorSystem
 from trinn.actors.tensor_manager import Account, Lease
 from trinn.compiler.binding import Arrays, Binding, binding_key, decisive_inputs
@@ -40,7 +40,7 @@ class Network:
         self._entrances = [actor for actor in self.actors if not actor.operation.after]
         self._devices = {actor.device for actor in self.actors}
         self._in_place = in_place and len(self.actors) == 1
-        self._decisive = decisive_inputs(self._plan)
+        self.decisive = decisive_inputs(self._plan)
         self._bindings = Recent[Binding]()
         self._scope, self._actors_ended = trio.CancelScope(), trio.Event()
 
@@ -76,33 +76,31 @@ class Network:
         await self._actors_ended.wait()
         await self.account.closed.wait()
 
-    async def run(self, arrays: Arrays, number: int, priority: int) -> Arrays:
+    async def run(self, arrays: Arrays, ticket: Ticket, detour: Detour | None = None) -> Arrays:
         """If cancelled, this returns at once; the devices stop between kernels, and then free the arena."""
-        binding = await self._bind(arrays)
-        if self._in_place and self._is_tiny(binding):
+        binding = await self.bind(arrays)
+        if self._in_place and detour is None and self._is_tiny(binding):
             await trio.lowlevel.checkpoint()
             if (outputs := self._run_in_place(binding, arrays)) is not None:
                 return outputs
-        lease = Lease(self.account, binding, number, priority)
+        async with self._manager.leased(Lease(self.account, binding, ticket)) as (frame, holds):
+            if detour is not None:
+                detour.holds = holds
+            frame.write_inputs(arrays, detour.inputs if detour else ())
+            if self.actors:
+                await self._pass_through(Request(ticket, frame, holds, len(self.actors), detour))
+            return frame.read_outputs(detour.outputs if detour else ())
+
+    async def _pass_through(self, request: Request) -> None:
         try:
-            frame = await self._manager.acquire(lease)
-        except BaseException:
-            self._manager.release(lease)
-            raise
-        request = Request(number, priority, frame, len(self.actors), partial(self._manager.release, lease))
-        try:
-            frame.write_inputs(arrays)
             for actor in self._entrances:
                 actor.inbox.send(Delivery(request, {}))
-            if self.actors:
-                await request.over.wait()
-            if request.error is not None:
-                raise request.error
-            return frame.read_outputs()
+            await request.over.wait()
         finally:
             if request.unfinished:
                 self._abandon(request)
-            request.let_go()
+        if request.error is not None:
+            raise request.error
 
     def _is_tiny(self, binding: Binding) -> bool:
         operation = self.actors[0].operation
@@ -118,11 +116,11 @@ class Network:
         self._in_place = actor.device.run_in_place(frame.recordings[actor.operation])
         return frame.read_outputs() if self._in_place else None
 
-    async def _bind(self, arrays: Arrays) -> Binding:
-        key = binding_key(arrays, self._decisive)
+    async def bind(self, arrays: Arrays) -> Binding:
+        key = binding_key(arrays, self.decisive)
         if binding := self._bindings.get(key):
             return binding
-        bind = partial(Binding, self._plan, arrays, self._decisive)
+        bind = partial(Binding, self._plan, arrays, self.decisive)
         is_long = len(self._plan.rules) > RULES_ON_THE_LOOP
         return self._bindings.put(key, await trio.to_thread.run_sync(bind) if is_long else bind())
 

@@ -10,7 +10,7 @@ from trinn.actors.device import DeviceActor
 from trinn.actors.executors import Executor
 from trinn.actors.frames import Frame, Recording
 from trinn.actors.mailbox import Mailbox
-from trinn.actors.request import Delivery, Firing, Request, Submission, blame
+from trinn.actors.request import Delivery, Detour, Firing, Request, Submission, blame
 from trinn.backends.interface import Token
 from trinn.backends.tensor import Tensor
 from trinn.compiler.plan import Instruction, Operation
@@ -58,9 +58,11 @@ class OpActor:
         recording = request.frame.recordings.get(self.operation) or await self._record(request, inputs)
         if recording is None:
             return
+        if request.detour is not None:
+            recording = self._redirected(recording, request.frame, request.detour)
         submission = Submission(
             request,
-            Firing(self._model, request.number, request.priority, self._name, self.operation.critical_path),
+            Firing(self._model, *request.ticket, self._name, self.operation.critical_path),
             recording,
             model=self._executor,
             after=[delivery.token for delivery in inputs if delivery.token is not None],
@@ -77,10 +79,19 @@ class OpActor:
             if (follower.device is self.device) == (token is not None):
                 follower.inbox.send(Delivery(submission.request, tensors, token))
 
+    def _redirected(self, recording: Recording, frame: Frame, detour: Detour) -> Recording:
+        backend, steps = self.device.backend, list(recording.steps)
+        for position, node in enumerate(recording.nodes):
+            if node in detour.sources:
+                steps[position] = backend.copy(detour.sources[node], frame.tensor(node.outputs[0]))
+            elif node in detour.targets:
+                steps[position] = backend.copy(frame.tensor(node.inputs[0]), detour.targets[node])
+        return recording._replace(task=backend.record(steps), steps=steps)
+
     async def _record(self, request: Request, inputs: list[Delivery]) -> Recording | None:
         """Bind the kernels to the tensors, the first time that a frame comes by."""
         received = {value: tensor for delivery in inputs for value, tensor in delivery.tensors.items()}
-        request.hold()
+        request.holds.take()
         try:
             if self.device.backend.config.binds_slowly:
                 recording = await trio.to_thread.run_sync(self._bind_all, request.frame, received)
@@ -90,7 +101,7 @@ class OpActor:
             request.fail(error)
             return None
         finally:
-            request.let_go()
+            request.holds.drop()
         request.frame.recordings[self.operation] = recording
         return recording
 
@@ -106,7 +117,7 @@ class OpActor:
             for follower in self.followers
         ]
         nodes = [instruction.node for instruction in instructions]
-        return Recording(task, nodes, frame.binding.seconds(self.operation), parcels)
+        return Recording(task, steps, nodes, frame.binding.seconds(self.operation), parcels)
 
 
 def _bind(instruction: Instruction, frame: Frame, received: dict[Value, Tensor]) -> Any:

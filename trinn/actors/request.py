@@ -37,30 +37,77 @@ class Firing:
 Policy = Callable[[Firing], Any]
 
 
-@dataclass(eq=False)
-class Request:
-    """It has `unfinished` operations, and is `over` when none is left, or one fails, or its caller leaves.
-
-    Cancelling is not completing: the arena goes back through `release` only when the request is over
-    and nothing holds it, neither a device nor a thread that binds.
-    """
+class Ticket(NamedTuple):
+    """A call's place in the order. trio shuffles ready tasks, so order comes from numbers."""
 
     number: int
     priority: int
+
+
+class Holds:
+    """Counts who uses an arena: the caller, each launched task, and any thread that binds.
+
+    Cancelling is not completing, so the arena goes back only when the last of them lets go.
+    """
+
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._releases = [release]
+        self._count = 1
+
+    def when_released(self, callback: Callable[[], None]) -> None:
+        if self._count:
+            self._releases.append(callback)
+        else:
+            callback()
+
+    def take(self) -> None:
+        self._count += 1
+
+    def drop(self) -> None:
+        self._count -= 1
+        if not self._count:
+            for release in self._releases:
+                release()
+
+
+@dataclass(eq=False)
+class Detour:
+    """Has a request's state skip the host: some uploads read `sources`, and some downloads write `targets`.
+
+    `inputs` and `outputs` are the positions that the host then leaves alone.
+    """
+
+    sources: dict[Node, Tensor] = field(default_factory=dict)
+    targets: dict[Node, Tensor] = field(default_factory=dict)
+    inputs: set[int] = field(default_factory=set)
+    outputs: set[int] = field(default_factory=set)
+    holds: Holds | None = None
+
+    def when_released(self, callback: Callable[[], None]) -> None:
+        """Call it once no device uses those tensors."""
+        if self.holds is None:
+            callback()
+        else:
+            self.holds.when_released(callback)
+
+    async def released(self) -> None:
+        event = trio.Event()
+        self.when_released(event.set)
+        if not event.is_set():
+            await event.wait()
+
+
+@dataclass(eq=False)
+class Request:
+    """It has `unfinished` operations, and is `over` when none is left, or one fails, or its caller leaves."""
+
+    ticket: Ticket
     frame: Frame
+    holds: Holds
     unfinished: int
-    release: Callable[[], None]
+    detour: Detour | None = None
     over: trio.Event = field(default_factory=trio.Event)
     error: Exception | None = None
-    _holds: int = 1  # the caller's
-
-    def hold(self) -> None:
-        self._holds += 1
-
-    def let_go(self) -> None:
-        self._holds -= 1
-        if not self._holds:
-            self.release()
 
     def finish_operation(self) -> None:
         self.unfinished -= 1
@@ -95,8 +142,8 @@ class Submission:
     awaited: bool
     """Whether something on the host waits for its end."""
 
-    on_launch: Callable[[Submission, Token], None]
-    on_end: list[Callable[[Submission], None]]
+    on_launch: Callable[[Submission, Token], None] | None = None
+    on_end: list[Callable[[Submission], None]] = field(default_factory=list)
 
     def end(self) -> None:
         for callback in self.on_end:

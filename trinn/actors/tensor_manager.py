@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 
 from trinn.actors.frames import Arena, Frame
 from trinn.actors.mailbox import Mailbox
+from trinn.actors.request import Holds, Ticket
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Buffer
 from trinn.compiler.binding import Binding
@@ -34,9 +36,10 @@ class Account:
     limit: int
     constants: dict[Value, Buffer] = field(default_factory=dict)
     stored: list[tuple[Backend, Buffer]] = field(default_factory=list)
+    dynamic: dict[Buffer, Backend] = field(default_factory=dict)
     pool: list[Arena] = field(default_factory=list)
     granted: set[Lease] = field(default_factory=set)
-    waiting: list[tuple[int, int, Lease]] = field(default_factory=list)
+    waiting: list[Lease] = field(default_factory=list)
     leases: int = 0
     closing: bool = False
     closed: trio.Event = field(default_factory=trio.Event)
@@ -48,12 +51,14 @@ class Lease:
 
     account: Account
     binding: Binding
-    number: int
-    priority: int
+    ticket: Ticket
     answered: trio.Event = field(default_factory=trio.Event)
     arena: Arena | None = None
     error: Error | None = None
     returned: bool = False
+
+    def __lt__(self, other: Lease) -> bool:
+        return (-self.ticket.priority, self.ticket.number) < (-other.ticket.priority, other.ticket.number)
 
 
 @dataclass
@@ -84,7 +89,7 @@ class TensorManager:
         counts = Counter[str]()
         for account in self._accounts:
             counts["running"] += len(account.granted)
-            counts["waiting"] += sum(not lease.returned for _, _, lease in account.waiting)
+            counts["waiting"] += sum(not lease.returned for lease in account.waiting)
         return counts
 
     async def open_account(self, plan: Plan, limit: int) -> Account:
@@ -107,21 +112,40 @@ class TensorManager:
             account.closing = True
             self._inbox.send(account)
 
-    async def acquire(self, lease: Lease) -> Frame:
-        """Wait for an arena. However this ends, `release` must follow."""
+    @asynccontextmanager
+    async def leased(self, lease: Lease) -> AsyncIterator[tuple[Frame, Holds]]:
+        """Wait for an arena. It goes back once the block is left and every other hold is dropped."""
+        holds = Holds(partial(self._release, lease))
         self._inbox.send(lease)
-        await lease.answered.wait()
-        if lease.arena is None:
-            raise lease.error or AssertionError
-        frames, account = lease.arena.frames, lease.account
-        return frames.get(lease.binding) or frames.put(
-            lease.binding, Frame(account.plan, lease.binding, lease.arena.buffers, account.constants)
-        )
+        try:
+            await lease.answered.wait()
+            if lease.arena is None:
+                raise lease.error or AssertionError
+            account, arena = lease.account, lease.arena
+            frame = arena.frames.get(lease.binding) or arena.frames.put(
+                lease.binding, Frame(account.plan, lease.binding, arena.buffers, account.constants)
+            )
+            yield frame, holds
+        finally:
+            holds.drop()
 
-    def release(self, lease: Lease) -> None:
+    def _release(self, lease: Lease) -> None:
         """Return a lease that no device uses any more, or withdraw one that still waits. One way."""
         lease.returned = True
         self._inbox.send(lease)
+
+    def allocate_dynamic(self, account: Account, memory: Backend, nbytes: int) -> Buffer:
+        """A buffer that outlives requests, as state does. It goes with the account at the latest."""
+        with _allocating(memory, nbytes):
+            buffer = memory.allocate(nbytes)
+        account.dynamic[buffer] = memory
+        self.usage[memory].change(live=buffer.nbytes)
+        return buffer
+
+    def free_dynamic(self, account: Account, buffer: Buffer) -> None:
+        if memory := account.dynamic.pop(buffer, None):
+            self.usage[memory].change(live=-buffer.nbytes)
+            memory.free(buffer)
 
     def idle_frame(self, account: Account, binding: Binding) -> Frame | None:
         """A pooled frame. The caller may use it up to its next checkpoint, before which none is leased."""
@@ -138,7 +162,7 @@ class TensorManager:
                 account = message if isinstance(message, Account) else message.account
                 touched[account] = None
                 if isinstance(message, Lease) and not message.returned:
-                    heapq.heappush(account.waiting, (-message.priority, message.number, message))
+                    heapq.heappush(account.waiting, message)
                 elif isinstance(message, Lease) and message in account.granted:
                     self._take_back(message)
             for account in touched:
@@ -155,9 +179,9 @@ class TensorManager:
 
     def _admit(self, account: Account) -> None:
         while account.waiting:
-            lease = account.waiting[0][2]
+            lease = account.waiting[0]
             # An urgent request does not wait for lesser ones to finish, within twice the limit.
-            rivals = sum(other.priority >= lease.priority for other in account.granted)
+            rivals = sum(other.ticket.priority >= lease.ticket.priority for other in account.granted)
             if not lease.returned and (rivals >= account.limit or len(account.granted) >= 2 * account.limit):
                 return
             heapq.heappop(account.waiting)
@@ -215,6 +239,8 @@ class TensorManager:
     def _free_account(self, account: Account) -> None:
         for arena in list(account.pool):
             self._free_arena(account, arena)
+        for buffer in list(account.dynamic):
+            self.free_dynamic(account, buffer)
         while account.stored:
             memory, buffer = account.stored.pop()
             self.usage[memory].change(constant=-buffer.nbytes)

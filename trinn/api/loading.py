@@ -11,59 +11,50 @@ from typing import Literal
 import trio
 
 from trinn.actors.executors import Executor, ExecutorName, OneAtATime
+from trinn.actors.measuring import measure
 from trinn.actors.network import Network
+from trinn.actors.runner import Runner
 from trinn.actors.system import ActorSystem
 from trinn.api.explanation import Explanation, describe_actors, describe_free, describe_memory
 from trinn.api.model import Model
-from trinn.api.signature import describe
+from trinn.api.signature import Signature
 from trinn.api.sources import ModelSource, read_graph
-from trinn.backends.reference import evaluate
+from trinn.compiler.heft import place_by_time
 from trinn.compiler.placement import Placement, Preferences
 from trinn.compiler.plan import Plan
 from trinn.compiler.planning import plan_stage
-from trinn.compiler.routing import Routing
-from trinn.compiler.stages import Stage, split
-from trinn.errors import Error, KernelError, MemoryLimitError, ModelError
+from trinn.compiler.program import Analysis, Program, analyse, assemble
+from trinn.compiler.stages import Stage
+from trinn.errors import Error, MemoryLimitError
 from trinn.graph.ir import Graph, Node
-from trinn.graph.passes import optimize
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    signature: str | None
     outputs: Sequence[str] | None
     preferences: Preferences
     placement: Literal["preferred", "measured"]
     executor: ExecutorName
     granularity: Literal["auto", "op"]
+    max_waiting: int | None
 
 
 async def load_model(system: ActorSystem, source: ModelSource, options: Options) -> Model:
-    graph = await trio.to_thread.run_sync(read_graph, source, options.outputs)
-    name = graph.name
-    with _named(name):
-        graph, stages, candidates = await trio.to_thread.run_sync(_analyse, graph, options.preferences)
-        placements = {node: places[0] for node, places in candidates.items()}
-        plans = await trio.to_thread.run_sync(_plan, stages, placements, options)
-        inputs = tuple(describe(value.name, value.type) for value in graph.inputs)
-        outputs = tuple(describe(output, value.type) for output, value in graph.outputs.items())
-        routing = Routing(graph, stages)
-        del graph, stages, candidates, placements  # the plans hold all the weights that are still needed
-        networks = await _start(system, name, plans, options)
-
-    constants = Counter[str]()
-    for memory, buffer in (stored for network in networks for stored in network.account.stored):
-        constants[memory.id] += buffer.nbytes
-    explanation = Explanation(
-        name=name,
-        inputs=inputs,
-        outputs=outputs,
-        executor=options.executor,
-        granularity=options.granularity,
-        actors=describe_actors(plans),
-        free=describe_free(plans),
-        memory=describe_memory(plans, constants),
+    graph = await trio.to_thread.run_sync(read_graph, source, options.outputs, options.signature)
+    with _named(graph.name):
+        signature, program = await _compile(system, graph, options)
+        del graph  # the plans hold all the weights that are still needed
+        networks = await _start(system, signature.model, program, options)
+    explanation = _explain(signature, networks, options)
+    return Model(
+        signature,
+        explanation,
+        Runner(program, networks),
+        list(networks.values()),
+        system,
+        options.max_waiting,
     )
-    return Model(explanation, routing, networks, system)
 
 
 @contextmanager
@@ -76,20 +67,12 @@ def _named(model: str) -> Iterator[None]:
         raise MemoryLimitError(f"{model}: there is not enough memory to load it") from error
 
 
-def _analyse(
-    graph: Graph, preferences: Preferences
-) -> tuple[Graph, list[Stage], dict[Node, list[Placement]]]:
-    try:
-        graph = optimize(graph, evaluate)
-    except KernelError as error:  # of an operation on constants
-        raise ModelError(str(error)) from None
-    stages = split(graph)
-    return graph, stages, preferences.candidates([node for stage in stages for node in stage.computed])
+async def _compile(system: ActorSystem, graph: Graph, options: Options) -> tuple[Signature, Program]:
+    analysis = await trio.to_thread.run_sync(analyse, graph, options.preferences)
+    placements = await _place(system, analysis, options)
 
-
-def _plan(stages: list[Stage], placements: dict[Node, Placement], options: Options) -> list[Plan]:
-    return [
-        plan_stage(
+    def plan(stage: Stage) -> Plan:
+        return plan_stage(
             stage,
             placements,
             options.preferences.backends,
@@ -97,20 +80,55 @@ def _plan(stages: list[Stage], placements: dict[Node, Placement], options: Optio
             chain=options.executor == "linear",
             checkpoint=trio.from_thread.check_cancelled,
         )
-        for stage in stages
-    ]
+
+    return Signature.of(graph), await trio.to_thread.run_sync(assemble, analysis, plan)
 
 
-async def _start(system: ActorSystem, name: str, plans: list[Plan], options: Options) -> list[Network]:
+async def _place(system: ActorSystem, analysis: Analysis, options: Options) -> dict[Node, Placement]:
+    stages, backends = list(analysis.plain_stages()), options.preferences.backends
+    nodes = [node for stage in stages for node in stage.computed]
+    candidates = await trio.to_thread.run_sync(options.preferences.candidates, nodes)
+    placements = {node: places[0] for node, places in candidates.items()}
+    if options.placement == "measured":
+        # The last resort is slow to time, and never the quickest.
+        rivals = {
+            node: places[:-1] if len(places) > 1 and places[-1].backend.id == "reference" else places
+            for node, places in candidates.items()
+        }
+        if len({place.backend for places in rivals.values() for place in places}) > 1:
+            costs = await measure(system, rivals, backends)
+            for stage in stages:
+                timed = await trio.to_thread.run_sync(place_by_time, stage, costs)
+                placements |= {node: place for node, place in timed.items() if len(rivals[node]) > 1}
+    return placements
+
+
+async def _start(system: ActorSystem, name: str, program: Program, options: Options) -> dict[Plan, Network]:
     is_parallel = options.executor == "parallel"
     executor = Executor() if is_parallel else OneAtATime(system.policy)
-    networks: list[Network] = []
+    in_place = is_parallel and system.policy is None
+    networks: dict[Plan, Network] = {}
     try:
-        for plan in plans:
-            in_place = is_parallel and system.policy is None
-            networks.append(await Network.start(system, name, plan, executor, in_place=in_place))
+        for plan in program.plans():
+            networks[plan] = await Network.start(system, name, plan, executor, in_place=in_place)
     except BaseException:
-        for network in networks:
+        for network in networks.values():
             network.stop()
         raise
     return networks
+
+
+def _explain(signature: Signature, networks: dict[Plan, Network], options: Options) -> Explanation:
+    plans, constants = list(networks), Counter[str]()
+    for memory, buffer in (stored for network in networks.values() for stored in network.account.stored):
+        constants[memory.id] += buffer.nbytes
+    return Explanation(
+        name=signature.model,
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        executor=options.executor,
+        granularity=options.granularity,
+        actors=describe_actors(plans),
+        free=describe_free(plans),
+        memory=describe_memory(plans, constants),
+    )

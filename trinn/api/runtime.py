@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from types import MappingProxyType
-from typing import Literal, TypeVar, get_args
+from typing import Literal, TypeVar, TypeVarTuple, get_args
 
 import trio
 
@@ -16,6 +15,7 @@ from trinn.actors.system import ActorSystem
 from trinn.api.cores import usable_cores
 from trinn.api.loading import Options, load_model
 from trinn.api.model import Model
+from trinn.api.options import require_at_least, require_choice, require_list
 from trinn.api.scopes import Lifetime, open_plain_nursery
 from trinn.api.sources import ModelSource
 from trinn.api.statistics import BackendStatistics, RuntimeStatistics
@@ -26,7 +26,8 @@ from trinn.errors import DeviceError
 
 LAST_RESORT = "reference"
 
-Entry = TypeVar("Entry")
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 
 @asynccontextmanager
@@ -42,12 +43,10 @@ async def open_runtime(
     it is a real GPU if there is one, then "cpu". `threads` is the number of CPU workers, shared by all
     models. `policy` maps a `Firing` to a sort key, and the least goes first.
     """
-    threads = usable_cores() if threads is None else operator.index(threads)
-    if threads < 1:
-        raise ValueError(f"threads must be at least 1, got {threads}")
+    threads = usable_cores() if threads is None else require_at_least("threads", threads, 1)
     if policy is not None and not callable(policy):
         raise TypeError(f"policy must be a function of a Firing, got {policy!r}")
-    wanted = None if backends is None else _sequence("backends", backends)
+    wanted = None if backends is None else require_list("backends", backends)
     system = ActorSystem(await trio.to_thread.run_sync(_create_backends, wanted, threads), policy)
     try:
         await trio.to_thread.run_sync(system.open_backends)
@@ -83,12 +82,14 @@ class Runtime:
         self._system, self._threads = system, threads
         self._backends = {backend.id: backend for backend in system.devices}
         self._lifetime = Lifetime("the runtime")
+        self._helpers = trio.CapacityLimiter(threads)
         self._models: list[Model] = []
 
     async def load(
         self,
         source: ModelSource,
         *,
+        signature: str | None = None,
         outputs: Sequence[str] | None = None,
         backends: Sequence[str] | None = None,
         placement: Literal["preferred", "measured"] = "preferred",
@@ -96,10 +97,12 @@ class Runtime:
         fallback: bool = True,
         executor: ExecutorName = "parallel",
         granularity: Literal["auto", "op"] = "auto",
+        max_waiting: int | None = None,
     ) -> Model:
         """Import, compile and start a model, off the event loop. Cancelling stops it between kernels.
 
         `source` is a path, bytes, an `onnx.ModelProto`, a `trinn.graph.Graph` or "hf://owner/repo/file".
+        `signature` picks one of a TFLite model's signatures.
         `outputs` names any tensors to compute in place of the model's own outputs.
 
         `backends` is a subset or reordering of the runtime's ids. Each operation goes to the first that
@@ -108,14 +111,16 @@ class Runtime:
         must run on the first backend.
 
         `executor` says how much runs at once. `granularity="op"` gives each operation an actor of its
-        own, where "auto" joins cheap neighbours.
+        own, where "auto" joins cheap neighbours. Once `max_waiting` requests wait for their turn,
+        `run` raises `OverloadedError`.
         """
-        _require_choice("placement", placement, ("preferred", "measured"))
-        _require_choice("executor", executor, get_args(ExecutorName))
-        _require_choice("granularity", granularity, ("auto", "op"))
-        names = self._backends if backends is None else [*_sequence("backends", backends), LAST_RESORT]
+        require_choice("placement", placement, ("preferred", "measured"))
+        require_choice("executor", executor, get_args(ExecutorName))
+        require_choice("granularity", granularity, ("auto", "op"))
+        names = self._backends if backends is None else [*require_list("backends", backends), LAST_RESORT]
         options = Options(
-            outputs=None if outputs is None else _sequence("outputs", outputs),
+            signature=signature,
+            outputs=None if outputs is None else require_list("outputs", outputs),
             preferences=Preferences(
                 [self._backend(name) for name in dict.fromkeys(names)],
                 {key: self._backend(name) for key, name in (pins or {}).items()},
@@ -124,11 +129,20 @@ class Runtime:
             placement=placement,
             executor=executor,
             granularity=granularity,
+            max_waiting=None if max_waiting is None else require_at_least("max_waiting", max_waiting, 0),
         )
         with self._lifetime.call():
             model = await load_model(self._system, source, options)
             self._models = [*self._open_models, model]
         return model
+
+    async def run_sync(self, function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
+        """Call a blocking function in a thread, with at most `threads` such calls at once.
+
+        A call that has started cannot be stopped, so cancelling it, or leaving the runtime, waits for it.
+        """
+        with self._lifetime.call():
+            return await trio.to_thread.run_sync(function, *args, limiter=self._helpers)
 
     def statistics(self) -> RuntimeStatistics:
         """A frozen record of the actors, requests and memory at this moment."""
@@ -175,16 +189,3 @@ class Runtime:
                 await model._lifetime.drained()
         finally:
             self._system.stop()
-
-
-def _sequence(option: str, given: Sequence[Entry]) -> list[Entry]:
-    if isinstance(given, str):
-        raise TypeError(f'{option} must be a list, such as ["{given}"]')
-    if not (entries := list(given)):
-        raise ValueError(f"{option} cannot be empty")
-    return entries
-
-
-def _require_choice(option: str, given: str, choices: Sequence[str]) -> None:
-    if given not in choices:
-        raise ValueError(f"{option} must be {' or '.join(map(repr, choices))}, got {given!r}")

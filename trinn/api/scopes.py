@@ -1,4 +1,4 @@
-"""Two small pieces of structured concurrency."""
+"""Small pieces of structured concurrency."""
 
 from __future__ import annotations
 
@@ -33,27 +33,36 @@ async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
 class Lifetime:
     """The calls in progress on something that can be closed, from whichever tasks they come."""
 
-    def __init__(self, description: str) -> None:
+    def __init__(self, description: str, inside: Lifetime | None = None) -> None:
         self.closed = False
-        self._description = description
+        self._description, self._outer = description, inside
         self._calls: set[trio.CancelScope] = set()
         self._drained = trio.Event()
 
+    @property
+    def calls(self) -> int:
+        return len(self._calls)
+
     def check(self) -> None:
+        if self._outer is not None:
+            self._outer.check()
         if self.closed:
             raise ClosedError(f"{self._description} is closed")
 
     @contextmanager
     def call(self) -> Iterator[None]:
-        """Closing cancels the body, which then raises `ClosedError`."""
+        """Closing this, or the one that it is inside, cancels the body, which then raises `ClosedError`."""
         self.check()
+        owners = [self] if self._outer is None else [self, self._outer]
         try:
             with trio.CancelScope() as scope:
-                self._calls.add(scope)
+                for owner in owners:
+                    owner._calls.add(scope)
                 yield
         finally:
-            self._calls.discard(scope)
-            self._note_if_drained()
+            for owner in owners:
+                owner._calls.discard(scope)
+                owner._note_if_drained()
         if scope.cancelled_caught:
             self.check()
 
@@ -70,3 +79,21 @@ class Lifetime:
     def _note_if_drained(self) -> None:
         if self.closed and not self._calls:
             self._drained.set()
+
+
+class Line:
+    """Turns in the order of joining. Unlike with a lock, a place can be taken before its task has started."""
+
+    def __init__(self) -> None:
+        self._places: dict[trio.Event, None] = {}
+
+    def join(self) -> trio.Event:
+        """An event that is set when the turn has come. However things go, `leave` must follow."""
+        self._places[turn := trio.Event()] = None
+        next(iter(self._places)).set()
+        return turn
+
+    def leave(self, turn: trio.Event) -> None:
+        del self._places[turn]
+        if self._places:
+            next(iter(self._places)).set()

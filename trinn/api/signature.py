@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from trinn.errors import InputError
 from trinn.graph.dims import show
-from trinn.graph.types import Array, DType, TensorType
+from trinn.graph.ir import Graph, Value
+from trinn.graph.types import Array, DType, Quantization
 
 Inputs: TypeAlias = Mapping[str, ArrayLike] | ArrayLike
 
@@ -23,16 +24,36 @@ class TensorInfo:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+    quantization: Quantization | None = None
 
     def __str__(self) -> str:
         return f'"{self.name}" {_wanted(self)}'
 
 
-def describe(name: str, tensor: TensorType) -> TensorInfo:
+@dataclass(frozen=True)
+class Signature:
+    """What a caller sees of a graph. Its `variables` are further inputs and outputs, behind these."""
+
+    model: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    variables: Mapping[str, Array]
+
+    @classmethod
+    def of(cls, graph: Graph) -> Signature:
+        hidden = graph.variables
+        inputs = [describe(value.name, value) for value in graph.inputs if value.name not in hidden]
+        outputs = [describe(name, value) for name, value in graph.outputs.items() if name not in hidden]
+        variables = {value.name: hidden[value.name].copy() for value in graph.inputs if value.name in hidden}
+        return cls(graph.name, tuple(inputs), tuple(outputs), variables)
+
+
+def describe(name: str, value: Value) -> TensorInfo:
+    tensor = value.type
     sizes = (
         None if tensor.dims is None else [dim if isinstance(dim, int) else dim.label for dim in tensor.dims]
     )
-    return TensorInfo(name, tensor.dtype, None if sizes is None else tuple(sizes))
+    return TensorInfo(name, tensor.dtype, None if sizes is None else tuple(sizes), value.quantization)
 
 
 def _wanted(info: TensorInfo) -> str:

@@ -21,7 +21,7 @@ class BackendStatistics:
     constant_bytes: int
 
     live_bytes: int
-    """In the arenas of requests in flight."""
+    """In the arenas of requests in flight, and in state that is kept on the device."""
 
     pooled_bytes: int
     """In arenas that wait to be used again."""
@@ -44,3 +44,22 @@ class RuntimeStatistics:
     """For an arena."""
 
     backends: Mapping[str, BackendStatistics]
+
+
+@dataclass(frozen=True)
+class StreamStatistics:
+    """Every item `submitted` by the source is in just one of the next five counts.
+
+    None is `pending` once the stream has ended. Latencies are seconds from the source to the consumer,
+    over the latest thousand results, and None before the first.
+    """
+
+    submitted: int
+    delivered: int
+    dropped: int
+    failed: int
+    cancelled: int
+    pending: int
+    latency_p50: float | None
+    latency_p90: float | None
+    latency_p99: float | None

@@ -39,10 +39,16 @@ class Config:
     lanes: int = 1
     """How many tasks can make progress at once."""
 
+    shares_cores: bool = True
+    """Whether it computes on the host's own cores, so that overlapping with another such gains nothing."""
+
     flops: float = 5e9
     bandwidth: float = 5e9
     overhead: float = 20e-6
     """Rough arithmetic operations and bytes per second, and seconds per kernel, to size sequences by."""
+
+    can_copy: bool = False
+    """Whether it has `Backend.copy`, which lets state stay in its memory between requests."""
 
     binds_slowly: bool = False
     """Whether `Kernel.bind` may block, to build a program say, and so must be called in a thread."""
@@ -135,6 +141,10 @@ class Backend(ABC):
 
     def download(self, source: Tensor, target: Tensor) -> Any:
         """A step that copies to host memory, for a backend with memory of its own."""
+        raise NotImplementedError
+
+    def copy(self, source: Tensor, target: Tensor) -> Any:
+        """A step that copies within its own memory. This is called on the event loop."""
         raise NotImplementedError
 
     def record(self, steps: Sequence[Any]) -> Any:

@@ -64,6 +64,13 @@ class Preferences:
             raise UnsupportedError(f"{node}: {'; '.join(refusals)}, and there may be no fall-back")
         return places
 
+    def may_fuse(self, anchor: Node, fused: Node) -> bool:
+        """An epilogue stays apart if it is pinned elsewhere, or would drive its anchor off its backend."""
+        try:
+            return self.places(fused)[0].backend is self.places(anchor)[0].backend
+        except UnsupportedError:
+            return False
+
     def pins_of(self, node: Node) -> dict[str, Backend]:
         """A fused node follows the pins of all its sources. A pin by name overrides those by type."""
         for keys in ((source.name for source in node.sources), (source.operator for source in node.sources)):

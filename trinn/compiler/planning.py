@@ -26,7 +26,7 @@ def plan_stage(
     *,
     join: bool,
     chain: bool,
-    checkpoint: Callable[[], None],
+    checkpoint: Callable[[], None] = lambda: None,
 ) -> Plan:
     """`join` and `chain` are those of `group`. `checkpoint` is called between kernels, and may raise."""
     located = Located(stage, placements, backends)

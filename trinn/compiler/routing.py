@@ -1,41 +1,58 @@
-"""How arrays pass from a model's inputs, through its stages, to its outputs."""
+"""How arrays pass from a graph's inputs, through its stages, to its outputs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trinn.compiler.binding import Arrays
 from trinn.compiler.stages import Stage
-from trinn.graph.ir import Graph
+from trinn.graph.ir import Graph, Value
 from trinn.graph.types import Array
 
 
 class Routing:
-    """A request keeps a list of arrays: the model's inputs, and then the outputs of each stage in turn."""
+    """A request keeps a list of arrays: the graph's inputs, and then the outputs of each stage in turn."""
 
     def __init__(self, graph: Graph, stages: Sequence[Stage]) -> None:
         values = [*graph.inputs, *(value for stage in stages for value in stage.outputs)]
         positions = {value: position for position, value in enumerate(values)}
-        self._stage_inputs = [[positions[value] for value in stage.inputs] for stage in stages]
-        self._outputs = {
-            name: value.type.array.copy() if value.is_constant else positions[value]
-            for name, value in graph.outputs.items()
-        }
+
+        def origins(wanted: Iterable[Value]) -> list[int | Array]:
+            return [value.type.array.copy() if value.is_constant else positions[value] for value in wanted]
+
+        self._stage_inputs = [origins(stage.inputs) for stage in stages]
+        self._outputs = origins(graph.outputs.values())
         self._input_count = len(graph.inputs)
 
     def inputs_of(self, stage: int, arrays: Arrays) -> Arrays:
-        return [arrays[position] for position in self._stage_inputs[stage]]
+        return [arrays[origin] if isinstance(origin, int) else origin for origin in self._stage_inputs[stage]]
 
-    def outputs(self, arrays: Arrays) -> dict[str, Array]:
+    def through_one_stage(self, graph_input: int, graph_output: int) -> tuple[int, int] | None:
+        """Where an input and an output are among the only stage's, unless either is used elsewhere too."""
+        taken, given = (
+            [at if isinstance(at, int) else -1 for at in each]
+            for each in (self._stage_inputs[0], self._outputs)
+        )
+        origin = given[graph_output]
+        if (
+            graph_input not in taken
+            or graph_input in given
+            or origin < self._input_count
+            or given.count(origin) > 1
+        ):
+            return None
+        return taken.index(graph_input), origin - self._input_count
+
+    def outputs(self, arrays: Arrays) -> list[Array]:
         """Each is the caller's own, even one that is an input, a constant, or another output too."""
-        outputs: dict[str, Array] = {}
+        outputs = []
         taken = set(range(self._input_count))
-        for name, origin in self._outputs.items():
+        for origin in self._outputs:
             array = arrays[origin] if isinstance(origin, int) else origin
             assert array is not None  # only values inside a branch can be absent
             if isinstance(origin, int) and origin not in taken:
                 taken.add(origin)
-                outputs[name] = array
+                outputs.append(array)
             else:
-                outputs[name] = array.astype(array.dtype.newbyteorder("="), order="C")
+                outputs.append(array.astype(array.dtype.newbyteorder("="), order="C"))
         return outputs

@@ -20,6 +20,8 @@ class Stage:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     host: set[Node] = field(default_factory=set)
+    loop: Node | None = None
+    """Set if the stage is one Loop, whose inputs and outputs are then the stage's."""
 
     @property
     def computed(self) -> list[Node]:
@@ -28,28 +30,33 @@ class Stage:
 
 
 def split(graph: Graph) -> list[Stage]:
-    numbers = _stage_numbers(graph)
-    stages = [Stage() for _ in range(max(numbers.values(), default=0) + 1)]
-    for node, number in numbers.items():
-        stages[number].nodes.append(node)
+    stages: dict[tuple[int, int], Stage] = {}
+    for node, number in _stage_numbers(graph).items():
+        if isinstance(node.op, ops.Loop):
+            stages[number, node.serial] = Stage([], list(node.inputs), list(node.outputs), loop=node)
+        else:
+            stages.setdefault((number, 0), Stage()).nodes.append(node)
+    ordered = [stages[key] for key in sorted(stages)]
 
     needed_later = dict.fromkeys(graph.outputs.values())
-    for stage in reversed(stages):
-        made = {value for node in stage.nodes for value in node.outputs}
-        stage.outputs = [value for value in needed_later if value in made]
-        read = dict.fromkeys(value for node in stage.nodes for value in node.inputs)
-        stage.inputs = [value for value in read if value not in made and not value.is_constant]
-        stage.host = _host_nodes(stage)
+    for stage in reversed(ordered):
+        if stage.loop is None:
+            made = {value for node in stage.nodes for value in node.outputs}
+            stage.outputs = [value for value in needed_later if value in made]
+            read = dict.fromkeys(value for node in stage.nodes for value in node.inputs)
+            stage.inputs = [value for value in read if value not in made and not value.is_constant]
+            stage.host = _host_nodes(stage)
         needed_later |= dict.fromkeys(stage.inputs)
-    return stages
+    return ordered
 
 
 def _stage_numbers(graph: Graph) -> dict[Node, int]:
+    """As early as can be. Loops have the odd numbers, between the even ones of ordinary stages."""
     numbers: dict[Node, int] = {}
     knowable = {value for value in graph.inputs if value.type.is_small}
     for node in nodes(graph):
-        parameters = node.parameters
-        numbers[node] = max(
+        parameters, is_loop = node.parameters, isinstance(node.op, ops.Loop)
+        earliest = max(
             (
                 numbers[value.producer] + (value in parameters and value not in knowable)
                 for value in node.inputs
@@ -57,7 +64,10 @@ def _stage_numbers(graph: Graph) -> dict[Node, int]:
             ),
             default=0,
         )
-        if _is_cheap(node, knowable):
+        numbers[node] = earliest + (earliest % 2 != is_loop)
+        if is_loop:
+            knowable.update(value for value in node.outputs if value.type.is_small)
+        elif _is_cheap(node, knowable):
             knowable.update(node.outputs)
     return numbers
 

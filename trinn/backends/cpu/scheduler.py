@@ -10,12 +10,9 @@ slot's reuse cannot take a stale ticket, and one that holds a ticket knows that 
 
 from __future__ import annotations
 
-from numba.extending import register_jitable
-
 from trinn.backends.cpu.atomics import add, call, load, relax, swap, swap_if
 from trinn.backends.cpu.native import Native
-
-_helper = register_jitable(no_cfunc_wrapper=True, error_model="numpy")
+from trinn.backends.cpu.staging import inline
 
 WORD, LINE = 8, 64
 
@@ -41,17 +38,17 @@ SPINS = 1500
 """Looks for work before sleeping: about 50 µs, since the event loop needs a core too."""
 
 
-@_helper
+@inline
 def slot_at(board: int, index: int) -> int:
     return int(load(board + SLOTS) + index * load(board + SLOT_BYTES))
 
 
-@_helper
+@inline
 def follower_flag(board: int, slot: int, follower_index: int) -> int:
     return int(slot + SHARES + load(board + WORKER_COUNT) * LINE + follower_index * WORD)
 
 
-@_helper
+@inline
 def wake(board: int, count: int) -> None:
     for index in range(load(board + WORKER_COUNT)):
         worker = load(board + WORKERS) + index * LINE
@@ -60,7 +57,7 @@ def wake(board: int, count: int) -> None:
             count -= 1
 
 
-@_helper
+@inline
 def open_call(board: int, slot: int, hands_ready: int) -> None:
     tiles = load(load(slot + CALL) + TILES)
     for index in range(load(board + WORKER_COUNT)):
@@ -69,13 +66,13 @@ def open_call(board: int, slot: int, hands_ready: int) -> None:
     wake(board, tiles - hands_ready)
 
 
-@_helper
+@inline
 def unblock(board: int, slot: int) -> None:
     if add(slot + BLOCKERS, -1) == 0:
         open_call(board, slot, 0)
 
 
-@_helper
+@inline
 def finish_task(board: int, slot: int) -> None:
     # `follow` sets a flag and then reads the state; here it is the other way round. So at least one
     # side sees the other, and the swap lets only one of them count it.
@@ -90,7 +87,7 @@ def finish_task(board: int, slot: int) -> None:
         call(load(board + SEND), load(board + DOORBELL), board, 1, 0)
 
 
-@_helper
+@inline
 def take_ticket(slot: int) -> bool:
     while True:
         taken = load(slot + TICKETS_TAKEN)
@@ -100,7 +97,7 @@ def take_ticket(slot: int) -> bool:
             return True
 
 
-@_helper
+@inline
 def take_tile(slot: int, tiles: int, me: int, workers: int) -> int:
     """A tile for a ticket: from my own share while it lasts, so that I read what I wrote a layer ago."""
     share = me
@@ -111,7 +108,7 @@ def take_tile(slot: int, tiles: int, me: int, workers: int) -> int:
         share = (share + 1) % workers
 
 
-@_helper
+@inline
 def work_on(board: int, slot: int, me: int, scratch: int) -> None:
     """Run the task's tiles for as long as there is one to take."""
     while not load(board + STOPPING) and take_ticket(slot):
@@ -131,7 +128,7 @@ def work_on(board: int, slot: int, me: int, scratch: int) -> None:
         open_call(board, slot, 1)
 
 
-@_helper
+@inline
 def choose(board: int) -> int:
     """Of the tasks with a tile to take, the oldest with the fewest hands on it; or 0.
 
@@ -147,7 +144,7 @@ def choose(board: int) -> int:
     return best
 
 
-@_helper
+@inline
 def sleep(board: int, worker: int) -> None:
     swap(worker + ASLEEP, 1)
     # Work that came before the flag was set has woken no one. If a waker has cleared the flag
@@ -189,7 +186,7 @@ def launch(board: int, index: int, leaders: int, leader_count: int) -> int:
     return 0
 
 
-@_helper
+@inline
 def follow(board: int, leader: int, index: int) -> None:
     flag = follower_flag(board, leader, index)
     swap(flag, 1)

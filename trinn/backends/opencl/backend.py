@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from trinn.backends.interface import Backend, Kernel, Token
 from trinn.backends.opencl.calls import ABSENT, Call, Site
-from trinn.backends.opencl.commands import Launch, Step, Transfer
+from trinn.backends.opencl.commands import Copy, Launch, Step, Transfer
 from trinn.backends.opencl.devices import Limits, configure, translating_errors
 from trinn.backends.opencl.feeder import Feeder, Job
 from trinn.backends.opencl.planning import objection, planner_for
@@ -109,6 +109,9 @@ class OpenCLBackend(Backend):
 
     def download(self, source: Tensor, target: Tensor) -> Step:
         return (Transfer(host=target, device=source, is_upload=False),) if source.size else ()
+
+    def copy(self, source: Tensor, target: Tensor) -> Step:
+        return (Copy(source, target),) if source.size else ()
 
     def launch(self, task: Sequence[Step], after: Sequence[Token], *, report: bool) -> Token:
         job = Job(steps=task, report=report)

@@ -55,8 +55,12 @@ class Launch:
                 self._values.append(_filled_buffer(programs.context, argument))
             else:
                 self._values.append(struct.pack("i", argument) if isinstance(argument, int) else argument)
+        # `set_arg` finds out that a value is no buffer by catching an exception, which doubles a bind's time.
         for position, value in enumerate(self._values):
-            self._kernel.set_arg(position, value)
+            if isinstance(value, bytes | np.generic):
+                self._kernel._set_arg_buf(position, value)  # type: ignore[attr-defined]
+            else:
+                self._kernel.set_arg(position, value)
 
     def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
         return cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes)
@@ -81,7 +85,28 @@ class Transfer:
             cl.enqueue_copy(queue, host, self.device.buffer.handle, src_offset=self.device.offset)
 
 
-Step: TypeAlias = tuple[Launch | Transfer, ...]
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """A copy from one buffer of the device to another."""
+
+    source: Tensor
+    target: Tensor
+    fault = None
+
+    def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
+        source, target = self.source, self.target
+        assert source.buffer is not None and target.buffer is not None
+        return cl.enqueue_copy(
+            queue,
+            target.buffer.handle,
+            source.buffer.handle,
+            src_offset=source.offset,
+            dst_offset=target.offset,
+            byte_count=source.type.nbytes,
+        )
+
+
+Step: TypeAlias = tuple[Launch | Copy | Transfer, ...]
 
 
 def _filled_buffer(context: cl.Context, array: Array) -> cl.Buffer:

@@ -61,6 +61,7 @@ def configure(device: cl.Device) -> Config:
         flops=peak / 3 if gpu else peak / 5,
         bandwidth=peak / 40,
         overhead=10e-6 if gpu else 40e-6,
+        can_copy=True,
         binds_slowly=True,
     )
 

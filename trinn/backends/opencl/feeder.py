@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 
 from trinn.backends.interface import Token
-from trinn.backends.opencl.commands import Fault, Launch, Step, Transfer
+from trinn.backends.opencl.commands import Copy, Fault, Launch, Step, Transfer
 from trinn.backends.opencl.devices import translating_errors
 from trinn.backends.threaded import ring
 from trinn.errors import DeviceError
@@ -105,7 +105,7 @@ class Feeder:
         except Exception as error:
             job.fail(error, position)
 
-    def _start(self, job: Job, position: int, command: Launch | Transfer) -> None:
+    def _start(self, job: Job, position: int, command: Launch | Copy | Transfer) -> None:
         if isinstance(command, Transfer):
             command.run(self._queue)
             return

@@ -1,0 +1,141 @@
+"""Times single operations through the device actors, for `placement="measured"`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import trio
+
+from trinn.actors.device import DeviceActor
+from trinn.actors.executors import Executor
+from trinn.actors.frames import Frame, Recording
+from trinn.actors.network import Network
+from trinn.actors.request import Firing, Holds, Request, Submission, Ticket
+from trinn.actors.system import ActorSystem
+from trinn.actors.tensor_manager import Lease
+from trinn.backends.caching import progress
+from trinn.backends.interface import Backend
+from trinn.compiler.costs import estimate
+from trinn.compiler.heft import Costs
+from trinn.compiler.placement import Placement
+from trinn.compiler.plan import Plan
+from trinn.compiler.planning import plan_stage
+from trinn.compiler.profile import Profile, Timing, key_of, sample_of
+from trinn.compiler.stages import Stage
+from trinn.graph.ir import Node, Value
+
+TRIES = 3
+ENOUGH_SECONDS, MOST_REPEATS = 1e-3, 32
+"""A short step is repeated within one task, so that waking the device does not drown it."""
+
+
+async def measure(
+    system: ActorSystem, candidates: Mapping[Node, Sequence[Placement]], backends: Sequence[Backend]
+) -> Costs:
+    """A timing for each node on each backend that may run it, from the disk where it is known."""
+    used = {place.backend for places in candidates.values() for place in places}
+    profiles = {backend: await trio.to_thread.run_sync(Profile, backend) for backend in used}
+    costs: dict[Node, dict[Backend, Timing]] = {node: {} for node in candidates}
+    changed = set()
+    for node, places in candidates.items():
+        sample = sample_of(node)
+        await trio.lowlevel.checkpoint()
+        for backend, _ in places:
+            if sample is None or backend.supports(sample) is not True:
+                costs[node][backend] = _guess(node, backend)
+                continue
+            timings, key = profiles[backend].timings, key_of(sample)
+            if key not in timings or len(timings[key].bring + timings[key].send) != len(
+                node.inputs + node.outputs
+            ):
+                progress.info("timing %s on %s", node.op.name, backend.id)
+                timings[key] = await _time_alone(system, sample, backend, backends)
+                changed.add(profiles[backend])
+            costs[node][backend] = timings[key]
+    for profile in changed:
+        await trio.to_thread.run_sync(profile.save)
+    return costs
+
+
+def _guess(node: Node, backend: Backend) -> Timing:
+    config = backend.config
+    seconds = estimate(node.op, node.input_types, [value.type for value in node.outputs], config)
+    copy = 0.0 if config.host_memory else config.overhead
+    return Timing(seconds, (copy,) * len(node.inputs), (copy,) * len(node.outputs), config.overhead)
+
+
+async def _time_alone(
+    system: ActorSystem, sample: Node, backend: Backend, backends: Sequence[Backend]
+) -> Timing:
+    """Compile `sample` as a model of its own, whose plan then has the very copies that it would need."""
+    inputs = [value for value in sample.inputs if not value.is_constant]
+    stage = Stage([sample], inputs, list(sample.outputs))
+    placed = {sample: Placement(backend, "timed")}
+    plan = await trio.to_thread.run_sync(partial(plan_stage, stage, placed, backends, join=False, chain=True))
+    arrays = [np.zeros(value.type.sizes, value.dtype) for value in inputs]
+    network = await Network.start(system, "profile", plan, Executor(), in_place=False)
+    try:
+        ticket = Ticket(next(system.request_numbers), 0)
+        await network.run(arrays, ticket)
+        seconds, handover = await _time_operations(
+            system, network, Lease(network.account, await network.bind(arrays), ticket)
+        )
+    finally:
+        network.stop()
+    return _attribute(plan, sample, inputs, seconds, handover.get(backend, 0.0))
+
+
+async def _time_operations(
+    system: ActorSystem, network: Network, lease: Lease
+) -> tuple[list[float], dict[Backend, float]]:
+    """The seconds of each operation, and of an empty task on each backend."""
+    async with system.manager.leased(lease) as (frame, holds):
+        seconds, handover = [], {}
+        for actor in network.actors:
+            recording = frame.recordings[actor.operation]
+            time = partial(_time_task, actor.device, recording, frame, holds)
+            empty = handover[actor.device.backend] = min([await time(0) for _ in range(TRIES)])
+            once = await time(1) - empty
+            repeats = max(1, min(int(ENOUGH_SECONDS / max(once, 1e-9)), MOST_REPEATS))
+            seconds.append(max(min([await time(repeats) for _ in range(TRIES)]) - empty, 0) / repeats)
+        return seconds, handover
+
+
+async def _time_task(
+    device: DeviceActor, recording: Recording, frame: Frame, holds: Holds, repeats: int
+) -> float:
+    steps = recording.steps * repeats
+    repeated = recording._replace(task=device.backend.record(steps), nodes=recording.nodes * repeats)
+    request = Request(Ticket(0, 0), frame, holds, unfinished=1)
+    firing = Firing("profile", 0, 0, "profile", recording.seconds)
+    started = trio.current_time()
+    device.submit(Submission(request, firing, repeated, model=frame, after=[], awaited=True))
+    try:
+        await request.over.wait()
+    finally:
+        request.over.set()
+    if request.error is not None:
+        raise request.error
+    return trio.current_time() - started
+
+
+def _attribute(
+    plan: Plan, sample: Node, inputs: list[Value], seconds: list[float], handover: float
+) -> Timing:
+    """Each copy and permute counts for the input or the output that it moves."""
+    compute, bring, send = 0.0, dict.fromkeys(sample.inputs, 0.0), [0.0] * len(sample.outputs)
+    for operation, time in zip(plan.operations, seconds, strict=True):
+        node = operation.instructions[0].node
+        if node.op is sample.op:
+            compute = time
+            continue
+        moved = node.inputs[0]
+        while moved.producer is not None and moved.producer.op is not sample.op:
+            moved = moved.producer.inputs[0]
+        if moved.producer is None:
+            bring[inputs[plan.inputs.index(moved)]] += time
+        else:
+            send[moved.producer.outputs.index(moved)] += time
+    return Timing(compute, tuple(bring[value] for value in sample.inputs), tuple(send), handover)

@@ -1,0 +1,63 @@
+"""What a model and its stateful handles share: one request's way from a caller's inputs to named outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import TypeAlias
+
+from trinn.actors.request import Ticket
+from trinn.api.scopes import Lifetime
+from trinn.api.signature import Inputs, TensorInfo, check_inputs, misfit
+from trinn.api.streams import Results, Rules, Source, open_stream
+from trinn.errors import Error, InputError
+from trinn.graph.types import Array
+
+Outputs: TypeAlias = dict[str, Array]
+Work: TypeAlias = Callable[[], Awaitable[Outputs]]
+Stream: TypeAlias = AbstractAsyncContextManager[Results[Inputs, Outputs]]
+
+
+class Entrance:
+    """Checks requests against `inputs`, numbers them, and puts the model's name on their errors."""
+
+    def __init__(
+        self, model: str, inputs: Sequence[TensorInfo], numbers: Iterator[int], lifetime: Lifetime
+    ) -> None:
+        self.lifetime = lifetime
+        self._model, self._inputs, self._numbers = model, inputs, numbers
+
+    def checked(self, inputs: Inputs) -> list[Array]:
+        self.lifetime.check()
+        return check_inputs(self._model, self._inputs, inputs)
+
+    def copied(self, inputs: Inputs) -> Inputs:
+        """Checked inputs in the form that they came in, which the caller can no longer change."""
+        arrays = [array.copy() for array in self.checked(inputs)]
+        if not isinstance(inputs, Mapping):
+            return arrays[0]
+        return {info.name: array for info, array in zip(self._inputs, arrays, strict=True)}
+
+    def ticket(self, priority: int = 0) -> Ticket:
+        return Ticket(next(self._numbers), priority)
+
+    @contextmanager
+    def call(self, arrays: Sequence[Array]) -> Iterator[None]:
+        with self.lifetime.call():
+            try:
+                yield
+            except InputError as error:
+                raise misfit(self._model, self._inputs, arrays, error) from None
+            except Error as error:
+                raise type(error)(f"{self._model}: {error}") from error.__cause__
+
+    def stream(self, source: Source[Inputs], start: Callable[[Inputs], Work], rules: Rules) -> Stream:
+        self.require_many(source, "stream")
+        return open_stream(source, self.copied, start, rules)
+
+    def require_many(self, source: object, method: str) -> None:
+        self.lifetime.check()
+        if isinstance(source, Mapping):
+            raise TypeError(
+                f"{method} takes many requests, but got one mapping; use run, or put it in a list"
+            )

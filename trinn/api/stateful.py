@@ -1,0 +1,185 @@
+"""A caller's private state in a shared model."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import cast
+
+import numpy as np
+import trio
+from numpy.typing import ArrayLike
+
+from trinn.actors.recurrence import Recurrence, State
+from trinn.actors.request import Ticket
+from trinn.actors.runner import Runner
+from trinn.actors.system import ActorSystem
+from trinn.api.scopes import Lifetime, Line
+from trinn.api.serving import Entrance, Outputs, Stream, Work
+from trinn.api.signature import Inputs, Signature, TensorInfo, check_inputs
+from trinn.api.streams import Errors, Overflow, Rules, Source
+from trinn.errors import InputError
+from trinn.graph.types import Array
+
+
+class Stateful(trio.abc.AsyncResource):
+    """Made by `Model.stateful`. Calls run one at a time, in the order of their arrival.
+
+    A step that is cancelled or fails leaves the state as it was.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        runner: Runner,
+        system: ActorSystem,
+        model_lifetime: Lifetime,
+        feedback: Mapping[str, str],
+        initial: Mapping[str, ArrayLike],
+    ) -> None:
+        self._links = _links(signature, feedback)
+        self._initial = _initial_state(signature, feedback, initial)
+        self._inputs = tuple(info for info in signature.inputs if info.name not in feedback)
+        self._outputs = tuple(info for info in signature.outputs if info.name not in feedback.values())
+        self._positions = {info.name: signature.outputs.index(info) for info in self._outputs}
+        self._lifetime = Lifetime(f"{signature.model}: the stateful handle", inside=model_lifetime)
+        self._entrance = Entrance(signature.model, self._inputs, system.request_numbers, self._lifetime)
+        self._recurrence = Recurrence(runner, system.manager, self._links)
+        self._state: dict[int, State] | None = None
+        self._line = Line()
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """Those of the model's that the caller still gives."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._outputs
+
+    async def run(self, inputs: Inputs, *, priority: int = 0) -> Outputs:
+        """One step: as `Model.run`, less the inputs and outputs that carry state."""
+        return await self._start(inputs, operator.index(priority))()
+
+    def stream(
+        self,
+        source: Source[Inputs],
+        *,
+        in_flight: int | None = None,
+        overflow: Overflow = "wait",
+        errors: Errors = "raise",
+    ) -> Stream:
+        """As `Model.stream`. Steps run one after another, so `in_flight` is only how far it runs ahead.
+
+        By default that is 1: after an early exit, the state has seen at most one item that was not delivered.
+        """
+        rules = Rules(1 if in_flight is None else in_flight, overflow, errors)
+        return self._entrance.stream(source, self._start, rules)
+
+    async def reset(self) -> None:
+        """Go back to the initial state, after the calls that came before."""
+        turn = self._line.join()
+        try:
+            with self._lifetime.call():
+                await turn.wait()
+                self._state = None
+        finally:
+            self._line.leave(turn)
+
+    async def aclose(self) -> None:
+        """Free the state. Calls in flight raise `ClosedError`."""
+        self._lifetime.close()
+        self._state = None
+        self._recurrence.close()
+        await trio.lowlevel.checkpoint()
+
+    def _start(self, inputs: Inputs, priority: int = 0) -> Work:
+        return partial(self._run, inputs, self._entrance.ticket(priority), self._line.join())
+
+    async def _run(self, inputs: Inputs, ticket: Ticket, turn: trio.Event) -> Outputs:
+        try:
+            given = self._entrance.checked(inputs)
+            with self._entrance.call(given):
+                if not turn.is_set():
+                    await turn.wait()
+                return await self._step(given, ticket)
+        finally:
+            self._line.leave(turn)
+
+    async def _step(self, given: Sequence[Array], ticket: Ticket) -> Outputs:
+        state, others = self._state or self._first_state(given), iter(given)
+        arrays = [state[at] if at in state else next(others) for at in range(len(given) + len(state))]
+        results = await self._recurrence.run(arrays, ticket)
+        self._state = {position: results[output] for position, output in self._links.items()}
+        return {name: cast("Array", results[position]) for name, position in self._positions.items()}
+
+    def _first_state(self, given: Sequence[Array]) -> dict[int, State]:
+        sizes = {
+            label: size
+            for info, array in zip(self._inputs, given, strict=True)
+            for label, size in zip(info.shape or (), array.shape, strict=False)
+        }
+        return {
+            position: start if isinstance(start, np.ndarray) else _zeros(start, sizes)
+            for position, start in self._initial.items()
+        }
+
+
+def _links(signature: Signature, feedback: Mapping[str, str]) -> dict[int, int]:
+    """The position of each input that is state, and of the output that feeds it."""
+    inputs, outputs = ([info.name for info in infos] for infos in (signature.inputs, signature.outputs))
+    links = {}
+    for target, origin in feedback.items():
+        for kind, name, names in (("input", target, inputs), ("output", origin, outputs)):
+            if name not in names:
+                raise InputError(
+                    f'{signature.model}: there is no {kind} "{name}" for state; they are {names}'
+                )
+        taken, given = signature.inputs[inputs.index(target)], signature.outputs[outputs.index(origin)]
+        if not _may_feed(given, taken):
+            raise InputError(f"{signature.model}: output {given} cannot feed input {taken}")
+        links[inputs.index(target)] = outputs.index(origin)
+    return links | {len(inputs) + index: len(outputs) + index for index in range(len(signature.variables))}
+
+
+def _may_feed(given: TensorInfo, taken: TensorInfo) -> bool:
+    if given.shape is None or taken.shape is None:
+        return given.dtype == taken.dtype
+    pairs = zip(given.shape, taken.shape, strict=False)
+    clash = any(one != other and isinstance(one, int) and isinstance(other, int) for one, other in pairs)
+    return given.dtype == taken.dtype and len(given.shape) == len(taken.shape) and not clash
+
+
+def _initial_state(
+    signature: Signature, feedback: Mapping[str, str], initial: Mapping[str, ArrayLike]
+) -> dict[int, Array | TensorInfo]:
+    """By position: an array, or what to make zeros for once a request tells the sizes that it names."""
+    infos = [
+        *signature.inputs,
+        *(TensorInfo(name, a.dtype, a.shape) for name, a in signature.variables.items()),
+    ]
+    names = [*feedback, *signature.variables]
+    if unknown := [name for name in initial if name not in names]:
+        raise InputError(f'{signature.model}: "{unknown[0]}" is not state; the state is {names}')
+    told = {size for info in signature.inputs if info.name not in feedback for size in info.shape or ()} - {
+        None
+    }
+    state: dict[int, Array | TensorInfo] = {}
+    for position, info in enumerate(infos):
+        if info.name in initial:
+            state[position] = check_inputs(signature.model, [info], {info.name: initial[info.name]})[
+                0
+            ].astype(info.dtype)
+        elif info.name in names:
+            if info.shape is None or not all(isinstance(size, int) or size in told for size in info.shape):
+                raise InputError(
+                    f"{signature.model}: the size of the state {info} cannot be known; "
+                    f'give it as initial={{"{info.name}": array}}'
+                )
+            state[position] = signature.variables.get(info.name, info)
+    return state
+
+
+def _zeros(info: TensorInfo, sizes: Mapping[int | str | None, int]) -> Array:
+    return np.zeros([size if isinstance(size, int) else sizes[size] for size in info.shape or ()], info.dtype)

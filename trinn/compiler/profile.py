@@ -1,0 +1,111 @@
+"""Measured times of single operations, and the file that keeps them for a device."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import tempfile
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.caching import cache_folder
+from trinn.backends.interface import Backend
+from trinn.errors import Error
+from trinn.graph.dims import nominal
+from trinn.graph.ir import Node, Value
+from trinn.graph.types import TensorType
+
+FORMAT = 1
+
+
+class Timing(NamedTuple):
+    """Seconds for one node on one backend.
+
+    `bring` is for fetching each input from host memory, and `send` for returning each output there, with
+    any permute. `handover` is for starting any task and hearing of its end.
+    """
+
+    compute: float
+    bring: tuple[float, ...]
+    send: tuple[float, ...]
+    handover: float
+
+
+def sample_of(node: Node) -> Node | None:
+    """`node` alone, on inputs of nominal sizes; or None if those sizes do not fit together."""
+    try:
+        inputs = tuple(
+            _sample(value, position in node.op.parameters) for position, value in enumerate(node.inputs)
+        )
+        sample = Node(node.op, inputs, node.sources)
+        sample.outputs = tuple(Value(tensor, sample) for tensor in node.op.infer(sample.input_types))
+    except Error:
+        return None
+    return sample if all(value.type.is_static for value in sample.outputs) else None
+
+
+def _sample(value: Value, is_parameter: bool) -> Value:
+    if value.is_constant:
+        return value
+    shape = tuple(map(nominal, value.shape))
+    if not is_parameter:
+        return Value(TensorType(value.dtype, shape))
+    elements = [1 if element is None else nominal(element) for element in value.type.elements()]
+    return Value(TensorType.of(np.array(elements, value.dtype).reshape(shape)))
+
+
+def key_of(sample: Node) -> str:
+    """The op, its attributes and parameters, and the shapes: all that its time depends on."""
+    inputs = [(str(value.type), value.is_constant) for value in sample.inputs]
+    parameters = [value.type.array.tolist() for value in sample.parameters]
+    return _digest(f"{sample.op}{inputs}{parameters}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+class Profile:
+    """The timings of one device. A file that is damaged, or of another format, counts as empty."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._device = f"{backend.id} on {backend.config.device}"
+        folder = cache_folder("profiles")
+        self._path = folder and folder / f"{_digest(self._device + _release())}.json"
+        self.timings = self._read()
+
+    def _read(self) -> dict[str, Timing]:
+        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+            stored = json.loads(self._path.read_bytes()) if self._path else {}
+            if stored["format"] == FORMAT:
+                return {key: _timing(*fields) for key, fields in stored["timings"].items()}
+        return {}
+
+    def save(self) -> None:
+        """Keeps what another process has added meanwhile. A cache that cannot be written is no error."""
+        if self._path is None:
+            return
+        contents = {"format": FORMAT, "device": self._device, "timings": self._read() | self.timings}
+        with suppress(OSError):
+            descriptor, partial = tempfile.mkstemp(dir=self._path.parent)
+            with os.fdopen(descriptor, "w") as file:
+                json.dump(contents, file)
+            Path(partial).replace(self._path)
+
+
+def _timing(compute: float, bring: list[float], send: list[float], handover: float) -> Timing:
+    if not all(math.isfinite(seconds) and seconds >= 0 for seconds in (compute, *bring, *send, handover)):
+        raise ValueError("not a time")
+    return Timing(compute, tuple(bring), tuple(send), handover)
+
+
+def _release() -> str:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("trinn")
+    return ""

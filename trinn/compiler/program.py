@@ -1,0 +1,78 @@
+"""A whole model: its stages, the bodies of its loops, and the plans for them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from trinn.backends.reference import evaluate
+from trinn.compiler.placement import Preferences
+from trinn.compiler.plan import Plan
+from trinn.compiler.routing import Routing
+from trinn.compiler.stages import Stage, split
+from trinn.errors import KernelError, ModelError
+from trinn.graph import ops
+from trinn.graph.ir import Graph, Node
+from trinn.graph.passes import optimize
+from trinn.graph.types import Array, TensorType
+
+
+@dataclass
+class Analysis:
+    """An optimised graph, cut into stages. `bodies` holds the same for each stage that is a loop."""
+
+    graph: Graph
+    stages: list[Stage]
+    bodies: Mapping[Node, Analysis]
+
+    def plain_stages(self) -> Iterator[Stage]:
+        """Those that become plans, inside loops too."""
+        for stage in self.stages:
+            yield from [stage] if stage.loop is None else self.bodies[stage.loop].plain_stages()
+
+
+@dataclass
+class LoopPlan:
+    """`carried` has the types that the body was compiled for, and `nothing` the stacks of no turn at all."""
+
+    name: str
+    body: Program
+    carried: list[TensorType]
+    nothing: list[Array]
+
+
+@dataclass
+class Program:
+    routing: Routing
+    steps: list[Plan | LoopPlan]
+
+    def plans(self) -> Iterator[Plan]:
+        for step in self.steps:
+            yield from [step] if isinstance(step, Plan) else step.body.plans()
+
+
+def analyse(graph: Graph, preferences: Preferences) -> Analysis:
+    try:
+        graph = optimize(graph, evaluate, preferences.may_fuse)
+    except KernelError as error:  # of an operation on constants
+        raise ModelError(str(error)) from None
+    stages = split(graph)
+    loops = [stage.loop for stage in stages if stage.loop]
+    return Analysis(graph, stages, {node: analyse(_loop(node).body, preferences) for node in loops})
+
+
+def assemble(analysis: Analysis, plan: Callable[[Stage], Plan]) -> Program:
+    steps: list[Plan | LoopPlan] = []
+    for stage in analysis.stages:
+        if stage.loop is None:
+            steps.append(plan(stage))
+        else:
+            op, body = _loop(stage.loop), assemble(analysis.bodies[stage.loop], plan)
+            carried = [value.type for value in op.body.inputs[1 : 1 + op.carried]]
+            steps.append(LoopPlan(str(stage.loop), body, carried, op.nothing_scanned()))
+    return Program(Routing(analysis.graph, analysis.stages), steps)
+
+
+def _loop(node: Node) -> ops.Loop:
+    assert isinstance(node.op, ops.Loop)
+    return node.op
