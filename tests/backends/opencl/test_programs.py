@@ -1,7 +1,11 @@
 """How many programs are built, and how they are kept."""
 
 import logging
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -84,3 +88,21 @@ def test_sizes_and_literals_share_a_program(opencl, cases):
         calls, _ = opencl.backend.prepare(case.node()).rehearse(types, case.op.infer(types))
         sources.update(call.source for call in calls)
     assert len(sources) == 1
+
+
+def test_kernels_run_where_the_home_folder_is_not_writable(opencl_device, tmp_path):
+    (tmp_path / "home").write_text("a file, where a folder is wanted")
+    folders = {"XDG_CACHE_HOME": str(tmp_path / "home" / "cache"), "POCL_CACHE_DIR": str(tmp_path / "pocl")}
+    script = """
+from tests.backends.harness import opened
+from tests.backends.test_cases import CASES, check
+from trinn.backends.opencl import OpenCLBackend, list_devices
+
+with opened(OpenCLBackend(list_devices()[0])) as bench:
+    check(bench, next(case for case in CASES if case.name == "expand"), gaps=False)
+"""
+    root = Path(__file__).parents[3]
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | folders, cwd=root, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()

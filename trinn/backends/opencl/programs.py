@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
+import sqlite3
 import tempfile
 import threading
 from collections import defaultdict
@@ -35,6 +37,15 @@ def render(source: Source) -> str:
     return "\n".join([*macros, _read("common"), *expression, *map(_read, source.files)])
 
 
+@functools.cache
+def _survive_an_unwritable_home() -> None:
+    """pyopencl opens a cache of its own before it makes its first kernel, and gives up if it cannot."""
+    try:
+        importlib.import_module("pyopencl.invoker")
+    except (OSError, sqlite3.Error):
+        cl._PYOPENCL_NO_CACHE = True
+
+
 class Programs:
     """The programs of one context. Any number of threads may ask at once.
 
@@ -42,6 +53,7 @@ class Programs:
     """
 
     def __init__(self, context: cl.Context, *, keep_binaries: bool) -> None:
+        _survive_an_unwritable_home()
         self.context = context
         self._device = context.devices[0]
         self._keep_binaries = keep_binaries

@@ -21,7 +21,8 @@ KERNEL add_patches(Pixels pixels, INPUT(float, patches), EPILOGUE_PARAMETERS) {
         for (int j = 0; j < pixels.across.taps.value; j++) {
             const int column = find_source(place.x, j, pixels.across);
             if (column < 0) continue;
-            const int channel = input_pixel(place.image, row, column, pixels) * pixels.channels + place.channel;
+            const int pixel = input_pixel(place.image, row, column, pixels);
+            const int channel = pixel * pixels.channels + place.channel;
             const int tap = i * pixels.across.taps.value + j;
             sums += load_quad_or(0, patches + channel * taps + tap, taps, place.count);
         }

@@ -9,6 +9,7 @@ KERNEL add_slices(int count, Divisor quads, int columns, INPUT(float, partials),
     partials += row * columns + column;
     float4 sums = 0;
 #pragma unroll 4
-    for (int slice = 0; slice < slices; slice++) sums += load_quad(partials + slice * slice_size, columns - column);
+    for (int slice = 0; slice < slices; slice++)
+        sums += load_quad(partials + slice * slice_size, columns - column);
     finish(sums, row, column, columns - column, EPILOGUE_ARGUMENTS);
 }

@@ -9,6 +9,8 @@
 
 // A tensor arrives as a buffer and an offset in bytes, which SEEK applies. Sub-buffers would need
 // the device's alignment, which is 512 bytes on some. Positions inside a tensor fit an int.
+// An INPUT or an OUTPUT overlaps nothing else that the kernel writes; a TENSOR promises nothing.
+#define TENSOR(type, name) global type *name, ulong name##_offset
 #define INPUT(type, name) global const type *restrict name, ulong name##_offset
 #define OUTPUT(type, name) global type *restrict name, ulong name##_offset
 #define SEEK(name) name += name##_offset / sizeof(*name)

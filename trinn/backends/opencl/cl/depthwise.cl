@@ -18,7 +18,8 @@ KERNEL depthwise(Pixels pixels, INPUT(float, x), int x_pitch,
             const int column = window_start(place.x, pixels.across) + j * pixels.across.dilation;
             if (!is_inside(column, pixels.across)) continue;
             const int tap = i * pixels.across.taps.value + j;
-            const float4 values = load_quad(x + input_pixel(place.image, row, column, pixels) * x_pitch, place.count);
+            const int pixel = input_pixel(place.image, row, column, pixels);
+            const float4 values = load_quad(x + pixel * x_pitch, place.count);
             sums += values * load_quad_or(0, weights + tap * tap_step, channel_step, place.count);
         }
     }

@@ -3,10 +3,11 @@
 // The result is seen as a matrix with one column for each position along its last axis. An operand
 // of the expression has the same shape, or is one row with a pitch of 0. The bias may be null.
 
-#define OPERAND_PARAMETER(type, name, load) , INPUT(type, name), int name##_pitch
+#define OPERAND_PARAMETER(type, name, load) , TENSOR(const type, name), int name##_pitch
 #define OPERAND_ARGUMENT(type, name, load) , name, name##_offset, name##_pitch
 #define EPILOGUE_PARAMETERS \
-    OUTPUT(float, y), int y_pitch, INPUT(float, bias) OPERANDS(OPERAND_PARAMETER) LITERALS(LITERAL_PARAMETER)
+    TENSOR(float, y), int y_pitch, TENSOR(const float, bias) \
+    OPERANDS(OPERAND_PARAMETER) LITERALS(LITERAL_PARAMETER)
 #define EPILOGUE_ARGUMENTS \
     y, y_offset, y_pitch, bias, bias_offset OPERANDS(OPERAND_ARGUMENT) LITERALS(LITERAL_ARGUMENT)
 

@@ -166,7 +166,8 @@ KERNEL gemm(Shape grid, int rows, int columns, int depth, int slice_depth,
             column[3 * A_TILE_PITCH] = a_fetched[i].w;
         }
 #pragma unroll
-        for (int i = 0; i < B_FETCHES; i++) stages[filling].b[b_term + i * B_ROWS_AT_ONCE][b_quad] = b_fetched[i];
+        for (int i = 0; i < B_FETCHES; i++)
+            stages[filling].b[b_term + i * B_ROWS_AT_ONCE][b_quad] = b_fetched[i];
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 

@@ -53,8 +53,8 @@ KERNEL look_up(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), 
     SEEK(y);
     const Position position = locate(get_global_id(0), shape);
 #define SOURCE(axis) look_up_axis(position.axis, tables, table_starts.axis)
-    const Position source =
-        (Position)(SOURCE(s0), SOURCE(s1), SOURCE(s2), SOURCE(s3), SOURCE(s4), SOURCE(s5), SOURCE(s6), SOURCE(s7));
+    const Position source = (Position)(SOURCE(s0), SOURCE(s1), SOURCE(s2), SOURCE(s3),
+                                       SOURCE(s4), SOURCE(s5), SOURCE(s6), SOURCE(s7));
     y[offset_of(position, y_strides)] =
         any(source < 0) ? repeat(fill + fill_offset, fill_size) : x[offset_of(source, x_strides)];
 }

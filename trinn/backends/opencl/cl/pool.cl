@@ -27,7 +27,8 @@ KERNEL pool(Pixels pixels, int is_average, int count_padding, INPUT(float, x), i
         for (int j = 0; j < pixels.across.taps.value; j++) {
             const int column = window_start(place.x, pixels.across) + j * pixels.across.dilation;
             if (!is_inside(column, pixels.across)) continue;
-            const float4 values = load_quad(x + input_pixel(place.image, row, column, pixels) * x_pitch, place.count);
+            const int pixel = input_pixel(place.image, row, column, pixels);
+            const float4 values = load_quad(x + pixel * x_pitch, place.count);
             result = is_average ? result + values : MAXIMUM(result, values);
         }
     }

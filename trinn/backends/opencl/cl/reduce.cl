@@ -38,8 +38,8 @@ KERNEL reduce(Shape kept, Shape reduced, int lanes, int spacing, int divisor,
 
     Total total = {IDENTITY, INT_MAX};
     for (int index = lane; index < length; index += lanes) {
-        const int offset =
-            reduced.rank == 1 ? index * reduced_strides.s0 : offset_of(locate(index, reduced), reduced_strides);
+        const int offset = reduced.rank == 1 ? index * reduced_strides.s0
+                                             : offset_of(locate(index, reduced), reduced_strides);
         const Total element = {x[offset], index};
         total = merge(total, element);
     }

@@ -31,7 +31,7 @@ HELPER float4 load_scores(global const float *x, float scale, global const float
 
 // Of `x * scale + mask`, where the mask may be null. `y` may be `x` itself.
 KERNEL softmax(Shape rows, int width, int lanes, int is_log, float scale,
-               global const float *x, ulong x_offset, int x_pitch, global float *y, ulong y_offset, int y_pitch,
+               TENSOR(const float, x), int x_pitch, TENSOR(float, y), int y_pitch,
                INPUT(float, mask), Strides mask_strides, int mask_step) {
     local float peaks[THREADS];
     local float totals[THREADS];
@@ -91,6 +91,7 @@ KERNEL normalize_rows(int rows, int width, int lanes, int center, float epsilon,
     FOR_EACH_QUAD(column) {
         const int count = length - column;
         const float4 normal = (load_quad(x + column, count) - mean) * factor;
-        store_quad(normal * load_quad(scale + column, count) + load_quad(bias + column, count), y + column, count);
+        const float4 result = normal * load_quad(scale + column, count) + load_quad(bias + column, count);
+        store_quad(result, y + column, count);
     }
 }
