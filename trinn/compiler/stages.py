@@ -77,7 +77,7 @@ def _is_cheap(node: Node, known: set[Value]) -> bool:
     if isinstance(node.op, ops.Measure):
         return True
     is_small = all(value.type.is_small for value in node.outputs)
-    return is_small and all(value.is_constant or value in known for value in node.inputs)
+    return is_small and node.op.is_pure and all(value.is_constant or value in known for value in node.inputs)
 
 
 def _host_nodes(stage: Stage) -> set[Node]:

@@ -16,9 +16,10 @@ from numpy.typing import DTypeLike
 from trinn.errors import ModelError
 from trinn.graph import ops
 from trinn.graph.dims import Dim, normalize_axis, unknown
-from trinn.graph.ir import Operand, Value, apply, as_value, constant, elementwise, supported_dtype
-from trinn.graph.ops.algebra import Reduction
-from trinn.graph.ops.movement import PadMode
+from trinn.graph.ir import Operand, Value, apply, apply_all, as_value, constant, elementwise, supported_dtype
+from trinn.graph.ops.algebra import Accumulation, Reduction
+from trinn.graph.ops.movement import Combination, PadMode
+from trinn.graph.ops.random import Distribution
 from trinn.graph.ops.windows import Padding
 from trinn.graph.types import INT64, TensorType
 
@@ -130,6 +131,66 @@ def pad(
 
 def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
     return apply(ops.Gather(axis), x, as_value(indices, INT64))
+
+
+def scatter(
+    x: Value, indices: Operand, updates: Operand, axis: int = 0, *, combination: Combination = "replace"
+) -> Value:
+    """x with `updates` where `gather` would have read."""
+    return apply(ops.Scatter(axis, combination), x, as_value(indices, INT64), as_value(updates, x.dtype))
+
+
+def top_k(x: Value, k: Operand, axis: int = -1, *, largest: bool = True) -> tuple[Value, Value]:
+    """The k best elements along `axis` in order, and their positions. Equal ones keep their order."""
+    values, positions = apply_all(ops.TopK(largest), move_axis(x, axis, -1), as_value(k, INT64))
+    return move_axis(values, -1, axis), move_axis(positions, -1, axis)
+
+
+def nonzero(x: Value) -> Value:
+    """The flat positions of the elements that are not zero. Their number is known only once it runs."""
+    flags = reshape(cast(x, bool), [-1])
+    return top_k(flags, reduce(cast(flags, INT64), "sum", [0]))[1]
+
+
+def suppress(
+    boxes: Value, scores: Value, most: Operand, *, overlap: Operand, score: Operand, softness: Operand = 0
+) -> tuple[Value, Value]:
+    """Non-maximum suppression, as `ops.Suppress` describes it."""
+    scalars = (as_value(scalar, scores.dtype) for scalar in (overlap, score, softness))
+    positions, kept_scores = apply_all(ops.Suppress(), boxes, scores, as_value(most, INT64), *scalars)
+    return positions, kept_scores
+
+
+def cumulative(
+    x: Value, kind: Accumulation, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    """Each element combined with those before it, or after it. If `exclusive`, it is itself left out."""
+    x = move_axis(x, axis, -1)
+    backwards = [-1], [np.iinfo(INT64).min], [-1], [-1]
+    x = slice_(x, *backwards) if reverse else x
+    if exclusive:
+        identity = {"sum": 0, "prod": 1, "log_sum_exp": -np.inf}[kind]
+        x = slice_(pad(x, [(0, 0)] * (x.rank - 1) + [(1, 0)], fill=identity), [0], [-1], [-1])
+    x = apply(ops.Cumulative(kind), x)
+    return move_axis(slice_(x, *backwards) if reverse else x, -1, axis)
+
+
+def random(
+    distribution: Distribution,
+    shape: Integers,
+    dtype: DTypeLike,
+    parameters: tuple[Operand, Operand] = (0, 1),
+    *,
+    seed: int | None = None,
+) -> Value:
+    """Other numbers on every run. A seed makes the series of runs the same after each load."""
+    op = ops.Random(distribution, np.random.default_rng(seed))
+    return apply(op, as_value(shape, INT64), *(as_value(each, dtype) for each in parameters))
+
+
+def bit_cast(x: Value, dtype: DTypeLike) -> Value:
+    target = supported_dtype(dtype)
+    return x if x.dtype == target else apply(ops.BitCast(target), x)
 
 
 def reduce(x: Value, kind: Reduction, axes: Integers, *, keep_axes: bool = False) -> Value:

@@ -20,8 +20,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.dims import Shape
-from trinn.graph.ops import Loop, Map, Op, Switch, Types
-from trinn.graph.types import Array, DType, NotYetKnown, TensorType
+from trinn.graph.ops import Dequantize, Loop, Map, Op, Switch, Types
+from trinn.graph.types import Array, DType, NotYetKnown, Quantization, TensorType
 
 Evaluator: TypeAlias = Callable[[Op, Sequence[Array]], Sequence[Array]]
 Operand: TypeAlias = "Value | ArrayLike"
@@ -52,6 +52,8 @@ class Value:
     type: TensorType
     producer: Node | None = None
     name: str = ""
+    quantization: Quantization | None = None
+    """What the model file says its integers stand for. It is for users to read, and passes drop it."""
 
     __array_ufunc__ = None  # so that `array * value` comes here
 
@@ -233,9 +235,9 @@ def apply(op: Op, *inputs: Value) -> Value:
 
 
 def _is_worth_folding(op: Op, inputs: Types, results: Types) -> bool:
-    if isinstance(op, Switch | Loop) or any(tensor.value is None for tensor in inputs):
+    if isinstance(op, Switch | Loop | Dequantize) or any(tensor.value is None for tensor in inputs):
         return False
-    if not all(tensor.is_static for tensor in results):
+    if not op.is_pure or not all(tensor.is_static for tensor in results):
         return False
     # Twice the inputs, so that weights stored as float16 always widen.
     allowance = 2 * sum(tensor.nbytes for tensor in inputs) + FOLDING_GROWTH

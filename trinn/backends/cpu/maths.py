@@ -31,6 +31,11 @@ _LOG = (
 )
 # (tanh(x) / x - 1) / x² in powers of x², for |x| < 0.625
 _TANH = -0.33333284, 0.13331491, -0.053743493, 0.02065057, -0.0057170256
+# (atan(x) / x - 1) / x² in powers of x², for |x| < 1
+_ATAN = (
+    *(-0.33333167, 0.19994137, -0.14214209, 0.106789395),
+    *(-0.07580576, 0.043553516, -0.016581168, 0.0029745866),
+)
 # erf(x) / x in powers of x², for |x| < 1
 _ERF = 1.1283791, -0.37612626, 0.112835854, -0.026853811, 0.0051883273, -0.00080101914, 7.8538535e-05
 # log(1 - erf(x)), for 1 < x < 4
@@ -121,6 +126,15 @@ def tanh(x: Vector) -> Vector:
     near = fma(size * square, _polynomial(square, _TANH), size)
     small = decay(size * -2.0)
     return lanewise("copysign", select(size < 0.625, near, (1.0 - small) / (small + 1.0)), x)
+
+
+@staged
+def atan(x: Vector) -> Vector:
+    size = lanewise("fabs", x)
+    small = select(size > 1.0, 1.0, size) / select(size > 1.0, size, 1.0)
+    square = small * small
+    angle = fma(small * square, _polynomial(square, _ATAN), small)
+    return lanewise("copysign", select(size > 1.0, math.pi / 2 - angle, angle), x)
 
 
 @staged

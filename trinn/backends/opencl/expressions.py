@@ -25,6 +25,7 @@ _ON_ANY = {
 }
 _ON_FLOATS = {
     **{name: name + "({0})" for name in ["sqrt", "exp", "log", "erf", "tanh", "sin", "cos", "floor", "ceil"]},
+    "atan": "atan({0})",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",

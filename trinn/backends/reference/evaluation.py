@@ -8,11 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from trinn.backends.reference.quantized import integer_product
 from trinn.backends.reference.scalars import divide, run_map, sigmoid
+from trinn.backends.reference.selection import suppress, top_k
 from trinn.backends.reference.windows import convolve, lowest, pool
 from trinn.errors import KernelError
 from trinn.graph import ops
 from trinn.graph.types import Array, TensorType
+
+_COMBINATIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_ACCUMULATIONS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "log_sum_exp": np.logaddexp}
 
 
 def evaluate(op: ops.Op, inputs: Sequence[Array]) -> list[Array]:
@@ -20,7 +25,7 @@ def evaluate(op: ops.Op, inputs: Sequence[Array]) -> list[Array]:
     if isinstance(op, ops.Fused):
         return evaluate(op.epilogue, [*evaluate(op.anchor, inputs[: op.arity]), *inputs[op.arity :]])
     types = [TensorType.of(array) for array in inputs]
-    if isinstance(op, ops.Gather):
+    if isinstance(op, ops.Gather | ops.Scatter):
         types[1] = TensorType(types[1].dtype, types[1].dims)  # a bad index is the data's fault
     outputs = op.infer(types)
     if not any(tensor.nbytes for tensor in outputs):
@@ -55,7 +60,19 @@ def _compute(op: ops.Op, types: ops.Types, output: TensorType, *inputs: Array) -
         case ops.Pad():
             return _pad(op, x, op.widths(types), inputs[2])
         case ops.Gather():
-            return _gather(op, *inputs)
+            return x.take(_checked(inputs[1], x.shape[op.axis]), op.axis)
+        case ops.Scatter():
+            return _scatter(op, *inputs)
+        case ops.BitCast():
+            return x.view(np.uint8) != 0 if op.dtype.kind == "b" else x.view(op.dtype)
+        case ops.TopK():
+            return top_k(op, x, output.sizes[-1])
+        case ops.Suppress():
+            return suppress(*inputs)
+        case ops.Cumulative():
+            return _ACCUMULATIONS[op.kind].accumulate(x, -1, np.float64 if x.dtype.kind == "f" else x.dtype)
+        case ops.Random():
+            return _random(op, output, inputs[1].reshape(()), inputs[2].reshape(()))
         case ops.Resize():
             return _resize(op, types, x)
         case ops.Pool():
@@ -66,6 +83,8 @@ def _compute(op: ops.Op, types: ops.Types, output: TensorType, *inputs: Array) -
             return _reduce(op, op.axes(types), _widened(x))
         case ops.MatMul():
             return sum(inputs[2:], start=_widened(x) @ _widened(inputs[1]))
+        case ops.IntegerProduct():
+            return integer_product(op, types, *inputs)
         case ops.Softmax():
             return _softmax(_widened(x), log=op.log)
         case ops.Normalize():
@@ -95,11 +114,28 @@ def _pad(op: ops.Pad, x: Array, widths: list[tuple[int, int]], fill: Array) -> A
     return x
 
 
-def _gather(op: ops.Gather, x: Array, indices: Array) -> Array:
-    size = x.shape[op.axis]
+def _checked(indices: Array, size: int) -> Array:
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise KernelError(f"index {outside[0]} is out of range for a size of {size}")
-    return x.take(indices, op.axis)
+    return indices
+
+
+def _scatter(op: ops.Scatter, x: Array, indices: Array, updates: Array) -> Array:
+    result = x.copy()
+    where = (*[slice(None)] * (op.axis % x.ndim), _checked(indices, x.shape[op.axis]))
+    if op.combination == "replace":
+        result[where] = updates
+    else:
+        _COMBINATIONS[op.combination].at(result, where, updates)
+    return result
+
+
+def _random(op: ops.Random, output: TensorType, first: Array, second: Array) -> Any:
+    if op.distribution == "normal":
+        return op.generator.standard_normal(output.sizes) * second + first
+    draws = first + op.generator.random(output.sizes) * (second.astype(np.float64) - first)
+    rounded = np.asarray(draws, output.dtype)
+    return np.where(rounded == second, np.nextafter(second, first), rounded)
 
 
 def _resize(op: ops.Resize, types: ops.Types, x: Array) -> Array:

@@ -50,6 +50,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": sigmoid,
     "sin": np.sin,
     "cos": np.cos,
+    "atan": np.arctan,
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,

@@ -1,12 +1,15 @@
 """The core ops, to which both importers lower every source operator."""
 
-from trinn.graph.ops.algebra import Attention, MatMul, Normalize, Recurrent, Reduce, Softmax
+from trinn.graph.ops.algebra import Attention, Cumulative, MatMul, Normalize, Recurrent, Reduce, Softmax
 from trinn.graph.ops.aliases import Alias, Reshape, Squeeze, Switch, Unsqueeze
 from trinn.graph.ops.base import Op, Types
 from trinn.graph.ops.control import Loop
 from trinn.graph.ops.elementwise import PRIMITIVES, Fused, Map, Step
-from trinn.graph.ops.movement import Concat, Gather, Pad
+from trinn.graph.ops.movement import BitCast, Concat, Gather, Pad, Scatter
+from trinn.graph.ops.quantized import Dequantize, IntegerProduct, Quantize, Requantization, Rounding
+from trinn.graph.ops.random import Random
 from trinn.graph.ops.resize import Resize
+from trinn.graph.ops.selection import Suppress, TopK
 from trinn.graph.ops.sizes import Measure, Range, ShapeOf, Sizes
 from trinn.graph.ops.views import Expand, Merge, Slice, Strided, Transpose, View
 from trinn.graph.ops.windows import Axis, Conv, ConvTranspose, Pool
@@ -16,12 +19,16 @@ __all__ = [
     "Alias",
     "Attention",
     "Axis",
+    "BitCast",
     "Concat",
     "Conv",
     "ConvTranspose",
+    "Cumulative",
+    "Dequantize",
     "Expand",
     "Fused",
     "Gather",
+    "IntegerProduct",
     "Loop",
     "Map",
     "MatMul",
@@ -31,11 +38,16 @@ __all__ = [
     "Op",
     "Pad",
     "Pool",
+    "Quantize",
+    "Random",
     "Range",
     "Recurrent",
     "Reduce",
+    "Requantization",
     "Reshape",
     "Resize",
+    "Rounding",
+    "Scatter",
     "ShapeOf",
     "Sizes",
     "Slice",
@@ -43,7 +55,9 @@ __all__ = [
     "Squeeze",
     "Step",
     "Strided",
+    "Suppress",
     "Switch",
+    "TopK",
     "Transpose",
     "Types",
     "Unsqueeze",

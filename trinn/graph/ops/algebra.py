@@ -12,6 +12,7 @@ from trinn.graph.ops.base import Op, Types, require_rank, same_dtype
 from trinn.graph.types import INT64, DType, TensorType
 
 Reduction: TypeAlias = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]
+Accumulation: TypeAlias = Literal["sum", "prod", "log_sum_exp"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,24 @@ class Reduce(Op):
 
     def work(self, inputs: Types, outputs: Types) -> int:
         return inputs[0].nominal_count
+
+
+@dataclass(frozen=True)
+class Cumulative(Op):
+    """Each element combined with all before it along the last axis."""
+
+    kind: Accumulation
+
+    @property
+    def name(self) -> str:
+        return f"Cumulative({self.kind})"
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return (same_dtype(inputs, "f" if self.kind == "log_sum_exp" else "iuf"),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        require_rank(inputs[0], 1, "the input", or_more=True)
+        return (inputs[0].shape,)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ class Op:
     parameters: ClassVar[tuple[int, ...]] = ()
     """The inputs whose values the shape rule reads. The host works them out, and kernels get no buffer."""
 
+    is_pure: ClassVar[bool] = True
+    """Whether the same inputs always give the same outputs, so that they may be worked out once."""
+
     @property
     def name(self) -> str:
         return type(self).__name__

@@ -31,7 +31,8 @@ PRIMITIVES: dict[str, Primitive] = {
     # A NaN on either side gives NaN.
     **dict.fromkeys(["max", "min"], Primitive(2, "iuf")),
     **dict.fromkeys(["neg", "abs"], Primitive(1, "iuf")),
-    **dict.fromkeys(["sqrt", "exp", "log", "erf", "tanh", "sigmoid", "sin", "cos"], Primitive(1, "f")),
+    **dict.fromkeys(["sqrt", "exp", "log", "erf", "tanh", "sigmoid"], Primitive(1, "f")),
+    **dict.fromkeys(["sin", "cos", "atan"], Primitive(1, "f")),
     # `round` takes halves to the even neighbour.
     **dict.fromkeys(["floor", "ceil", "round"], Primitive(1, "f")),
     **dict.fromkeys(["equal", "less", "less_equal"], Primitive(2, "biuf", compares=True)),

@@ -13,6 +13,7 @@ from trinn.graph.ops.base import Op, Types, object_array, require_rank, same_dty
 from trinn.graph.types import INT32, INT64, Array, DType
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+Combination: TypeAlias = Literal["replace", "add", "mul", "max", "min"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,21 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
+class BitCast(Op):
+    """The same bits as another dtype of the same width."""
+
+    dtype: DType
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        if inputs[0].dtype.itemsize != self.dtype.itemsize:
+            raise ModelError(f"{inputs[0].dtype} and {self.dtype} differ in width")
+        return (self.dtype,)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        return (inputs[0].shape,)
+
+
+@dataclass(frozen=True)
 class Gather(Op):
     """Inputs: x, indices. numpy's `take`; kernels must report an index outside [-size, size)."""
 
@@ -91,3 +107,29 @@ class Gather(Op):
 
     def symbols(self, inputs: Types) -> Array | None:
         return np.asarray(np.take(object_array(inputs[0]), inputs[1].array, self.axis), object)
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Inputs: x, indices, updates. Gives x, with each update combined into what `Gather` would have read.
+
+    The updates apply in order, so the last to replace an element stays. Kernels must report an index
+    outside [-size, size).
+    """
+
+    axis: int
+    combination: Combination = "replace"
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        Gather(self.axis).dtypes(inputs[:2])
+        return (same_dtype([inputs[0], inputs[2]]),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        x, indices, updates = inputs
+        (wanted,) = Gather(self.axis).shapes([x, indices])
+        if updates.rank != len(wanted) or any(map(differ, updates.shape, wanted)):
+            raise ModelError(f"the updates must be {show(wanted)}, got {show(updates.shape)}")
+        return (x.shape,)
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return outputs[0].nominal_count + inputs[2].nominal_count

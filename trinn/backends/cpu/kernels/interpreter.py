@@ -99,6 +99,7 @@ _OPERATIONS = {
     "round": _Operation(partial(lanewise, "rint")),
     **{name: _Operation(partial(lanewise, name)) for name in ("sqrt", "sin", "cos", "floor", "ceil")},
     **{name: _Operation(getattr(maths, name)) for name in ("exp", "log", "erf", "tanh", "sigmoid", "gelu")},
+    "atan": _Operation(maths.atan),
     "equal": _Operation(partial(_test, "=="), 2),
     "differ": _Operation(partial(_test, "!="), 2),
     "less": _Operation(partial(_test, "<"), 2),

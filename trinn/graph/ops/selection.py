@@ -1,0 +1,74 @@
+"""Ops that choose elements by their values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trinn.errors import ModelError
+from trinn.graph.dims import Dim, Shape, differ, nominal, product, show, unknown
+from trinn.graph.ops.base import Op, Types, require_rank, same_dtype
+from trinn.graph.types import INT64, DType, TensorType
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """Inputs: x, k. Outputs: the k best elements along the last axis, best first, and their positions.
+
+    Of equal elements the earlier comes first. NaN is larger than every number.
+    """
+
+    parameters = (1,)
+    largest: bool = True
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return inputs[0].dtype, INT64
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        x, k = inputs
+        require_rank(x, 1, "the input", or_more=True)
+        return ((*x.shape[:-1], _count(k, x.shape[-1])),) * 2
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return 20 * inputs[0].nominal_count
+
+
+@dataclass(frozen=True)
+class Suppress(Op):
+    """Non-maximum suppression, for each class of each picture.
+
+    Inputs: boxes [batch, count, 4] as two opposite corners, scores [batch, classes, count], the most boxes
+    to keep, and three scalars: an overlap, a score and a softness. Outputs: the kept boxes' positions and
+    their scores, best first, as [batch, classes, most], filled up with -1 and 0.
+
+    The best box that is left is kept if its score is above the given one; of equals, the earlier. It drops
+    each box whose intersection over union with it, `u`, is above the overlap. With a softness above 0, it
+    multiplies the other scores by `exp(-u² / (2 * softness))`. A box with no area overlaps nothing.
+    """
+
+    parameters = (2,)
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        return INT64, same_dtype([*inputs[:2], *inputs[3:]], "f")
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        boxes, scores, most, *scalars = inputs
+        require_rank(boxes, 3, "the boxes")
+        require_rank(scores, 3, "the scores")
+        batch, classes, count = scores.shape
+        if any(map(differ, boxes.shape, (batch, count, 4))):
+            raise ModelError(f"boxes of {show(boxes.shape)} do not fit scores of {show(scores.shape)}")
+        if any(differ(product(scalar.shape), 1) for scalar in scalars):
+            raise ModelError("each threshold must have one element")
+        return ((batch, classes, _count(most, unknown(nominal(count)))),) * 2
+
+    def work(self, inputs: Types, outputs: Types) -> int:
+        return 100 * inputs[1].nominal_count
+
+
+def _count(tensor: TensorType, available: Dim) -> Dim:
+    if tensor.dims is not None and differ(product(tensor.dims), 1):
+        raise ModelError(f"the number to choose must have one element, got {tensor}")
+    count = tensor.elements()[0] if tensor.is_static else None
+    if isinstance(count, int) and (count < 0 or (isinstance(available, int) and count > available)):
+        raise ModelError(f"cannot choose {count} of {available} elements")
+    return unknown(nominal(available)) if count is None else count
