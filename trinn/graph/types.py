@@ -19,6 +19,7 @@ BOOL = np.dtype(np.bool_)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
+EIGHT_BITS = np.dtype(np.int8), np.dtype(np.uint8)
 
 SMALL = 64
 """The most elements that a tensor of sizes, axes or flags has. Such tensors are worked out on the host."""
@@ -26,6 +27,18 @@ SMALL = 64
 
 class NotYetKnown(UnsupportedError):
     """A rank or a value was asked for at load, but only a request decides it."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """An integer `q` stands for `(q - zero_point) * scale`.
+
+    There is one of each for a whole tensor, and `axis` is None, or one for each position along `axis`.
+    """
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trinn.backends.reference.custom import call_custom
 from trinn.backends.reference.quantized import integer_product
 from trinn.backends.reference.scalars import divide, run_map, sigmoid
 from trinn.backends.reference.selection import suppress, top_k
@@ -30,6 +31,8 @@ def evaluate(op: ops.Op, inputs: Sequence[Array]) -> list[Array]:
     outputs = op.infer(types)
     if not any(tensor.nbytes for tensor in outputs):
         return [np.empty(tensor.sizes, tensor.dtype) for tensor in outputs]
+    if isinstance(op, ops.Custom):
+        return call_custom(op, inputs, outputs)
     with np.errstate(all="ignore"):
         result = _compute(op, types, outputs[0], *inputs)
         results = zip(result if isinstance(result, tuple) else [result], outputs, strict=True)

@@ -4,6 +4,7 @@ from trinn.graph.ops.algebra import Attention, Cumulative, MatMul, Normalize, Re
 from trinn.graph.ops.aliases import Alias, Reshape, Squeeze, Switch, Unsqueeze
 from trinn.graph.ops.base import Op, Types
 from trinn.graph.ops.control import Loop
+from trinn.graph.ops.custom import Custom
 from trinn.graph.ops.elementwise import PRIMITIVES, Fused, Map, Step
 from trinn.graph.ops.movement import BitCast, Concat, Gather, Pad, Scatter
 from trinn.graph.ops.quantized import Dequantize, IntegerProduct, Quantize, Requantization, Rounding
@@ -24,6 +25,7 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Cumulative",
+    "Custom",
     "Dequantize",
     "Expand",
     "Fused",

@@ -8,6 +8,7 @@ from trinn.graph.passes.division import replace_divisions
 from trinn.graph.passes.epilogues import MayFuse, always, fuse_epilogues
 from trinn.graph.passes.fusion import fuse_maps
 from trinn.graph.passes.norms import recognize_norms
+from trinn.graph.passes.quantization import fuse_requantization, recognize_integer_products
 from trinn.graph.passes.shapes import shorten_shape_arithmetic
 from trinn.graph.passes.simplify import simplify
 from trinn.graph.passes.transposes import cancel_transposes
@@ -16,9 +17,11 @@ __all__ = ["optimize"]
 
 # Recognition needs single primitives, so it comes before folding into weights and fusion.
 _PASSES = (
+    recognize_integer_products,
     simplify,
     shorten_shape_arithmetic,
     cancel_transposes,
+    fuse_requantization,
     replace_divisions,
     standardize_activations,
     recognize_norms,

@@ -154,15 +154,21 @@ def _along_weights(vector: Array, anchor: Node) -> Array:
     return rows.reshape(outputs, *[1] * len(window), depth)
 
 
-@rule(call(ops.Conv, call(ops.Pad, _x, Capture("widths", Constant()), Capture("fill"))))
-def _fold_padding(match: Match, x: Value, widths: Value, fill: Value) -> Value | None:
+@rule(call(ops.Conv, call(ops.Pad, _x, Constant(), Capture("fill"))))
+def _fold_padding(match: Match, x: Value, fill: Value) -> Value | None:
     conv, pad = match.nodes
     assert isinstance(conv.op, ops.Conv)
-    if pad.op != ops.Pad("constant") or scalar(fill) != 0 or isinstance(conv.op.padding, str):
-        return None
-    pairs = widths.type.array.reshape(-1, 2)
-    if len(pairs) != len(conv.op.strides) + 2 or pairs[[0, -1]].any() or (pairs < 0).any():
-        return None
-    padding = tuple((int(before), int(after)) for before, after in pairs[1:-1] + conv.op.padding)
+    padded = absorb_padding(conv.op, pad) if scalar(fill) == 0 else None
     with standing_for(conv, pad):
-        return apply(replace(conv.op, padding=padding), x, *conv.inputs[1:])
+        return padded and apply(padded, x, *conv.inputs[1:])
+
+
+def absorb_padding(conv: ops.Conv, pad: Node) -> ops.Conv | None:
+    """`conv`, with the constant widths of the Pad before it added to its own, if they can be."""
+    if pad.op != ops.Pad("constant") or isinstance(conv.padding, str):
+        return None
+    pairs = pad.inputs[1].type.array.reshape(-1, 2)
+    if len(pairs) != len(conv.strides) + 2 or pairs[[0, -1]].any() or (pairs < 0).any():
+        return None
+    padding = tuple((int(before), int(after)) for before, after in pairs[1:-1] + conv.padding)
+    return replace(conv, padding=padding)

@@ -44,7 +44,7 @@ def _anchor(match: Match, x: Value) -> Node | None:
     alias = reshaping(x)
     result = alias.inputs[0] if alias else x
     if result.producer is None or not isinstance(
-        result.producer.op, ops.Conv | ops.ConvTranspose | ops.MatMul
+        result.producer.op, ops.Conv | ops.ConvTranspose | ops.MatMul | ops.IntegerProduct
     ):
         return None
     is_private = match.uses(x) == match.node.inputs.count(x) and (result is x or match.uses(result) == 1)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from trinn.graph import ops
 from trinn.graph.ir import Node, Value
 from trinn.graph.passes.patterns import scalar
-from trinn.graph.types import BOOL, FLOAT32
+from trinn.graph.types import BOOL, EIGHT_BITS, FLOAT32, INT32
 
 
 class Expression:
@@ -67,7 +67,7 @@ def _is_plain_number(number: float | None) -> bool:
 
 
 def is_float_work(op: ops.Map) -> bool:
-    """Whether every step is on float32 or booleans, apart from reading inputs and casting them to float32."""
+    """Whether every step is on float32 or booleans, apart from casts between float32 and integers."""
 
     def is_float(step: ops.Step) -> bool:
         return step.dtype in (FLOAT32, BOOL)
@@ -75,6 +75,8 @@ def is_float_work(op: ops.Map) -> bool:
     def fits(step: ops.Step) -> bool:
         if step.primitive == "cast" and step.dtype == FLOAT32:
             return op.steps[step.arguments[0]].dtype.kind != "f" or is_float(op.steps[step.arguments[0]])
+        if step.primitive == "cast" and step.dtype in (*EIGHT_BITS, INT32):
+            return op.steps[step.arguments[0]].dtype == FLOAT32
         return is_float(step) and all(is_float(op.steps[position]) for position in step.arguments)
 
     return all(fits(step) for step in op.steps if step.arguments)

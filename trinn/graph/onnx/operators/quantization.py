@@ -1,0 +1,210 @@
+"""Quantisation and the integer operators, each as its definition. A pass makes integer products of them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trinn.errors import ModelError
+from trinn.graph import builder, ops
+from trinn.graph.dims import differ, normalize_axis, show
+from trinn.graph.ir import Value, apply, constant, elementwise
+from trinn.graph.onnx.operators.common import along, positions, size_of
+from trinn.graph.onnx.operators.windows import conv
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.quantization import quantize
+from trinn.graph.types import FLOAT32, INT32, Quantization
+
+_UINT8 = np.dtype(np.uint8)
+
+
+@lowers("QuantizeLinear", since=10)
+def quantize_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    """`saturate` is for 8-bit floats alone."""
+    dtype = dtype_of(output_dtype) if output_dtype else zero.dtype if zero else _UINT8
+    zero = zero or constant(0, dtype)
+    if dtype != zero.dtype or dtype.kind not in "iu" or dtype.itemsize > 2:
+        raise ModelError(f"it cannot give {dtype} with a zero point of {zero.dtype}")
+    divisors, offsets = (_spread(numbers, x, axis, block_size) for numbers in (scale, zero))
+    division = dtype_of(precision) if precision else scale.dtype
+    if division != FLOAT32:
+        exact = division if division.kind == "f" else np.dtype(np.float64)
+        x = elementwise("round", builder.cast(x, exact) / builder.cast(divisors, exact))
+        divisors = constant(1, FLOAT32)
+    result = quantize(x, divisors, offsets, dtype)
+    result.quantization = None if block_size else _described(scale, zero, result, axis)
+    return result
+
+
+@lowers("DequantizeLinear", since=10)
+def dequantize_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    zero = _zero_point(x, zero)
+    factors, offsets = (_spread(numbers, x, axis, block_size) for numbers in (scale, zero))
+    if not block_size and not x.quantization:
+        x.quantization = _described(scale, zero, x, axis)
+    op = ops.Dequantize.of(x.dtype, FLOAT32)
+    return builder.cast(apply(op, x, builder.cast(factors, FLOAT32), offsets), dtype)
+
+
+def _zero_point(x: Value, zero: Value | None) -> Value:
+    if zero is not None and zero.dtype != x.dtype:
+        raise ModelError(f"a zero point of {x.dtype} numbers cannot be {zero.dtype}")
+    return zero or constant(0, x.dtype)
+
+
+def _is_single(numbers: Value) -> bool:
+    return numbers.shape in ((), (1,))
+
+
+def _spread(numbers: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """Scales or zero points, shaped to broadcast against `x`."""
+    if block_size < 0:
+        raise ModelError(f"block_size cannot be negative, got {block_size}")
+    if _is_single(numbers):
+        return builder.reshape(numbers, []) if numbers.rank else numbers
+    axis = normalize_axis(axis, x.rank)
+    if block_size:
+        wanted = (*x.shape[:axis], (x.shape[axis] + (block_size - 1)) // block_size, *x.shape[axis + 1 :])
+    else:
+        wanted = (x.shape[axis],)
+    if numbers.rank != len(wanted) or any(map(differ, numbers.shape, wanted)):
+        raise ModelError(f"scales and zero points must be {show(wanted)}, got {show(numbers.shape)}")
+    if block_size:
+        return builder.gather(numbers, positions(size_of(x, axis)) / block_size, axis)
+    return along(numbers, axis, x.rank)
+
+
+def _described(scale: Value, zero: Value, integers: Value, axis: int) -> Quantization | None:
+    if not (scale.is_constant and zero.is_constant):
+        return None
+    scales, zeros = np.broadcast_arrays(scale.type.array.ravel(), zero.type.array.ravel())
+    channels = None if scales.size == 1 else normalize_axis(axis, integers.rank)
+    return Quantization(tuple(scales.tolist()), tuple(zeros.tolist()), channels)
+
+
+@lowers("DynamicQuantizeLinear", since=11)
+def dynamic_quantize_linear(x: Value) -> list[Value]:
+    """Nothing but zeros gets a scale of 1, where the formula would divide by 0."""
+    flat = builder.reshape(x, [-1])
+    low = builder.clip(builder.reduce(flat, "min", [0]), None, 0)
+    high = builder.clip(builder.reduce(flat, "max", [0]), 0, None)
+    scale = elementwise("where", elementwise("equal", low, high), 1, (high - low) / 255)
+    zero = elementwise("round", builder.clip(-low / scale, 0, 255))
+    return [quantize(x, scale, zero, _UINT8), scale, builder.cast(zero, _UINT8)]
+
+
+def _centred(x: Value, zero: Value) -> Value:
+    return apply(ops.Dequantize.of(x.dtype, INT32), x, constant(1, INT32), zero)
+
+
+def _per_row(numbers: Value, a: Value) -> Value:
+    """Numbers for the rows of a matrix come as a vector, and those for a stack as columns already."""
+    return _spread(numbers, a, -2) if numbers.rank < 2 else numbers
+
+
+def _per_column(numbers: Value, b: Value) -> Value:
+    return _spread(numbers, b, -1) if numbers.rank < 2 else numbers
+
+
+@lowers("MatMulInteger", since=10)
+def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    a_zero, b_zero = _per_row(_zero_point(a, a_zero), a), _per_column(_zero_point(b, b_zero), b)
+    return builder.matmul(_centred(a, a_zero), _centred(b, b_zero))
+
+
+@lowers("QLinearMatMul", since=10)
+def qlinear_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    scales = _per_row(a_scale, a), _per_column(b_scale, b), _per_row(scale, sums)
+    return _requantized(sums, *scales, _per_row(zero, sums))
+
+
+def _requantized(sums: Value, x_scale: Value, weights_scale: Value, scale: Value, zero: Value) -> Value:
+    first, second, divisor = (builder.cast(value, FLOAT32) for value in (x_scale, weights_scale, scale))
+    scaled = builder.cast(sums, FLOAT32) * (first * second / divisor)
+    return quantize(scaled, constant(1, FLOAT32), zero, zero.dtype)
+
+
+def _single(numbers: Value) -> Value:
+    if not _is_single(numbers):
+        raise ModelError(f"only the weights may have several scales or zero points, got {numbers.type}")
+    return builder.reshape(numbers, [])
+
+
+def _with_attributes_of_conv(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Declare that the `**window` of `function` stands for Conv's attributes."""
+    own, borrowed = (inspect.signature(each).parameters.values() for each in (function, conv))
+    parameters = [each for each in own if each.kind is not each.VAR_KEYWORD]
+    parameters += [each for each in borrowed if each.kind is each.KEYWORD_ONLY]
+    function.__dict__["__signature__"] = inspect.Signature(parameters)
+    return function
+
+
+@lowers("ConvInteger", since=10)
+@_with_attributes_of_conv
+def conv_integer(
+    x: Value,
+    weights: Value,
+    x_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    bias: Value | None = None,
+    **window: Any,
+) -> Value:
+    """Only QLinearConv gives a bias."""
+    x_zero, weights_zero = (
+        _single(_zero_point(x, x_zero)),
+        _spread(_zero_point(weights, weights_zero), weights, 0),
+    )
+    return conv(_centred(x, x_zero), _centred(weights, weights_zero), bias, **window)
+
+
+@lowers("QLinearConv", since=10)
+@_with_attributes_of_conv
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weights: Value,
+    weights_scale: Value,
+    weights_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    **window: Any,
+) -> Value:
+    sums = conv_integer(x, weights, x_zero, weights_zero, bias, **window)
+    return _requantized(
+        sums, _single(x_scale), _spread(weights_scale, sums, 1), _single(scale), _single(zero)
+    )
