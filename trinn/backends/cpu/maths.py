@@ -57,7 +57,7 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
-    return Vector(result.registers, x.width)
+    return result
 
 
 def _integers(value: int) -> Vector:
@@ -148,7 +148,7 @@ def erf(x: Vector) -> Vector:
 def gelu(x: Vector) -> Vector:
     """As close as the usual formula with `erf` comes in float32, for half the work."""
     size = lanewise("fabs", x)
-    exponent = _polynomial(size, _LOG2_TAIL)
+    exponent = _polynomial(select(size < 5.6, size, 5.6), _LOG2_TAIL)
     rounded = exponent + _ROUNDER
     tail = _polynomial(exponent - (rounded - _ROUNDER), (1.0, *_EXP2)) * _power_of_two(rounded)
     tail = select(size < 5.6, tail, 0.0)

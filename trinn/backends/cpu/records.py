@@ -7,7 +7,7 @@ address), or another such NamedTuple, whose fields lie in line.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Annotated, Any, TypeAlias, get_type_hints
 
@@ -52,11 +52,22 @@ class _Record(types.Type):  # type: ignore[misc]
             field = _field_type(hint)
             self.fields[name] = self.size, field
             self.format += field.format if isinstance(field, _Record) else "f4x" if hint is float else "q"
+        records = [(position, field) for position, (_, field) in enumerate(self.fields.values())]
+        self._nested = [(position, field) for position, field in records[::-1] if isinstance(field, _Record)]
         super().__init__(f"Record({layout.__module__}.{layout.__name__})")
 
     @property
     def size(self) -> int:
         return struct.calcsize(self.format)
+
+    def flatten(self, values: Sequence[Any]) -> list[Any]:
+        flat = list(values)
+        for position, field in self._nested:
+            flat[position : position + 1] = field.flatten(flat[position]) if field._nested else flat[position]
+        return flat
+
+    def pack(self, values: Sequence[Any]) -> bytes:
+        return struct.pack(self.format, *self.flatten(values))
 
 
 _record = cache(_Record)
@@ -69,20 +80,9 @@ def _field_type(hint: Any) -> Any:
     return types.int64 if hint is int else types.float32 if hint is float else _record(hint)
 
 
-def _flattened(values: Iterable[Any]) -> list[Any]:
-    flat = []
-    for value in values:
-        if isinstance(value, tuple):
-            flat += _flattened(value)
-        else:
-            flat.append(value)
-    return flat
-
-
 def pack(*records: tuple[Any, ...]) -> Array:
     """Records of one class, one after another."""
-    layout = _record(type(records[0])).format * len(records) if records else ""
-    return np.frombuffer(struct.pack(layout, *_flattened(records)), np.int64)
+    return np.frombuffer(b"".join([_record(type(values)).pack(values) for values in records]), np.int64)
 
 
 class Tables(list[Array]):
@@ -166,7 +166,7 @@ What is called by address is compiled once, not again inside every kernel that u
 
 
 @staged
-def pointer(place: Pointer | Integer | int, kind: PointerType) -> Pointer:
+def pointer(place: Pointer | Integer | int, kind: PointerType) -> Any:
     """An address or a pointer, as a pointer of another `kind`."""
     if isinstance(place, Pointer):
         return Pointer(kind, code().bitcast(place.value, machine_type(kind)))

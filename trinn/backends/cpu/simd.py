@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -14,6 +14,7 @@ from trinn.backends.cpu.staging import (
     INT32,
     INT64,
     INTEGER_REGISTER,
+    IS_X86,
     LANES,
     Integer,
     Pointer,
@@ -33,6 +34,11 @@ ONE = Shape(1, 1)
 SQUARE = Shape(LANES, 1)
 LINE = 16
 """The number of floats in a cache line."""
+
+CHUNK = Shape(1, LINE // LANES)
+"""A cache line's worth, which is the most that may be read past the end of a tensor."""
+
+_FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 1 << 15, 1 << 6
 
 
 def lanewise(name: str, *operands: Vector | float) -> Vector:
@@ -89,11 +95,6 @@ def span(shape: Shape) -> int:
     return shape.width * LANES
 
 
-@staged
-def height(shape: Shape) -> int:
-    return shape.rows
-
-
 def _register_at(pointer: Pointer) -> Any:
     return code().bitcast(pointer.value, FLOAT_REGISTER.as_pointer())
 
@@ -123,7 +124,10 @@ def store(target: Pointer, row: Vector) -> None:
 @staged
 def load_part(source: Pointer, count: Integer | int, shape: Shape = ONE) -> Vector:
     """A row whose first `count` lanes matter. Less than one register beyond them is read."""
-    starts = [0, *(_least(start, count - 1) for start in range(LANES, span(shape), LANES))]
+    starts: list[Integer | int] = [
+        0,
+        *(_least(start, count - 1) for start in range(LANES, span(shape), LANES)),
+    ]
     return Vector([load(source + start).registers[0] for start in starts], shape.width)
 
 
@@ -134,11 +138,29 @@ def keep(row: Vector, count: Integer | int, filler: Vector | float) -> Vector:
     return select(Vector(masks, row.width), row, filler)
 
 
-def _store_masked(target: Pointer, row: Vector, count: Integer | int) -> None:
-    for position, register in enumerate(row.registers):
-        start = position * LANES
-        arguments = register, _register_at(target + start), INT32(4), _lanes_below(count, start)
-        call_llvm(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+def _store_partial(placed: Sequence[tuple[Pointer, Vector]], count: Integer | int) -> None:
+    """The first `count` lanes of each row, which has more."""
+    length = span(placed[0][1].shape)
+    if LANES == 16:  # only AVX-512 has masked stores that are quick on every processor
+        for target, row in placed:
+            for start, register in zip(range(0, length, LANES), row.registers, strict=True):
+                arguments = register, _register_at(target + start), INT32(4), _lanes_below(count, start)
+                call_llvm(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+        return
+    spilt = Pointer(placed[0][0].type, cgutils.alloca_once(code(), ir.FloatType(), len(placed) * length))
+    for position, (_, row) in enumerate(placed):
+        store(spilt + position * length, row)
+    for size in (1 << bit for bit in range(length.bit_length() - 1)):
+        with code().if_then(cgutils.is_not_null(code(), code().and_(word(count), INT64(size)))):
+            first = Integer(code().and_(word(count), INT64(-2 * size)))
+            for position, (target, _) in enumerate(placed):
+                copy_bytes(target + first, spilt + first + position * length, 4 * size)
+
+
+def _all_at_least(*pairs: tuple[Integer | int, int]) -> Any:
+    return reduce(
+        code().and_, [code().icmp_signed(">=", word(count), INT64(least)) for count, least in pairs]
+    )
 
 
 @staged
@@ -150,8 +172,25 @@ def store_part(target: Pointer, row: Vector, count: Integer | int) -> None:
 @staged
 def load_rows(source: Pointer, pitch: Integer, shape: Shape, rows: Integer, columns: Integer) -> Vector:
     """A tile of which only `rows` by `columns` exist in memory."""
-    starts = [source + _least(row, rows - 1) * pitch for row in range(shape.rows)]
-    return stack([load_part(start, columns, shape) for start in starts])
+    with code().if_else(_all_at_least((rows, shape.rows), (columns, span(shape))), likely=True) as (
+        whole,
+        partial,
+    ):
+        with whole:
+            direct = stack([load(source + pitch * row, shape) for row in range(shape.rows)])
+            after_whole = code().block
+        with partial:
+            starts = [source + _least(row, rows - 1) * pitch for row in range(shape.rows)]
+            clipped = stack([load_part(start, columns, shape) for start in starts])
+            after_partial = code().block
+
+    def merge(if_whole: Any, if_partial: Any) -> Any:
+        register = code().phi(FLOAT_REGISTER)
+        register.add_incoming(if_whole, after_whole)
+        register.add_incoming(if_partial, after_partial)
+        return register
+
+    return each(merge, direct, clipped)
 
 
 @staged
@@ -159,16 +198,20 @@ def store_rows(
     target: Pointer, pitch: Integer | int, tile: Vector, rows: Integer | int, columns: Integer | int
 ) -> None:
     """Store at most `rows` by `columns` of a tile."""
-    # Surplus rows land on the last real one, which is written after them: that needs no branch.
-    placed = [(target + _least(index, rows - 1) * pitch, row) for index, row in enumerate(tile.rows)][::-1]
-    is_whole = code().icmp_signed(">=", word(columns), INT64(span(tile.shape)))
+    is_whole = _all_at_least((rows, tile.shape.rows), (columns, span(tile.shape)))
     with code().if_else(is_whole, likely=True) as (whole, partial):
         with whole:
-            for start, row in placed:
-                store(start, row)
+            for index, row in enumerate(tile.rows):
+                store(target + pitch * index, row)
         with partial:
-            for start, row in placed:
-                _store_masked(start, row, columns)
+            # Surplus rows land on the last real one, which is written after them.
+            placed = [(target + _least(index, rows - 1) * pitch, row) for index, row in enumerate(tile.rows)]
+            with code().if_else(_all_at_least((columns, span(tile.shape)))) as (wide, narrow):
+                with wide:
+                    for start, row in reversed(placed):
+                        store(start, row)
+                with narrow:
+                    _store_partial(placed[::-1], columns)
 
 
 @staged
@@ -183,27 +226,53 @@ def copy_bytes(target: Pointer, source: Pointer, count: Integer | int) -> None:
     cgutils.raw_memcpy(code(), target.value, source.value, word(count), 1)
 
 
+def _control_register(name: str, value: Any) -> Any:
+    """Run x86's `stmxcsr` or `ldmxcsr` on a word that holds `value`, and give the word."""
+    place = cgutils.alloca_once_value(code(), code().trunc(value, INT32))
+    call_llvm(f"llvm.x86.sse.{name}", ir.VoidType(), code().bitcast(place, cgutils.voidptr_t))
+    return code().zext(code().load(place), INT64)
+
+
+@staged
+def flush_subnormals() -> Integer | int:
+    """Count subnormal numbers as 0 until `restore_subnormals` is given the result.
+
+    Trained networks have them in their dead channels, and x86 multiplies them many times more slowly.
+    """
+    if not IS_X86:
+        return 0
+    previous = _control_register("stmxcsr", INT64(0))
+    _control_register("ldmxcsr", code().or_(previous, INT64(_FLUSH_TO_ZERO | _DENORMALS_ARE_ZERO)))
+    return Integer(previous)
+
+
+@staged
+def restore_subnormals(previous: Integer | int) -> None:
+    if IS_X86:
+        _control_register("ldmxcsr", word(previous))
+
+
 def _shuffle(a: Vector, b: Vector, lanes: Sequence[int]) -> Vector:
     return each(lambda left, right: code().shuffle_vector(left, right, INTEGER_REGISTER(list(lanes))), a, b)
 
 
-def across(combine: Callable[[Vector, Vector], Vector], vector: Vector) -> Scalar:
-    """Fold every lane into one number."""
+def _across(combine: Callable[[Vector, Vector], Vector], vector: Vector) -> float:
+    """Fold every lane into one number, which is a float to the kernel."""
     folded = reduce(combine, [Vector([register]) for register in vector.registers])
     for level in reversed(range(LANES.bit_length() - 1)):
         folded = combine(folded, _shuffle(folded, folded, [lane ^ (1 << level) for lane in range(LANES)]))
-    return Scalar(types.float32, code().extract_element(folded.registers[0], INT32(0)))
+    return cast("float", Scalar(types.float32, code().extract_element(folded.registers[0], INT32(0))))
 
 
 @staged
-def total(vector: Vector) -> Scalar:
-    return across(Vector.__add__, vector)
+def total(vector: Vector) -> float:
+    return _across(Vector.__add__, vector)
 
 
 @staged
-def greatest(vector: Vector) -> Scalar:
+def greatest(vector: Vector) -> float:
     """The greatest lane, which may or may not be a NaN if there is one."""
-    return across(at_least, vector)
+    return _across(at_least, vector)
 
 
 @staged

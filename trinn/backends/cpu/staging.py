@@ -8,6 +8,7 @@ That gives exact control of registers, and costs far less time than having numba
 from __future__ import annotations
 
 import operator
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,16 +22,26 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import lower_builtin, models, register_jitable, register_model
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _features() -> frozenset[str]:
+    chosen = numba.config.CPU_FEATURES
+    return frozenset((codegen.get_host_cpu_features() if chosen is None else chosen).split(","))
+
+
+FEATURES = _features()
+"""What kernels are compiled for, by LLVM's names, such as "+avx2"."""
 
 
 def _register_file() -> tuple[int, int]:
-    chosen = numba.config.CPU_FEATURES
-    features = (codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
-    if "+avx512f" in features:
+    if "+avx512f" in FEATURES:
         return 16, 32
-    if "+avx" in features:
+    if "+avx" in FEATURES:
         return 8, 16
-    return 4, 32 if codegen.ll.get_process_triple().startswith(("aarch64", "arm64")) else 16
+    return 4, 16 if IS_X86 else 32
 
 
 LANES, REGISTERS = _register_file()
@@ -182,9 +193,9 @@ def call_llvm(name: str, result: Any, *arguments: Any) -> Any:
 
 
 @contextmanager
-def loop(stop: Integer | int, step: int) -> Iterator[Integer]:
-    """Emit the body once, as a loop over `range(0, stop, step)`."""
-    with cgutils.for_range_slice(code(), INT64(0), word(stop), INT64(step)) as (index, _):
+def loop(start: Integer | int, stop: Integer | int, step: int) -> Iterator[Integer]:
+    """Emit the body once, as a loop over `range(start, stop, step)`."""
+    with cgutils.for_range_slice(code(), word(start), word(stop), INT64(step)) as (index, _):
         yield Integer(index)
 
 
@@ -255,7 +266,7 @@ def _register(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
         lower_builtin(function, *pattern)(lower)
 
 
-def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+def staged(function: Callable[..., Result]) -> Callable[..., Result]:
     """Make `function` callable from kernels, with positional arguments, as well as from staged functions."""
     _register(function)
     return function

@@ -11,11 +11,14 @@ from trinn.backends.cpu.kernels.copies import Concat, View
 from trinn.backends.cpu.kernels.depthwise import Depthwise
 from trinn.backends.cpu.kernels.elementwise import Elementwise
 from trinn.backends.cpu.kernels.indexing import Gather, Pad
+from trinn.backends.cpu.kernels.integer_products import IntegerProduct
+from trinn.backends.cpu.kernels.lookup import Lookup
 from trinn.backends.cpu.kernels.matmul import MatMul
 from trinn.backends.cpu.kernels.normalization import Normalize, Softmax
 from trinn.backends.cpu.kernels.pooling import Pooling
 from trinn.backends.cpu.kernels.reduction import Reduction
 from trinn.backends.cpu.kernels.resize import Resize
+from trinn.backends.cpu.kernels.winograd import Winograd
 from trinn.backends.interface import Kernel
 from trinn.graph import ops
 from trinn.graph.ir import Node
@@ -24,9 +27,12 @@ _KERNELS: list[tuple[type[ops.Op], type[CpuKernel[Any]]]] = [
     (ops.Attention, Attention),
     (ops.Concat, Concat),
     (ops.Conv, Depthwise),
+    (ops.Conv, Winograd),
     (ops.Conv, Convolution),
     (ops.ConvTranspose, Convolution),
+    (ops.Gather, Lookup),
     (ops.Gather, Gather),
+    (ops.IntegerProduct, IntegerProduct),
     (ops.Map, Elementwise),
     (ops.MatMul, MatMul),
     (ops.Normalize, Normalize),

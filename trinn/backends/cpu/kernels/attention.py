@@ -38,7 +38,7 @@ _KEY_BLOCK = 512
 _MAX_QUERIES = 8 * ROWS
 """Together, scores that fill under a quarter of a 512 KB L2 cache."""
 
-_LOWEST = np.finfo(np.float32).min
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 class Mask(NamedTuple):

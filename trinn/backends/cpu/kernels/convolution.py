@@ -13,6 +13,7 @@ from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.epilogue import Epilogue, Output, Remainder, complete
 from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, Product, Tiling, multiply, tiling
 from trinn.backends.cpu.kernels.images import Images, images, locate, pixel, unless_planar
+from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
 from trinn.backends.cpu.kernels.tiling import ceil_div, walk
 from trinn.backends.cpu.native import Call, Native
@@ -39,8 +40,7 @@ _MAX_TAPS = 4096
 _TABLE_ENTRIES = 1 << 15
 _TABLE_START = 8 * _MAX_TAPS
 _PATCHES_START = _TABLE_START + 8 * (_TABLE_ENTRIES + ROWS)
-_MAX_PATCH = 384
-"""The most floats in a window that is read in runs, so that a tile of copies fits."""
+_PATCH_FLOATS = (FREE_SCRATCH - _PATCHES_START) // 4
 
 _FEW_CHANNELS = 8
 """Below this, a tap is too short to pay for its pointers, and a whole row of the window is one run."""
@@ -204,10 +204,10 @@ class Convolution(CpuKernel[Filter]):
             and (op.groups, op.dilations[-1:]) == (1, (1,))
             and self._channels < _FEW_CHANNELS
             and window[-1] > 1
-            and self._depth <= _MAX_PATCH
+            and self._depth * ROWS <= _PATCH_FLOATS
         )
         self.reads_gaps = not self._in_runs
-        self._zeros = np.zeros(max(self._channels, _MAX_PATCH), np.float32)
+        self._zeros = np.zeros(self._channels * (window[-1] if self._in_runs else 1), np.float32)
         if weights.is_constant:
             grouped = weights.type.array.reshape(op.groups, self._columns, self._depth)
             self.packed = {1: panels(grouped.swapaxes(1, 2))}
@@ -252,6 +252,8 @@ class Convolution(CpuKernel[Filter]):
             matrices, rows = matrices * pixels // source.x.output, ceil_div(source.x.output, source.x.stride)
         row_size = self._channels * min(self._taps, 2 * source.x.stride)  # neighbouring windows overlap
         most_rows = min(MAX_TILE_ROWS, _TABLE_ENTRIES // self._taps)
+        if self._in_runs:
+            most_rows = min(most_rows, _PATCH_FLOATS // max(self._depth, 1))
         return matrices, tiling(
             matrices, rows, self._columns, self._depth, self.threads, row_size=row_size, most_rows=most_rows
         )

@@ -55,10 +55,14 @@ class Arguments(NamedTuple):
 
 @inline
 def _copy_elements(job: Arguments, source: Any, target: Any, rows: int, columns: int) -> None:
-    pitch, stride, target_pitch = job.source.pitch, job.source.stride, job.target.pitch
+    pitch, stride = job.source.pitch, job.source.stride
+    target_pitch, target_stride = job.target.pitch, job.target.stride
+    if columns < min(rows, LANES):  # the longer loop goes inside
+        rows, columns, pitch, stride = columns, rows, stride, pitch
+        target_pitch, target_stride = target_stride, target_pitch
     for row in range(rows):
         for column in range(columns):
-            target[row * target_pitch + column] = source[row * pitch + column * stride]
+            target[row * target_pitch + column * target_stride] = source[row * pitch + column * stride]
 
 
 @inline

@@ -21,7 +21,7 @@ from trinn.backends.cpu.kernels.packing import panels
 from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, tile_budget
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import TABLE, Floats, Table, Tables, call, pointer, read
-from trinn.backends.cpu.simd import fma, load, stack
+from trinn.backends.cpu.simd import flush_subnormals, fma, load, restore_subnormals, stack
 from trinn.backends.cpu.staging import LANES, Integer, Pointer, Shape, Vector, inline, staged
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -65,7 +65,7 @@ def _slide(
 @staged
 def _add_tap(sums: Vector, table: Pointer, channel: Integer, weights: Pointer, stride: Integer) -> Vector:
     values = stack([load(table[stride * row] + channel) for row in range(sums.shape.rows)])
-    return fma(values, load(weights), sums)  # type: ignore[no-any-return]
+    return fma(values, load(weights), sums)
 
 
 @inline
@@ -118,11 +118,13 @@ def depthwise(arguments: int, tile: int, scratch: int) -> int:
 
     for y in range(height):
         row = (image * down.output + top + y) * across.output + left
+        mode = flush_subnormals()
         for x in range(0, width, _PIXELS):
             corner = table + (y * down.stride * pitch + x * across.stride)
             for channel in range(0, job.channels, LANES):
                 sums = _window_sums(job, corner, pitch, channel)
                 finish(sums, _TILE, job.output, row + x, 1, width - x, channel, job.channels - channel)
+        restore_subnormals(mode)
         complete(job.remainder, row, width, 0, job.channels, scratch)
     return 0
 

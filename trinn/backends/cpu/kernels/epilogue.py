@@ -65,8 +65,8 @@ def plain_output(address: Floats, pitch: int, residual: Floats) -> Output:
 @inline
 def initial_sums(shape: Shape, output: Output, column: int, columns: int) -> Vector:
     if exists(output.bias):
-        return full(shape, load_part(output.bias + column, columns, shape))  # type: ignore[no-any-return]
-    return full(shape, 0.0)  # type: ignore[no-any-return]
+        return full(shape, load_part(output.bias + column, columns, shape))
+    return full(shape, 0.0)
 
 
 @inline
@@ -133,7 +133,8 @@ class Epilogue:
             target.address,
             target.pitch,
             inputs[2].address if self._arity > 2 else 0,
-            *((0, 0) if residual is None else operands[residual][:2]),
+            0 if residual is None else operands[residual].address,
+            0 if residual is None else operands[residual].pitch,
             0 if slopes is None else operands[slopes].address,
             activation,
         )

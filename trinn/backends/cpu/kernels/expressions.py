@@ -12,10 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from trinn.graph.ops import Map, Step
-from trinn.graph.types import BOOL, FLOAT32
+from trinn.graph.types import BOOL, EIGHT_BITS, FLOAT32, INT32
 
 READABLE = tuple(map(np.dtype, ("float32", "bool", "uint8", "int8", "int32", "int64")))
 """The dtypes of the inputs that can be read as floats."""
+
+_WRITABLE = (*EIGHT_BITS, INT32)
+"""The integers that floats can be cast to. They stay floats until they are stored."""
 
 MAX_STEPS = 100
 """Each step has a block of scratch memory to itself."""
@@ -39,7 +42,8 @@ def refusal(op: Map) -> str | None:
     for step in op.steps:
         is_read = step.primitive == "input" and step.dtype in READABLE and step is not op.steps[-1]
         operands = [] if step.primitive == "cast" else [op.steps[position] for position in step.arguments]
-        for typed in [] if is_read else [step, *operands]:
+        is_cast = step.primitive == "cast" and op.steps[step.arguments[0]].dtype == FLOAT32
+        for typed in [] if is_read or (is_cast and step.dtype in _WRITABLE) else [step, *operands]:
             if typed.dtype not in (FLOAT32, BOOL):
                 return f"there is no {typed.dtype} arithmetic"
     return None
@@ -77,6 +81,8 @@ class Expression:
                 return self._add("input", constants=(step.constant,))
             case "literal":
                 return self._add("literal", constants=(float(np.array(step.constant, step.dtype)),))
+            case "cast" if step.dtype in _WRITABLE:
+                return self._add(f"to_{step.dtype}", *arguments)
             case "cast":
                 return self._add("nonzero", *arguments) if step.dtype == BOOL else arguments[0]
             case "not":

@@ -13,7 +13,16 @@ from trinn.backends.cpu.kernels.epilogue import Output, finish, initial_sums
 from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, tile_budget
 from trinn.backends.cpu.native import Native
 from trinn.backends.cpu.records import TABLE, WORDS, Floats, Table, Words, exists, invoke, pointer, read
-from trinn.backends.cpu.simd import LINE, fma, height, load, prefetch, span, stack
+from trinn.backends.cpu.simd import (
+    LINE,
+    flush_subnormals,
+    fma,
+    load,
+    prefetch,
+    restore_subnormals,
+    span,
+    stack,
+)
 from trinn.backends.cpu.staging import LANES, REGISTERS, Integer, Pointer, Shape, Vector, inline, staged
 
 ROWS = 6
@@ -78,11 +87,13 @@ def _prefetch_rows(start: Pointer, pitch: Integer, shape: Shape) -> None:
 
 
 @inline
-def _register_tile(shape: Shape, product: Product, row: int, column: int, ahead: Floats, pace: int) -> None:
+def _register_tile(
+    shape: Shape, product: Product, row: int, rows: int, column: int, ahead: Floats, pace: int
+) -> None:
     """Meanwhile fetches memory from `ahead` on, `pace` floats for each step of the depth."""
     output, depth, step = product.output, product.depth, product.row_step
     first_row, first_column = product.row + row * step, product.column + column
-    rows, columns = product.rows - row, product.columns - column
+    columns = product.columns - column
     _prefetch_rows(output.address + (first_row * output.pitch + first_column), step * output.pitch, shape)
     if exists(output.residual):
         pitch = output.residual_pitch
@@ -96,7 +107,7 @@ def _register_tile(shape: Shape, product: Product, row: int, column: int, ahead:
             prefetch(ahead)
             ahead += pace
             sums = _add_outer_product(sums, left, index, right + index * PANEL)
-    finish(sums, shape, output, first_row, step, min(rows, height(shape)), first_column, columns)
+    finish(sums, shape, output, first_row, step, rows, first_column, columns)
 
 
 @Native
@@ -109,21 +120,24 @@ def multiply(arguments: int, scratch: int) -> int:
     # Weights come from far away, so each pass over a group of panels fetches its share of the next group.
     pace = min(PANEL * ROWS // product.rows + 1, LINE)
     share = pace * product.taps * product.depth
+    mode = flush_subnormals()
     for start in range(0, product.columns, sweep):
-        ahead = product.panels + (start + sweep) // PANEL * product.panel_size
+        stop = min(start + sweep, product.columns)
+        ahead = product.panels + ceil_div(stop, PANEL) * product.panel_size
         row = 0
         while row < product.rows:
             left = product.rows - row
-            is_short = left <= 4 or left == 7 or left == 8
-            for column in range(start, min(start + sweep, product.columns), PANEL):
+            rows = 4 if left in (7, 8) else min(left, ROWS)  # two short tiles beat a full one and a runt
+            for column in range(start, stop, PANEL):
                 if product.columns - column <= span(_NARROW):
-                    _register_tile(_NARROW, product, row, column, ahead, pace)
-                elif is_short:
-                    _register_tile(_SHORT, product, row, column, ahead, pace)
+                    _register_tile(_NARROW, product, row, rows, column, ahead, pace)
+                elif rows <= 4:
+                    _register_tile(_SHORT, product, row, rows, column, ahead, pace)
                 else:
-                    _register_tile(_FULL, product, row, column, ahead, pace)
+                    _register_tile(_FULL, product, row, rows, column, ahead, pace)
                 ahead += share
-            row += 4 if is_short else ROWS
+            row += rows
+    restore_subnormals(mode)
     return 0
 
 

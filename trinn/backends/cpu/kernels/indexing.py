@@ -147,14 +147,14 @@ class Pad(CpuKernel[ops.Pad]):
 
 
 class GatherArguments(NamedTuple):
-    """The source is [outer, size] runs of `run` bytes, and the target is [outer, count] of them."""
+    """The source is [outer, size] runs of `run` bytes, and the target is [outer, picks] of them."""
 
     source: Bytes
     indices: Bytes
     target: Bytes
     index_size: int
     size: int
-    count: int
+    picks: int
     run: int
     rows: int
     tile_rows: int
@@ -164,7 +164,7 @@ class GatherArguments(NamedTuple):
 def gather(arguments: int, tile: int, scratch: int) -> int:
     job = read(GatherArguments, arguments, 0)
     for row in range(tile * job.tile_rows, min((tile + 1) * job.tile_rows, job.rows)):
-        outer, position = divmod(row, job.count)
+        outer, position = divmod(row, job.picks)
         if job.index_size == 8:
             index = pointer(job.indices, WORDS)[position]
         else:

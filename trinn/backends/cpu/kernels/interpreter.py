@@ -8,16 +8,18 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba.core import types
 
 from trinn.backends.cpu import maths
+from trinn.backends.cpu.integers import load_bytes, store_bytes, to_integers, wrapped
 from trinn.backends.cpu.kernels.expressions import MAX_STEPS, READABLE, Expression, Term
 from trinn.backends.cpu.kernels.tiling import Walk, offset
 from trinn.backends.cpu.native import SCRATCH_BYTES, Native
 from trinn.backends.cpu.records import BYTES, FLOATS, TABLE, WORDS, Bytes, Floats, pack, pointer, read
 from trinn.backends.cpu.simd import (
+    CHUNK,
     LINE,
     ONE,
     clamp,
@@ -27,6 +29,7 @@ from trinn.backends.cpu.simd import (
     maximum,
     minimum,
     select,
+    span,
     store,
     store_part,
 )
@@ -51,6 +54,9 @@ BLOCK = 512
 """Floats per step: a dozen steps' blocks fit in a 32 KB L1 cache."""
 
 _SLOT = BLOCK + LINE
+_WIDE = Shape(1, 4)
+"""Enough independent registers to hide the latency of a polynomial."""
+
 _WIDE_ROW = 128
 """From this width on, to take rows one by one where they lie is cheaper than to gather them."""
 
@@ -59,7 +65,6 @@ FREE_SCRATCH = SCRATCH_BYTES - (1 << 18)
 
 _FLOAT32, _BOOL, _UINT8, _INT8, _INT32, _INT64 = range(len(READABLE))
 _INT8S, _INT32S = PointerType(types.int8), PointerType(types.int32)
-_CHUNK = Shape(1, LINE // LANES)
 
 
 def _test(relation: str, a: Vector, b: Vector | float) -> Vector:
@@ -100,6 +105,9 @@ _OPERATIONS = {
     **{name: _Operation(partial(lanewise, name)) for name in ("sqrt", "sin", "cos", "floor", "ceil")},
     **{name: _Operation(getattr(maths, name)) for name in ("exp", "log", "erf", "tanh", "sigmoid", "gelu")},
     "atan": _Operation(maths.atan),
+    "to_int8": _Operation(partial(wrapped, is_signed=True)),
+    "to_uint8": _Operation(partial(wrapped, is_signed=False)),
+    "to_int32": _Operation(partial(lanewise, "trunc")),
     "equal": _Operation(partial(_test, "=="), 2),
     "differ": _Operation(partial(_test, "!="), 2),
     "less": _Operation(partial(_test, "<"), 2),
@@ -181,28 +189,30 @@ def _execute(
     count: Integer,
 ) -> None:
     """A jump to one loop for each operation."""
+    bulk = Integer(code().and_(count.value, INT64(-span(_WIDE))))
     done = code().append_basic_block("done")
     switch = code().switch(opcode.value, done)
     for name, operation in _OPERATIONS.items():
         case = code().append_basic_block(name)
         switch.add_case(INT64(_OPCODES[name]), case)
         code().position_at_end(case)
-        with loop(count, LINE) as index:
-            arguments = [load(source + index, _CHUNK) for source in sources[: operation.arguments]]
-            store(target + index, operation.emit(*arguments, *constants[: operation.constants]))
+        for shape, start, stop in ((_WIDE, 0, bulk), (CHUNK, bulk, count)):
+            with loop(start, stop, span(shape)) as index:
+                arguments = [load(source + index, shape) for source in sources[: operation.arguments]]
+                store(target + index, operation.emit(*arguments, *constants[: operation.constants]))
         code().branch(done)
     code().position_at_end(done)
 
 
 @inline
-def _element(operand: Operand, index: int) -> float:
+def _integer(operand: Operand, index: int) -> Any:
     if operand.dtype == _INT64:
-        return types.float32(pointer(operand.address, WORDS)[index])  # type: ignore[no-any-return]
+        return pointer(operand.address, WORDS)[index]
     if operand.dtype == _INT32:
-        return types.float32(pointer(operand.address, _INT32S)[index])  # type: ignore[no-any-return]
+        return pointer(operand.address, _INT32S)[index]
     if operand.dtype == _INT8:
-        return types.float32(pointer(operand.address, _INT8S)[index])  # type: ignore[no-any-return]
-    return types.float32(operand.address[index])  # type: ignore[no-any-return]
+        return pointer(operand.address, _INT8S)[index]
+    return operand.address[index]
 
 
 @inline
@@ -212,9 +222,13 @@ def _gather(operand: Operand, start: int, rows: int, columns: int, slot: Floats)
         first = start + row * operand.pitch
         source = pointer(operand.address, FLOATS) + first
         target = slot + row * columns
-        if operand.dtype != _FLOAT32:
+        if operand.stride and _BOOL <= operand.dtype <= _INT8:
+            levels, flip = operand.address + first, 128 if operand.dtype == _INT8 else 0
+            for column in range(0, columns, LANES):
+                store(target + column, load_bytes(levels + column, flip))
+        elif operand.dtype != _FLOAT32:
             for column in range(columns):
-                target[column] = _element(operand, first + column * operand.stride)
+                target[column] = _integer(operand, first + column * operand.stride)
         elif operand.stride:
             for column in range(0, columns, LANES):
                 store(target + column, load(source + column))
@@ -233,10 +247,14 @@ def _scatter(results: Floats, operand: Operand, start: int, rows: int, columns: 
             target = pointer(operand.address, FLOATS) + first
             for column in range(0, columns, LANES):
                 store_part(target + column, load(source + column), columns - column)
+        elif operand.dtype == _INT32:
+            target = pointer(operand.address, FLOATS) + first
+            for column in range(0, columns, LANES):
+                store_part(target + column, to_integers(load(source + column)), columns - column)
         else:
-            flags = pointer(operand.address, BYTES) + first
-            for column in range(columns):
-                flags[column] = source[column] != 0
+            levels = pointer(operand.address, BYTES) + first
+            for column in range(0, columns, LANES):
+                store_bytes(levels + column, to_integers(load(source + column)), columns - column)
 
 
 @inline

@@ -11,19 +11,29 @@ from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.maths import decay, log
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Floats, call, read
-from trinn.backends.cpu.simd import LINE, at_least, fma, full, greatest, keep, load, store, store_part, total
-from trinn.backends.cpu.staging import LANES, Shape, Vector, inline
+from trinn.backends.cpu.simd import (
+    CHUNK,
+    LINE,
+    at_least,
+    fma,
+    full,
+    greatest,
+    keep,
+    load,
+    store,
+    store_part,
+    total,
+)
+from trinn.backends.cpu.staging import Vector, inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
-
-_CHUNK = Shape(1, LINE // LANES)
 
 
 class Rows(NamedTuple):
     source: Floats
     target: Floats
-    count: int
+    number: int
     length: int
     per_tile: int
 
@@ -43,52 +53,52 @@ class NormalizeArguments(NamedTuple):
 
 @inline
 def _chunk(row: Floats, index: int, length: int, filler: float) -> Vector:
-    values = load(row + index, _CHUNK)
-    return values if index + LINE <= length else keep(values, length - index, filler)  # type: ignore[no-any-return]
+    values = load(row + index, CHUNK)
+    return values if index + LINE <= length else keep(values, length - index, filler)
 
 
 @inline
 def row_maximum(row: Floats, length: int) -> float:
     """Ignores NaN, which reaches the sum of the exponentials anyway."""
-    best = full(_CHUNK, -math.inf)
+    best = full(CHUNK, -math.inf)
     for index in range(0, length, LINE):
         best = at_least(best, _chunk(row, index, length, -math.inf))
-    return greatest(best)  # type: ignore[no-any-return]
+    return greatest(best)
 
 
 @inline
 def exponentiate(source: Floats, target: Floats, length: int, top: float) -> float:
     """Store `exp(source - top)`, and give its sum."""
-    sums, whole = full(_CHUNK, 0.0), length - length % LINE
+    sums, whole = full(CHUNK, 0.0), length - length % LINE
     for index in range(0, whole, LINE):
-        powers = decay(load(source + index, _CHUNK) - top)
+        powers = decay(load(source + index, CHUNK) - top)
         store(target + index, powers)
         sums += powers
     if whole < length:
-        powers = decay(load(source + whole, _CHUNK) - top)
+        powers = decay(load(source + whole, CHUNK) - top)
         store_part(target + whole, powers, length - whole)
         sums += keep(powers, length - whole, 0.0)
-    return total(sums)  # type: ignore[no-any-return]
+    return total(sums)
 
 
 @inline
 def rescale(row: Floats, length: int, factor: float) -> None:
     for index in range(0, length, LINE):
-        store_part(row + index, load(row + index, _CHUNK) * factor, length - index)
+        store_part(row + index, load(row + index, CHUNK) * factor, length - index)
 
 
 @Native
 def softmax(arguments: int, tile: int, scratch: int) -> int:
     job = read(SoftmaxArguments, arguments, 0)
     rows, length = job.rows, job.rows.length
-    for row in range(tile * rows.per_tile, min((tile + 1) * rows.per_tile, rows.count)):
+    for row in range(tile * rows.per_tile, min((tile + 1) * rows.per_tile, rows.number)):
         source, target = rows.source + row * length, rows.target + row * length
         top = row_maximum(source, length)
         mass = exponentiate(source, target, length, top)
         if job.log:
             log_mass = log(mass)
             for index in range(0, length, LINE):
-                store_part(target + index, load(source + index, _CHUNK) - top - log_mass, length - index)
+                store_part(target + index, load(source + index, CHUNK) - top - log_mass, length - index)
         else:
             rescale(target, length, 1 / mass)
     return 0
@@ -98,25 +108,25 @@ def softmax(arguments: int, tile: int, scratch: int) -> int:
 def normalize(arguments: int, tile: int, scratch: int) -> int:
     job = read(NormalizeArguments, arguments, 0)
     rows, length = job.rows, job.rows.length
-    for row in range(tile * rows.per_tile, min((tile + 1) * rows.per_tile, rows.count)):
+    for row in range(tile * rows.per_tile, min((tile + 1) * rows.per_tile, rows.number)):
         source, target = rows.source + row * length, rows.target + row * length
         # Sums are taken about the first number, which keeps a large mean from drowning the deviations.
         origin, mean = source[0] if job.center else 0.0, 0.0
         if job.center:
-            sums = full(_CHUNK, 0.0)
+            sums = full(CHUNK, 0.0)
             for index in range(0, length, LINE):
                 sums += _chunk(source, index, length, origin) - origin
             mean = total(sums) / length
-        squares = full(_CHUNK, 0.0)
+        squares = full(CHUNK, 0.0)
         for index in range(0, length, LINE):
-            deviations = load(source + index, _CHUNK) - origin - mean
+            deviations = load(source + index, CHUNK) - origin - mean
             if index + LINE > length:
                 deviations = keep(deviations, length - index, 0.0)
             squares = fma(deviations, deviations, squares)
         factor = 1 / math.sqrt(total(squares) / length + job.epsilon)
         for index in range(0, length, LINE):
-            standard = (load(source + index, _CHUNK) - origin - mean) * factor
-            result = fma(standard, load(job.scale + index, _CHUNK), load(job.bias + index, _CHUNK))
+            standard = (load(source + index, CHUNK) - origin - mean) * factor
+            result = fma(standard, load(job.scale + index, CHUNK), load(job.bias + index, CHUNK))
             store_part(target + index, result, length - index)
     return 0
 

@@ -11,13 +11,11 @@ from trinn.backends.cpu.kernels.images import Images, images, pixel, unless_plan
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Floats, call, read
-from trinn.backends.cpu.simd import LINE, full, load, maximum, store_part
-from trinn.backends.cpu.staging import LANES, Shape, inline
+from trinn.backends.cpu.simd import CHUNK, LINE, full, load, maximum, store_part
+from trinn.backends.cpu.staging import inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
-
-_CHUNK = Shape(1, LINE // LANES)
 
 
 class Arguments(NamedTuple):
@@ -56,10 +54,10 @@ def pool(arguments: int, tile: int, scratch: int) -> int:
         left, columns, counted_columns = _taps(source.x, x, job.count_padding)
         for channel in range(0, job.channels, LINE):
             corner = pixel(source, image, top, left) + channel
-            result = full(_CHUNK, -math.inf if job.is_maximum else 0.0)
+            result = full(CHUNK, -math.inf if job.is_maximum else 0.0)
             for row in range(rows):
                 for column in range(columns):
-                    value = load(corner + (row * row_step + column * column_step), _CHUNK)
+                    value = load(corner + (row * row_step + column * column_step), CHUNK)
                     result = maximum(result, value) if job.is_maximum else result + value
             if not job.is_maximum:
                 result /= float(max(counted_rows * counted_columns, 1))

@@ -10,8 +10,8 @@ from trinn.backends.cpu.kernels.base import CpuKernel, unless_float32
 from trinn.backends.cpu.kernels.tiling import TILE_ELEMENTS, ceil_div, even_block, tile_budget
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Floats, call, read
-from trinn.backends.cpu.simd import LINE, full, keep, load, maximum, minimum, rotated, store_part
-from trinn.backends.cpu.staging import LANES, Shape, Vector, inline
+from trinn.backends.cpu.simd import CHUNK, LINE, full, keep, load, maximum, minimum, rotated, store_part
+from trinn.backends.cpu.staging import Vector, inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
@@ -24,7 +24,6 @@ _KINDS = {
     "max": (_MAXIMUM, -math.inf),
     "min": (_MINIMUM, math.inf),
 }
-_CHUNK = Shape(1, LINE // LANES)
 
 _PIECE = 256
 """A lane takes this many numbers in one pass. More would lose precision, and leave workers idle."""
@@ -52,7 +51,7 @@ def _combine(kind: int, a: Vector, b: Vector) -> Vector:
         return a + b
     if kind == _PRODUCT:
         return a * b
-    return maximum(a, b) if kind == _MAXIMUM else minimum(a, b)  # type: ignore[no-any-return]
+    return maximum(a, b) if kind == _MAXIMUM else minimum(a, b)
 
 
 @Native
@@ -65,14 +64,14 @@ def reduce(arguments: int, tile: int, scratch: int) -> int:
         source = job.source + (outer * job.length + piece * job.piece) * inner
         count = min(job.piece, job.length - piece * job.piece)
         for column in range(stretch * job.tile_columns, min((stretch + 1) * job.tile_columns, inner), LINE):
-            result = full(_CHUNK, job.identity)
+            result = full(CHUNK, job.identity)
             if inner > 1:
                 for index in range(count):
-                    result = _combine(kind, result, load(source + (index * inner + column), _CHUNK))
+                    result = _combine(kind, result, load(source + (index * inner + column), CHUNK))
             else:
                 for index in range(0, count, LINE):
                     result = _combine(
-                        kind, result, keep(load(source + index, _CHUNK), count - index, job.identity)
+                        kind, result, keep(load(source + index, CHUNK), count - index, job.identity)
                     )
                 result = _combine(kind, result, rotated(result, 8))
                 result = _combine(kind, result, rotated(result, 4))

@@ -12,14 +12,13 @@ from trinn.backends.cpu.kernels.base import CpuKernel, unless_float32
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Floats, Tables, Words, call, read
-from trinn.backends.cpu.simd import LINE, fma, full, load, store_part
-from trinn.backends.cpu.staging import LANES, Shape, inline
+from trinn.backends.cpu.simd import CHUNK, LINE, fma, full, load, store_part
+from trinn.backends.cpu.staging import LANES, inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
 from trinn.graph.ops.resize import Taps
 
-_CHUNK = Shape(1, LINE // LANES)
 _UNCHANGED = Taps(np.zeros((1, 1), np.int64), np.ones((1, 1)))
 
 
@@ -49,11 +48,11 @@ class Arguments(NamedTuple):
 def _blend(job: Arguments, image: Floats, y: int, x: int, target: Floats) -> None:
     down, across = job.y, job.x
     for channel in range(0, job.inner, LINE):
-        result = full(_CHUNK, 0.0)
+        result = full(CHUNK, 0.0)
         for row in range(y * down.taps, (y + 1) * down.taps):
             line = image + (down.indices[row] * across.size * job.source_pitch + channel)
             for column in range(x * across.taps, (x + 1) * across.taps):
-                values = load(line + across.indices[column] * job.source_pitch, _CHUNK)
+                values = load(line + across.indices[column] * job.source_pitch, CHUNK)
                 result = fma(values, down.weights[row] * across.weights[column], result)
         store_part(target + channel, result, job.inner - channel)
 

@@ -1,0 +1,129 @@
+"""Every kernel at sizes below, at and above the edges of its registers and tiles."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.backends.cpu.support import around, built, check, noise, run
+from trinn import graph
+from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS
+from trinn.backends.cpu.kernels.winograd import Winograd
+from trinn.backends.cpu.simd import LINE
+from trinn.backends.cpu.staging import LANES
+from trinn.graph import ops
+from trinn.graph.ir import apply
+
+
+@pytest.mark.parametrize("columns", around(2, PANEL // 2, PANEL, 3 * PANEL))
+def test_matmul(cpu, columns):
+    for rows in [*range(1, 2 * ROWS + 3), *around(MAX_TILE_ROWS)]:
+        check(cpu, partial(graph.matmul, b=noise(7, columns), bias=noise(columns)), noise(rows, 7))
+    check(cpu, graph.matmul, noise(2, 1, 11, 5), noise(3, 5, columns))
+
+
+def test_matmul_of_many_tiles(cpu):
+    check(cpu, partial(graph.matmul, b=noise(700, 333)), noise(131, 700))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 7, 8, 9])
+@pytest.mark.parametrize(("strides", "dilations"), [(1, 1), (2, 1), ((3, 1), (1, 2))])
+@pytest.mark.parametrize("convolve", [graph.conv, graph.conv_transpose])
+def test_convolution(cpu, convolve, channels, strides, dilations):
+    build = partial(convolve, strides=strides, dilations=dilations, padding=[(1, 2), (3, 0)])
+    x, weights = noise(2, 17, 23, channels), noise(PANEL + 3, 3, 4, channels)
+    check(cpu, partial(build, weights=weights), x)
+    check(cpu, partial(build, groups=2), noise(1, 6, 5, 2 * channels), noise(2 * LANES + 2, 3, 4, channels))
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 700, 3), (1, 700, 3), (1, 14, 14, 130)])
+def test_transposed_convolution_of_long_rows(cpu, shape):
+    weights = noise(40, *[2] * (len(shape) - 2), shape[-1])
+    check(cpu, partial(graph.conv_transpose, weights=weights, strides=3), noise(*shape))
+
+
+@pytest.mark.parametrize("channels", around(2, LANES, 2 * LANES))
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (4, 3)])
+def test_depthwise(cpu, channels, kernel, stride):
+    weights, bias = noise(channels, kernel, kernel, 1), noise(channels)
+    build = partial(
+        graph.conv, weights=weights, bias=bias, strides=stride, padding="same_upper", groups=channels
+    )
+    for width in [1, *around(8 * stride), 257 * stride]:
+        check(cpu, build, noise(2, 7, width, channels))
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "padding"),
+    [
+        ((1, 12, 12, 16), 16, 1),
+        ((2, 13, 11, 17), 33, 0),
+        ((1, 10, 14, 70), 95, [(2, 0), (1, 3)]),
+        ((1, 1, 41, 16), 17, 1),
+        ((1, 35, 34, 200), 40, 1),
+        ((3, 45, 51, 23), 70, 1),
+    ],
+)
+def test_winograd(cpu, shape, outputs, padding):
+    build = partial(graph.conv, weights=noise(outputs, 3, 3, shape[-1]), bias=noise(outputs), padding=padding)
+    x = noise(*shape)
+    assert isinstance(cpu.backend.prepare(built(build, x)), Winograd)
+    check(cpu, build, x)
+
+
+@pytest.mark.parametrize("length", around(2, LANES, LINE, 3 * LINE, 5000))
+def test_rows(cpu, length):
+    check(cpu, graph.softmax, noise(9, length) * 10)
+    check(cpu, partial(graph.softmax, log=True), noise(9, length) * 10)
+    check(cpu, partial(graph.layer_norm, scale=noise(length), bias=noise(length)), noise(9, length) + 1000)
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "max", "min"])
+def test_reduction(cpu, kind):
+    for length, inner in itertools.product([1, *around(LINE, 256, 4096), 70000], [1, 2, LINE + 1]):
+        check(cpu, partial(graph.reduce, kind=kind, axes=[1]), noise(2, length, inner) + 1)
+
+
+@pytest.mark.parametrize("channels", around(2, LINE))
+@pytest.mark.parametrize("kind", ["max", "average"])
+def test_pooling(cpu, kind, channels):
+    for ceil_mode, count_padding, dilations in itertools.product([False, True], [False, True], [1, 2]):
+        options = {"ceil_mode": ceil_mode, "count_padding": count_padding, "dilations": dilations}
+        build = partial(graph.pool, kind=kind, kernel=(3, 2), strides=2, padding=1, **options)
+        check(cpu, build, noise(2, 30, 41, channels))
+
+
+def attention(*inputs):
+    return apply(ops.Attention(0.3), *inputs)
+
+
+@pytest.mark.parametrize("keys", [*around(2, PANEL, 512), 1100])
+def test_attention(cpu, keys):
+    inputs = noise(2, 50, 3, 9), noise(2, keys, 3, 9), noise(2, keys, 3, PANEL + 1)
+    check(cpu, attention, *inputs)
+    last_only = np.where(np.arange(keys) < keys - 1, -np.inf, 0).astype(np.float32)
+    for mask in (noise(2, 1, 1, keys), noise(3, 50, 1), last_only):
+        check(cpu, attention, *inputs, mask)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+def test_transposes(cpu, dtype):
+    for rows, columns in itertools.product([3, *around(LANES), 300], repeat=2):
+        x = (noise(2, rows, columns) * 50).astype(np.int64).astype(dtype)
+        node = built(partial(graph.transpose, order=[0, 2, 1]), x)
+        np.testing.assert_array_equal(*run(cpu, node, x), strict=True)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
+def test_padding_each_set_of_axes(cpu, mode):
+    x = noise(3, 4, 2, 5)
+    for widths in itertools.product([(0, 0), (2, 9), (-1, 1)], repeat=4):
+        node = built(partial(graph.pad, widths=widths, mode=mode, fill=7), x)
+        np.testing.assert_array_equal(*run(cpu, node, x), strict=True)
+
+
+def test_products_leave_subnormal_numbers_working_for_other_kernels(cpu):
+    tiny = np.full(1 << 18, 1e-40, np.float32)
+    check(cpu, partial(graph.matmul, b=noise(300, 300)), noise(300, 300))
+    np.testing.assert_array_equal(*run(cpu, built(lambda x: x * 2, tiny), tiny))

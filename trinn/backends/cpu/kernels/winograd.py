@@ -1,0 +1,333 @@
+"""3 by 3 convolution at stride 1, by Winograd's F(4, 3): 36 products for 16 pixels in place of 144.
+
+Each patch of 6 by 6 inputs is evaluated at six points each way. At each of the 36 positions the channels
+meet the transformed weights in an ordinary product, and the results are interpolated back to 4 by 4
+outputs. Rounding errors are a few times those of a direct sum, and a NaN or an infinity in the input
+spoils every patch that holds it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.cpu.kernels import epilogue
+from trinn.backends.cpu.kernels.base import CpuKernel
+from trinn.backends.cpu.kernels.epilogue import (
+    Epilogue,
+    Output,
+    Remainder,
+    complete,
+    finish,
+    initial_sums,
+    plain_output,
+)
+from trinn.backends.cpu.kernels.gemm import MATRIX_SCRATCH, PANEL, ROWS, multiply, multiply_matrix
+from trinn.backends.cpu.kernels.images import Images, images, locate
+from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
+from trinn.backends.cpu.kernels.packing import panels
+from trinn.backends.cpu.kernels.tiling import TILES_PER_THREAD, ceil_div, even_block, round_up, rows_per_tile
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import FLOATS, TABLE, Floats, Tables, call, exists, invoke, pointer, read
+from trinn.backends.cpu.simd import (
+    LINE,
+    flush_subnormals,
+    fma,
+    load,
+    prefetch,
+    restore_subnormals,
+    stack,
+    store,
+)
+from trinn.backends.cpu.staging import LANES, Integer, Pointer, Shape, Vector, inline, staged
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.dims import nominal
+from trinn.graph.ir import Node
+from trinn.graph.types import Array
+
+_OUTPUTS, _INPUTS = 4, 6
+_POSITIONS = _INPUTS * _INPUTS
+_OUTPUT_ROW = Shape(_OUTPUTS, 1)
+
+_NEAR, _FAR = 0.75, 1.5
+"""The points are 0, plus and minus each of these, and infinity. They lose less than the usual 1 and 2."""
+
+_COLUMNS = max(32, PANEL)
+"""The output channels that are taken together."""
+
+_FEWEST_CHANNELS, _FEWEST_PATCHES = 16, 9
+"""With fewer, the transforms, or fetching weights four times the size, cost more than is saved."""
+
+_MOST_PATCHES = 9 * ROWS
+_CACHED_FLOATS = 1 << 16
+"""Half of a 512 KB L2 cache, for the transformed inputs and the products of one tile."""
+
+_SUMS_PITCH = _MOST_PATCHES * _COLUMNS + LINE
+_INPUTS_START = MATRIX_SCRATCH + 4 * _POSITIONS * _SUMS_PITCH
+assert _INPUTS_START + 4 * (_CACHED_FLOATS + _POSITIONS * LINE) <= FREE_SCRATCH
+
+
+class Patches(NamedTuple):
+    """The input as patches, `down` by `across` to an image."""
+
+    source: Images
+    zeros: Floats
+    channels: int
+    down: int
+    across: int
+
+
+class Transform(NamedTuple):
+    """Position `p` of the `i`th of `number` patches from `first` on goes to `target[p * pitch + i * row]`."""
+
+    patches: Patches
+    first: int
+    number: int
+    target: Floats
+    pitch: int
+    row: int
+
+
+class Shared(NamedTuple):
+    """A `Transform` of every patch, `tile_patches` at a time."""
+
+    transform: int
+    whole: Transform
+    tile_patches: int
+
+
+class Arguments(NamedTuple):
+    """A tile transforms its own patches, unless `shared` has a target that holds them all."""
+
+    multiply: int
+    shared: Shared
+    weights: Floats
+    columns: int
+    tile_patches: int
+    tile_columns: int
+    output: Output
+    remainder: Remainder
+
+
+def _evaluate(d: Sequence[Vector]) -> list[Vector]:
+    def end(first: int) -> Vector:
+        middle = fma(d[first + 2], -(_NEAR**2 + _FAR**2), d[first + 4])
+        return fma(d[first], (_NEAR * _FAR) ** 2, middle)
+
+    def pair(point: float, other: float) -> list[Vector]:
+        even, odd = fma(d[2], -(other**2), d[4]), fma(d[1], -(other**2), d[3])
+        return [fma(odd, point, even), fma(odd, -point, even)]
+
+    return [end(0), *pair(_NEAR, _FAR), *pair(_FAR, _NEAR), end(1)]
+
+
+def _interpolate(m: Sequence[Vector]) -> list[Vector]:
+    near_even, near_odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + near_even + far_even,
+        fma(near_odd, _NEAR, far_odd * _FAR),
+        fma(near_even, _NEAR**2, far_even * _FAR**2),
+        fma(near_odd, _NEAR**3, fma(far_odd, _FAR**3, m[5])),
+    ]
+
+
+def _transformed_weights(weights: Array) -> Array:
+    """Panels for [blocks of columns, positions], from weights [outputs, 3, 3, channels]."""
+    points = 0, _NEAR, -_NEAR, _FAR, -_FAR
+    rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
+    matrix = np.kron(*[np.array([*rows, [0, 0, 1]])] * 2).astype(np.float32)
+    outputs, _, _, channels = weights.shape
+    padded = np.pad(weights.reshape(outputs, 9, channels), [(0, -outputs % _COLUMNS), (0, 0), (0, 0)])
+    blocks = padded.reshape(-1, _COLUMNS, 9, channels).transpose(0, 2, 3, 1)
+    return panels((matrix @ blocks.reshape(len(blocks), 9, -1)).reshape(-1, _POSITIONS, channels, _COLUMNS))
+
+
+def _both_ways(
+    transform: Callable[[Sequence[Vector]], list[Vector]], source: Callable[[int], Vector]
+) -> list[list[Vector]]:
+    """Rows of results, from a patch that `source` loads by position."""
+    columns = [transform([source(y * _INPUTS + x) for y in range(_INPUTS)]) for x in range(_INPUTS)]
+    return [transform(row) for row in zip(*columns, strict=True)]
+
+
+@staged
+def _evaluate_patch(
+    table: Pointer, channel: Integer, target: Pointer, pitch: Integer, ahead: Integer
+) -> None:
+    """Meanwhile fetches the pixels that the next patch adds, which are `ahead` floats further on."""
+    for position in range(_POSITIONS):
+        if position % _INPUTS >= _INPUTS - _OUTPUTS:
+            prefetch(table[position] + (channel + ahead))
+    rows = _both_ways(_evaluate, lambda position: load(table[position] + channel))
+    for position, value in enumerate(value for row in rows for value in row):
+        store(target + pitch * position, value)
+
+
+@staged
+def _interpolate_patch(sums: Pointer) -> tuple[Vector, ...]:
+    return tuple(map(stack, _both_ways(_interpolate, lambda position: load(sums + position * _SUMS_PITCH))))
+
+
+@inline
+def _corner(patches: Patches, index: int) -> tuple[int, int, int]:
+    """The image, the row and the column of a patch's first output."""
+    line, x = divmod(index, patches.across)
+    image, y = divmod(line, patches.down)
+    return image, y * _OUTPUTS, x * _OUTPUTS
+
+
+@Native
+def transform(arguments: int, scratch: int) -> int:
+    job = read(Transform, arguments, 0)
+    source, table = job.patches.source, pointer(scratch, TABLE)
+    ahead, mode = _OUTPUTS * source.pitch, flush_subnormals()
+    for index in range(job.number):
+        image, top, left = _corner(job.patches, job.first + index)
+        for y in range(_INPUTS):
+            source_y, source_x = top + y - source.y.before, left - source.x.before
+            locate(source, image, source_y, source_x, 1, 0, job.patches.zeros, table + y * _INPUTS, _INPUTS)
+        for channel in range(0, job.patches.channels, LANES):
+            _evaluate_patch(table, channel, job.target + (index * job.row + channel), job.pitch, ahead)
+    restore_subnormals(mode)
+    return 0
+
+
+@Native
+def transform_all(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Shared, arguments, 0)
+    whole, first = job.whole, tile * job.tile_patches
+    count, target = min(job.tile_patches, whole.number - first), whole.target + first * whole.row
+    invoke(job.transform, Transform(whole.patches, first, count, target, whole.pitch, whole.row), scratch)
+    return 0
+
+
+@inline
+def _store_patch(job: Arguments, index: int, sums: Floats, column: int, columns: int, scratch: int) -> None:
+    patches = job.shared.whole.patches
+    image, top, left = _corner(patches, index)
+    height, width = patches.source.y.output, patches.source.x.output
+    first, pixels = (image * height + top) * width + left, min(_OUTPUTS, width - left)
+    rows = min(_OUTPUTS, height - top)
+    for channel in range(0, columns, LANES):
+        results = _interpolate_patch(sums + channel)
+        bias = initial_sums(_OUTPUT_ROW, job.output, column + channel, columns - channel)
+        for y in range(rows):
+            row = first + y * width
+            finish(
+                results[y] + bias,
+                _OUTPUT_ROW,
+                job.output,
+                row,
+                1,
+                pixels,
+                column + channel,
+                columns - channel,
+            )
+    for y in range(rows):
+        complete(job.remainder, first + y * width, pixels, column, columns, scratch)
+
+
+@Native
+def winograd(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    whole, depth = job.shared.whole, job.shared.whole.patches.channels
+    band, stretch = divmod(tile, ceil_div(job.columns, job.tile_columns))
+    first = band * job.tile_patches
+    count = min(job.tile_patches, whole.number - first)
+    inputs, pitch = whole.target + first * whole.row, whole.pitch
+    if not exists(whole.target):
+        inputs, pitch = pointer(scratch + _INPUTS_START, FLOATS), count * whole.row + LINE
+        invoke(
+            job.shared.transform, Transform(whole.patches, first, count, inputs, pitch, whole.row), scratch
+        )
+
+    sums, absent = pointer(scratch + MATRIX_SCRATCH, FLOATS), pointer(0, FLOATS)
+    start, mode = stretch * job.tile_columns, flush_subnormals()
+    for column in range(start, min(start + job.tile_columns, job.columns), _COLUMNS):
+        columns = min(_COLUMNS, job.columns - column)
+        block = 0, count, 0, ceil_div(columns, LANES) * LANES
+        for position in range(_POSITIONS):
+            left = inputs + position * pitch
+            right = job.weights + (column * _POSITIONS + position * _COLUMNS) * depth
+            output = plain_output(sums + position * _SUMS_PITCH, _COLUMNS, absent)
+            multiply_matrix(
+                job.multiply, left, whole.row, depth, right, depth * PANEL, output, block, scratch
+            )
+        for index in range(count):
+            _store_patch(job, first + index, sums + index * _COLUMNS, column, columns, scratch)
+    restore_subnormals(mode)
+    return 0
+
+
+def _count_patches(shape: Sequence[int]) -> int:
+    return shape[0] * ceil_div(shape[1], _OUTPUTS) * ceil_div(shape[2], _OUTPUTS)
+
+
+class Winograd(CpuKernel[ops.Conv]):
+    reads_gaps = writes_gaps = True
+
+    @staticmethod
+    def refusal(op: ops.Conv, node: Node) -> str | None:
+        weights, dims = node.inputs[1], node.outputs[0].type.dims
+        if not weights.is_constant or dims is None:
+            return "the weights or the rank are not fixed"
+        outputs, *window, channels = weights.type.sizes
+        if (window, op.strides, op.dilations, op.groups) != ([3, 3], (1, 1), (1, 1), 1):
+            return "it is not a plain 3 by 3 convolution"
+        if (
+            min(outputs, channels) < _FEWEST_CHANNELS
+            or _count_patches([*map(nominal, dims)]) < _FEWEST_PATCHES
+        ):
+            return "it is too small"
+        return epilogue.refusal(node)
+
+    def _prepare(self, node: Node) -> None:
+        weights = node.inputs[1].type.array
+        self.packed = {1: _transformed_weights(weights)}
+        self._columns, self._row = len(weights), round_up(weights.shape[-1], LANES)
+        self._zeros = np.zeros(self._row, np.float32)
+        self._epilogue = Epilogue(node)
+        self._kernel, self._multiply = winograd.address, multiply.address
+        self._transform, self._transform_all = transform.address, transform_all.address
+
+    def _private_patches(self, count: int) -> int:
+        """How many patches a tile transforms for itself, or 0 if all are better transformed first."""
+        fitting = _CACHED_FLOATS // (_POSITIONS * (self._row + _COLUMNS)) // ROWS * ROWS
+        patches = min(fitting, _MOST_PATCHES, count // (self.threads * TILES_PER_THREAD * ROWS) * ROWS)
+        return patches if patches >= 2 * ROWS else 0  # fewer would wait for the weights
+
+    def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
+        count = _count_patches(outputs[0].sizes)
+        return 0 if self._private_patches(count) else 4 * _POSITIONS * (count * self._row + LINE)
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        source, tables, count = images(self.op, inputs), Tables(), _count_patches(outputs[0].shape)
+        grid = ceil_div(source.y.output, _OUTPUTS), ceil_div(source.x.output, _OUTPUTS)
+        patches = Patches(source, tables.add(self._zeros), inputs[0].shape[-1], *grid)
+        private = self._private_patches(count)
+        whole = Transform(
+            patches, 0, count, 0 if private else workspace.address, count * self._row + LINE, self._row
+        )
+        shared = Shared(self._transform, whole, rows_per_tile(count, _POSITIONS * self._row, self.threads))
+        if private:
+            calls, tile_patches, tile_columns = [], private, round_up(self._columns, _COLUMNS)
+        else:
+            calls = [call(self._transform_all, shared, ceil_div(count, shared.tile_patches), tables)]
+            bands = ceil_div(2 * self.threads, ceil_div(self._columns, _COLUMNS))
+            limit = min(max(ceil_div(count, bands), ROWS), _MOST_PATCHES)
+            tile_patches, tile_columns = even_block(count, limit, ROWS), _COLUMNS
+        arguments = Arguments(
+            self._multiply,
+            shared,
+            inputs[1].address,
+            self._columns,
+            tile_patches,
+            tile_columns,
+            *self._epilogue.bind(inputs, outputs[0], tables),
+        )
+        tiles = ceil_div(count, tile_patches) * ceil_div(self._columns, tile_columns)
+        return [*calls, call(self._kernel, arguments, tiles, tables)]
