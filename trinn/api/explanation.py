@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 from trinn.api.signature import TensorInfo
 from trinn.compiler.plan import Plan
+from trinn.compiler.transfers import PERMUTES, Transfer
 from trinn.graph.ir import Node, Source
 
 
@@ -20,6 +21,8 @@ class OperationInfo:
     sources: tuple[Source, ...]
     output: str
     reason: str
+    transfer: str | None = None
+    """One of upload, download and permute, if it is there only because memories or layouts meet."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,10 @@ def printable(text: str) -> str:
 
 
 def _operation(node: Node, reason: str) -> OperationInfo:
-    return OperationInfo(node.op.name, node.sources, str(node.outputs[0].type), reason)
+    transfer = node.op.name.lower() if isinstance(node.op, Transfer) else None
+    if reason.startswith(PERMUTES):
+        transfer = "permute"
+    return OperationInfo(node.op.name, node.sources, str(node.outputs[0].type), reason, transfer)
 
 
 def describe_actors(plans: Sequence[Plan]) -> tuple[ActorInfo, ...]:

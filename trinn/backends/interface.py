@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, host_buffer
 from trinn.graph.ir import Node
 from trinn.graph.ops import Types
-from trinn.graph.types import Array
+from trinn.graph.types import Array, DType
+
+ALL_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,9 @@ class Config:
 
     device: str
     """A description for people."""
+
+    dtypes: Collection[DType] = ALL_DTYPES
+    """It is never given a node that reads or writes any other. `Backend.supports` may refuse more."""
 
     host_memory: bool = True
     """Whether kernels work in host memory. If not, the backend allocates, uploads and downloads."""
@@ -46,6 +51,9 @@ class Config:
     bandwidth: float = 5e9
     overhead: float = 20e-6
     """Rough arithmetic operations and bytes per second, and seconds per kernel, to size sequences by."""
+
+    simulated: bool = False
+    """Whether it is a `Simulation`."""
 
     can_copy: bool = False
     """Whether it has `Backend.copy`, which lets state stay in its memory between requests."""
@@ -86,6 +94,15 @@ class Kernel(ABC):
         """
 
 
+class Span(NamedTuple):
+    """When a lane worked on one step of a task, by `time.perf_counter`."""
+
+    step: int
+    lane: int
+    start: float
+    end: float
+
+
 @dataclass(slots=True, eq=False)
 class Token:
     """Stands for a launched task until `Backend.collect` returns it."""
@@ -93,6 +110,9 @@ class Token:
     error: Exception | None = None
     failed_step: int | None = None
     """Where the error is one step's, that step's position in what `Backend.record` was given."""
+
+    spans: list[Span] = field(default_factory=list)
+    """Filled in by a backend that is `traced`."""
 
 
 class Backend(ABC):
@@ -104,6 +124,9 @@ class Backend(ABC):
 
     id: str
     config: Config
+
+    traced: bool = False
+    """Set before `open` if tokens should carry their `spans`."""
 
     @abstractmethod
     def open(self, doorbell: socket.socket) -> None:
@@ -169,3 +192,19 @@ class Backend(ABC):
     def run_in_place(self, task: Any) -> Token | None:
         """Run a very short task on the calling thread, or return None if the backend cannot."""
         return None
+
+
+class Simulation(Backend):
+    """A backend that takes time on the event loop's clock alone. It rings no doorbell."""
+
+    @abstractmethod
+    def advance(self, now: float) -> float:
+        """End the tasks that are due and start those that can start. Gives the time when next to call."""
+
+
+def answer_of(backend: Backend, node: Node) -> bool | str:
+    """That of `supports`, which is asked only if the config has the node's dtypes."""
+    for value in (*node.operands, *node.outputs):
+        if value.dtype not in backend.config.dtypes:
+            return f"it has no {value.dtype} tensors"
+    return backend.supports(node)

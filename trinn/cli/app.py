@@ -8,13 +8,18 @@ from typing import Annotated
 import typer
 
 from trinn.cli import terminal
+from trinn.cli.bench import bench
+from trinn.cli.compare import compare
 from trinn.cli.demo import demo
+from trinn.cli.devices import devices
+from trinn.cli.inspect import inspect
+from trinn.cli.profile import profile
 from trinn.cli.run import run
 from trinn.errors import Error
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command()(run)
-app.command()(demo)
+for command in (demo, run, devices, inspect, compare, profile, bench):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

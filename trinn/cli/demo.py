@@ -7,15 +7,15 @@ import numpy as np
 import typer
 
 import trinn
-from trinn.cli import shapes, terminal
+from trinn.cli import options, shapes, terminal
 from trinn.cli.progress import compilation_progress
-from trinn.cli.session import Backends, Threads, placement, with_runtime
+from trinn.cli.session import placement_of, with_runtime
 
 
 def demo(
     count: Annotated[int, typer.Option(min=1, metavar="N", help="How many pictures to classify.")] = 3000,
-    backends: Backends = None,
-    threads: Threads = None,
+    backends: options.Backends = None,
+    threads: options.Threads = None,
 ) -> None:
     """Stream generated pictures through a small model.
 
@@ -35,7 +35,7 @@ def demo(
         async with model.stream(requests) as results:
             guesses = [outputs["scores"].argmax() async for outputs in results]
         seconds = time.perf_counter() - started
-        _report(labels, labels == guesses, seconds, placement(model))
+        _report(labels, labels == guesses, seconds, placement_of(model))
 
     with_runtime(classify, backends, threads)
 

@@ -1,8 +1,9 @@
-"""Reading and writing numpy's array files. Nothing is ever unpickled."""
+"""Reading and writing files. Each is written whole or not at all, and nothing is ever unpickled."""
 
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -35,12 +36,23 @@ def _members(archive: Mapping[str, object]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Write an .npz file, whole or not at all. `np.savez` would mistake a name like "file" for an option."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only if the block ends well."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".trinn-") as staging:
         partial = Path(staging, path.name)
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+        yield partial
         partial.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text + "\n", encoding="utf-8")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write an .npz file. `np.savez` would mistake a name like "file" for an option."""
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +12,7 @@ import numpy as np
 import typer
 
 from trinn.api.signature import TensorInfo
+from trinn.cli import terminal
 from trinn.cli.files import read_arrays
 from trinn.errors import InputError
 
@@ -45,6 +47,19 @@ class Request:
                 shape = shapes[tensor.name] if tensor.name in shapes else _default_shape(tensor, sizes)
                 generated[tensor.name] = _random(tensor.dtype, shape, rng)
         return given, generated
+
+    @contextmanager
+    def feeding(self, declared: Sequence[TensorInfo]) -> Iterator[dict[str, np.ndarray]]:
+        """All the inputs. It says which are random, and how to change those if the model refuses them."""
+        given, generated = self.resolve(declared)
+        for name, array in generated.items():
+            terminal.say(f'Input "{name}" is random: {array.dtype} {list(array.shape)}, seed {self.seed}.')
+        try:
+            yield given | generated
+        except InputError as error:
+            if not generated:
+                raise
+            raise InputError(f"{error} --shape sets the shape of a random input.") from None
 
 
 def _read(text: str) -> list[tuple[str | None, np.ndarray]]:

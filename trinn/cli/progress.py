@@ -1,15 +1,17 @@
-"""Shows which kernel is being compiled, since a first run can otherwise look like a hang."""
+"""Shows what is being compiled or timed, since a long wait can otherwise look like a hang."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from trinn.api.explanation import printable
 
-_NOTICE = "Compiling kernels for this machine. They are cached, so the next run starts sooner."
+_NOTICE = "Preparing kernels for this machine. The results are cached, so the next run starts sooner."
 
 
 class _Display(logging.Handler):
@@ -50,3 +52,17 @@ def compilation_progress() -> Iterator[None]:
         logger.removeHandler(display)
         logger.setLevel(level)
         display.close()
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call as each step begins. Only that redraws, so no thread disturbs a timing."""
+    console, done = Console(stderr=True, highlight=False), count()
+    if not console.is_interactive:
+        yield lambda step: console.out(f"{next(done) + 1}/{total}: {printable(step)}")
+        return
+    label = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), label
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda step: bar.update(task, completed=next(done), description=printable(step), refresh=True)

@@ -3,46 +3,35 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 import typer
 
 import trinn
-from trinn.cli import terminal
+from trinn.cli import options, terminal
 from trinn.cli.files import write_arrays
 from trinn.cli.inputs import Request
 from trinn.cli.progress import compilation_progress
-from trinn.cli.session import Backends, Threads, placement, with_runtime
-
-
-def _check_destination(path: Path | None) -> Path | None:
-    if path is not None and not path.parent.is_dir():
-        raise typer.BadParameter(f"there is no folder {path.parent}")
-    if path is not None and path.exists() and not path.is_file():
-        raise typer.BadParameter(f"{path} is not a regular file")
-    return path
+from trinn.cli.session import placement_of, with_runtime
 
 
 def run(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")],
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option("--input", metavar="[NAME=]FILE", help="An .npy or .npz file of inputs. Repeatable."),
-    ] = None,
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option("--shape", metavar="NAME=1,128", help="The shape of a random input. Repeatable."),
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the random inputs.")] = 0,
+    source: options.Source,
+    inputs: options.Inputs = None,
+    shapes: options.Shapes = None,
+    seed: options.Seed = 0,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE.npz", callback=_check_destination, help="Save the outputs.")
+        Path | None,
+        typer.Option(metavar="FILE.npz", callback=options.check_destination, help="Save the outputs."),
     ] = None,
-    backends: Backends = None,
-    threads: Threads = None,
-    granularity: Annotated[
-        Literal["auto", "op"], typer.Option(help="op gives every operation an actor of its own.")
-    ] = "auto",
+    backends: options.Backends = None,
+    threads: options.Threads = None,
+    pins: options.Pins = None,
+    placement: options.Placement = "preferred",
+    no_fallback: options.NoFallback = False,
+    executor: options.Executor = "parallel",
+    granularity: options.Granularity = "auto",
     explain: Annotated[
         bool, typer.Option("--explain", help="Show where each operation runs, and why.")
     ] = False,
@@ -52,23 +41,18 @@ def run(
     Inputs that are not given are filled with seeded random values.
     """
     request = Request.parse(inputs or (), shapes or (), seed)
+    loading = options.Loading.parse(pins, placement, no_fallback, executor, granularity)
 
     async def load_and_run(runtime: trinn.Runtime) -> dict[str, np.ndarray]:
         started = time.perf_counter()
-        with compilation_progress():
-            model = await runtime.load(source, granularity=granularity)
-        terminal.say(f"Loaded in {terminal.duration(time.perf_counter() - started)}, on {placement(model)}.")
+        model = await loading.load(runtime, source)
+        terminal.say(
+            f"Loaded in {terminal.duration(time.perf_counter() - started)}, on {placement_of(model)}."
+        )
         if explain:
             terminal.say("", *str(model.explain()).split("\n"), "")
-        given, generated = request.resolve(model.inputs)
-        for name, array in generated.items():
-            terminal.say(f'Input "{name}" is random: {array.dtype} {list(array.shape)}, seed {seed}.')
-        try:
-            return await _run_twice(model, given | generated)
-        except trinn.InputError as error:
-            if not generated:
-                raise
-            raise trinn.InputError(f"{error} --shape sets the shape of a random input.") from None
+        with request.feeding(model.inputs) as feeds:
+            return await _run_twice(model, feeds)
 
     outputs = with_runtime(load_and_run, backends, threads)
     if save is not None:

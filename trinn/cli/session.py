@@ -1,42 +1,33 @@
-"""What the commands that open a runtime share: their options, and the event loop."""
+"""What the commands that open a runtime share: the event loop, and what Ctrl-C does to it."""
 
 import os
 import signal
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from typing import Annotated, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn, TypeVar
 
 import trio
-import typer
 
 import trinn
+from trinn.actors.tracing import Trace
+from trinn.backends import Backend
 
 T = TypeVar("T")
-
-Backends = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--backend",
-        metavar="ID",
-        help="opencl, opencl:N, cpu or reference. Repeat it, most preferred first.",
-        show_default="a GPU if there is one, then cpu, then reference",
-    ),
-]
-Threads = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="CPU threads.", show_default="the usable cores")
-]
 
 _INTERRUPTED = 128 + signal.SIGINT
 _ERASE_LINE_AND_SHOW_CURSOR = b"\r\x1b[2K\x1b[?25h"
 
 
 def with_runtime(
-    work: Callable[[trinn.Runtime], Awaitable[T]], backends: list[str] | None, threads: int | None
+    work: Callable[[trinn.Runtime], Awaitable[T]],
+    backends: Sequence[str | Backend] | None,
+    threads: int | None,
+    trace: Trace | None = None,
 ) -> T:
     """Run `work` to its end in a new runtime. It must write no files: Ctrl-C ends the process on the spot."""
 
     async def serve() -> T:
-        async with trinn.open_runtime(backends=backends, threads=threads) as runtime:
+        async with trinn.open_runtime(backends=backends, threads=threads, trace=trace) as runtime:
             return await work(runtime)
 
     previous = signal.signal(signal.SIGINT, _exit_at_once)
@@ -53,7 +44,7 @@ def _exit_at_once(*_: object) -> NoReturn:
     os._exit(_INTERRUPTED)
 
 
-def placement(model: trinn.Model) -> str:
+def placement_of(model: trinn.Model) -> str:
     """Where the model runs, such as "cpu (52 operations) and reference (1 operation)"."""
     counts = Counter(actor.backend for actor in model.explain().actors for _ in actor.operations)
     shares = [f"{backend} ({count} operation{'s' * (count > 1)})" for backend, count in counts.most_common()]

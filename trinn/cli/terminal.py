@@ -23,12 +23,16 @@ def complain(message: str) -> None:
     print(f"trinn: {printable(one_line)}", file=sys.stderr)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Aligned columns that are never cut or wrapped, so that they can be searched and pasted."""
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: int = 0) -> None:
+    """Columns that are never cut or wrapped, so that they can be searched and pasted.
+
+    The first `numbers` of them are aligned to the right.
+    """
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = (gaps[at] + cell if at < numbers else cell + gaps[at] for at, cell in enumerate(row))
         say("  ".join(padded).rstrip())
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trinn.backends.interface import Backend
+from trinn.backends.interface import Backend, answer_of
 from trinn.errors import UnsupportedError
 from trinn.graph.ir import Node, Source
 
@@ -49,14 +49,14 @@ class Preferences:
             raise UnsupportedError(f"{node}: the pins of {listed} meet in one operation, {node.op.name}")
         if pins:
             key, backend = next(iter(pins.items()))
-            if (answer := backend.supports(node)) is not True:
+            if (answer := answer_of(backend, node)) is not True:
                 raise UnsupportedError(f'{node}: the pin of "{key}" to {backend.id} cannot be met: {answer}')
             return [Placement(backend, f'pinned by "{key}"')]
 
         places: list[Placement] = []
         refusals: list[str] = []
         for backend in self.backends if self.fallback else self.backends[:1]:
-            if (answer := backend.supports(node)) is True:
+            if (answer := answer_of(backend, node)) is True:
                 places.append(Placement(backend, "; ".join(refusals) or "preferred"))
             else:
                 refusals.append(f"not {backend.id}: {answer or 'unsupported'}")

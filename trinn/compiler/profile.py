@@ -19,6 +19,7 @@ from trinn.backends.interface import Backend
 from trinn.errors import Error
 from trinn.graph.dims import nominal
 from trinn.graph.ir import Node, Value
+from trinn.graph.ops import Custom
 from trinn.graph.types import TensorType
 
 FORMAT = 1
@@ -39,6 +40,8 @@ class Timing(NamedTuple):
 
 def sample_of(node: Node) -> Node | None:
     """`node` alone, on inputs of nominal sizes; or None if those sizes do not fit together."""
+    if isinstance(node.op, Custom):  # a user's function may not survive made-up inputs
+        return None
     try:
         inputs = tuple(
             _sample(value, position in node.op.parameters) for position, value in enumerate(node.inputs)
@@ -76,7 +79,7 @@ class Profile:
 
     def __init__(self, backend: Backend) -> None:
         self._device = f"{backend.id} on {backend.config.device}"
-        folder = cache_folder("profiles")
+        folder = None if backend.config.simulated else cache_folder("profiles")
         self._path = folder and folder / f"{_digest(self._device + _release())}.json"
         self.timings = self._read()
 

@@ -20,6 +20,7 @@ from trinn.graph.ir import Node, Source, Value
 from trinn.graph.types import Array, TensorType
 
 TO_CHANNELS_FIRST, TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
+PERMUTES = "permutes to"
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,13 @@ class Located:
                 location = Location(self.locations[source].memory)
                 self._adopt(node.outputs[0], self._emit(Relabel(TO_CHANNELS_FIRST), source, location))
                 return
-        inputs = [self._described(value) for value in node.inputs]
-        for position in node.op.operands(len(inputs)):
-            value = node.inputs[position]
-            inputs[position] = self._fetch(value, self._location_on(placement.backend, value))
+        operands = node.op.operands(len(node.inputs))
+        inputs = [
+            self._fetch(value, self._location_on(placement.backend, value))
+            if position in operands
+            else self._described(value)
+            for position, value in enumerate(node.inputs)
+        ]
         self.placements[self._rebuild(node, inputs, placement.backend)] = placement
 
     def _location_on(self, backend: Backend, value: Value) -> Location:
@@ -137,7 +141,9 @@ class Located:
 
     def _described(self, value: Value) -> Value:
         """`value` wherever it was made, for what reads its type and not its memory."""
-        return self._new(value.type, self._home) if value.is_constant else self._originals[value]
+        if value.is_constant:  # copied, since the original is the caller's, or a view of a whole file
+            return self._new(TensorType.of(value.type.array.copy()), self._home)
+        return self._originals[value]
 
     def _fetch(self, value: Value, location: Location) -> Value:
         if value.is_constant:  # one for each use, since each kernel may pack it in its own way
@@ -181,7 +187,7 @@ class Located:
         plain = [backend for backend in self._on_host if backend.config.layout == "NHWC"]
         layout = "NCHW" if order == TO_CHANNELS_FIRST else "NHWC"
         backend = Preferences(plain).places(self.nodes[-1])[0].backend
-        self.placements[self.nodes[-1]] = Placement(backend, f"permutes to {layout}")
+        self.placements[self.nodes[-1]] = Placement(backend, f"{PERMUTES} {layout}")
         return result
 
     def _emit(self, op: ops.Op, source: Value, location: Location) -> Value:

@@ -1,4 +1,6 @@
-"""What a model means. The names here are the public graph builder."""
+"""What a model means. The names here are public: the graph builder, custom operators, and the nodes and
+ops that a backend in another package can be asked to run.
+"""
 
 from trinn.graph.builder import (
     cast,
@@ -21,10 +23,17 @@ from trinn.graph.builder import (
     softmax,
     transpose,
 )
-from trinn.graph.ir import Graph, Value, constant, elementwise
+from trinn.graph.custom import custom_operator
+from trinn.graph.ir import Graph, Node, Value, constant, elementwise
+from trinn.graph.ops import Conv, MatMul, Pool, Softmax
 
 __all__ = [
+    "Conv",
     "Graph",
+    "MatMul",
+    "Node",
+    "Pool",
+    "Softmax",
     "Value",
     "cast",
     "clip",
@@ -32,6 +41,7 @@ __all__ = [
     "constant",
     "conv",
     "conv_transpose",
+    "custom_operator",
     "elementwise",
     "expand",
     "gather",

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import numpy as np
 import pyopencl as cl
 
-from trinn.backends.interface import Config
+from trinn.backends.interface import ALL_DTYPES, Config
 from trinn.errors import DeviceError
 
 QUAD_BYTES = 16
@@ -55,6 +56,7 @@ def configure(device: cl.Device) -> Config:
     gpu, peak = is_gpu(device), _peak_flops(device)
     return Config(
         device=f"{device.name.strip()} ({device.platform.name.strip()})",
+        dtypes=ALL_DTYPES if Limits.of(device).has_doubles else ALL_DTYPES - {np.dtype(np.float64)},
         host_memory=False,
         subtensor_alignment=QUAD_BYTES,
         shares_cores=not gpu,

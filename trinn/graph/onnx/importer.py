@@ -11,6 +11,7 @@ import onnx
 from trinn.errors import Error, ModelError, UnsupportedError
 from trinn.graph.builder import placeholder
 from trinn.graph.ir import Graph, Value
+from trinn.graph.onnx.custom import custom_for
 from trinn.graph.onnx.ordering import needed_nodes, output_names, tensor_names, with_subgraphs
 from trinn.graph.onnx.registry import NEWEST_OPSET, STANDARD_DOMAINS, find_lowering
 from trinn.graph.onnx.scope import Context, Scope, initializers, outermost
@@ -94,7 +95,7 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
     missing = {
         node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
         for node in with_subgraphs(nodes)
-        if find_lowering(node.domain, node.op_type, opset) is None
+        if not (custom_for(node) or find_lowering(node.domain, node.op_type, opset))
     }
     if missing:
         raise UnsupportedError(f"unsupported operators at opset {opset}: {', '.join(sorted(missing))}")

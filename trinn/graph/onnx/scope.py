@@ -13,6 +13,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.ir import Source, Value, attributed_to, constant
+from trinn.graph.onnx.custom import custom_for
 from trinn.graph.onnx.ordering import needed_nodes, output_names
 from trinn.graph.onnx.registry import find_lowering
 from trinn.graph.onnx.tensors import read_tensor
@@ -61,7 +62,7 @@ class Scope:
         return [self.lookup(name) for name in outputs]
 
     def _lower_node(self, node: NodeProto) -> None:
-        lowering = find_lowering(node.domain, node.op_type, self._context.opset)
+        lowering = custom_for(node) or find_lowering(node.domain, node.op_type, self._context.opset)
         if lowering is None:
             raise UnsupportedError("the operator is not supported")
         lowering.check(node)

@@ -14,7 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from trinn.errors import ModelError, UnsupportedError
+from trinn.graph.custom import find_custom
 from trinn.graph.ir import Value
+from trinn.graph.tflite.custom import lower_custom
 from trinn.graph.tflite.reader import Operator
 from trinn.graph.tflite.variables import State
 
@@ -27,6 +29,14 @@ _IRRELEVANT_OPTIONS = {
     # These only repeat the types and the numbers of the operator's tensors.
     *("in_data_type", "out_data_type", "out_type", "output_type", "idx_out_type"),
     *("num", "num_splits", "values_count"),
+    # These say what a composite operator is, for runtimes that would rather not run its decomposition.
+    *("name", "version", "composite_attributes", "composite_attributes_format"),
+}
+_TAKE_COMPLEX = {
+    *("COMPLEX_ABS", "IMAG", "REAL", "RFFT2D"),
+    # These only move or count elements.
+    *("CONCATENATION", "EXPAND_DIMS", "GATHER", "PACK", "PAD", "RESHAPE", "SHAPE", "SLICE", "SQUEEZE"),
+    *("STRIDED_SLICE", "TRANSPOSE", "UNPACK"),
 }
 
 
@@ -90,6 +100,11 @@ def lowers(*kinds: str, custom: bool = False, updates: Sequence[int] = ()) -> Ca
 
 
 def find_lowering(operator: Operator) -> Lowering:
+    if operator.is_custom and find_custom(operator.kind):
+        return Lowering(lower_custom, updates=())
     if (lowering := _lowerings.get((operator.kind, operator.is_custom))) is None:
         raise UnsupportedError(f"this {'custom ' * operator.is_custom}operator is not supported")
+    tensors = filter(None, [*operator.inputs, *operator.outputs])
+    if operator.kind not in _TAKE_COMPLEX and any(tensor.is_complex for tensor in tensors):
+        raise UnsupportedError("complex tensors are not supported")
     return lowering

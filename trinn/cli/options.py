@@ -1,0 +1,104 @@
+"""The options that several commands share."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import trinn
+from trinn.actors.executors import ExecutorName
+from trinn.cli.progress import compilation_progress
+
+GranularityName = Literal["auto", "op"]
+PlacementName = Literal["preferred", "measured"]
+
+Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="[NAME=]FILE", help="An .npy or .npz file of inputs. Repeatable."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1,128", help="The shape of a random input. Repeatable."),
+]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the random inputs.")]
+
+Backends = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend",
+        metavar="ID",
+        help="One that `trinn devices` lists. Repeat it, most preferred first.",
+        show_default="a GPU if there is one, then cpu, then reference",
+    ),
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="CPU threads.", show_default="the usable cores")
+]
+
+Pins = Annotated[
+    list[str] | None,
+    typer.Option("--pin", metavar="KEY=BACKEND", help="Put an operator type or a node there. Repeatable."),
+]
+Placement = Annotated[PlacementName, typer.Option(help="measured times each operation on each backend.")]
+NoFallback = Annotated[
+    bool, typer.Option("--no-fallback", help="Fail if the first backend refuses what is not pinned.")
+]
+Executor = Annotated[ExecutorName, typer.Option(help="Only parallel runs several operations at once.")]
+Granularity = Annotated[GranularityName, typer.Option(help="op gives every operation an actor of its own.")]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Where and how a model is to run."""
+
+    pins: Mapping[str, str]
+    placement: PlacementName
+    fallback: bool
+    executor: ExecutorName
+    granularity: GranularityName
+
+    @classmethod
+    def parse(
+        cls,
+        pins: Iterable[str] | None,
+        placement: PlacementName,
+        no_fallback: bool,
+        executor: ExecutorName,
+        granularity: GranularityName,
+    ) -> "Loading":
+        return cls(_parse_pins(pins or ()), placement, not no_fallback, executor, granularity)
+
+    async def load(self, runtime: trinn.Runtime, source: str) -> trinn.Model:
+        with compilation_progress():
+            return await runtime.load(
+                source,
+                pins=self.pins,
+                placement=self.placement,
+                fallback=self.fallback,
+                executor=self.executor,
+                granularity=self.granularity,
+            )
+
+
+def _parse_pins(texts: Iterable[str]) -> dict[str, str]:
+    pins: dict[str, str] = {}
+    for text in texts:
+        key, _, backend = text.rpartition("=")  # a node's name may hold anything
+        if not key or not backend:
+            raise typer.BadParameter(f'"{text}" is not like Conv=opencl', param_hint="--pin")
+        if pins.setdefault(key, backend) != backend:
+            raise typer.BadParameter(f'"{key}" is pinned to two backends', param_hint="--pin")
+    return pins
+
+
+def check_destination(path: Path | None) -> Path | None:
+    """An option's callback, so that a slip shows before the work and not after it."""
+    if path is not None and not path.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {path.parent}")
+    if path is not None and path.exists() and not path.is_file():
+        raise typer.BadParameter(f"{path} is not a regular file")
+    return path

@@ -1,0 +1,28 @@
+"""Hands a custom operator, with its flexbuffer options, to the function that a user registered for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flatbuffers import flexbuffers
+
+from trinn.errors import ModelError
+from trinn.graph.custom import find_custom
+from trinn.graph.ir import Value
+from trinn.graph.tflite.reader import Operator
+
+
+def lower_custom(*inputs: Value | None, operator: Operator) -> tuple[Value, ...]:
+    custom = find_custom(operator.kind)
+    assert custom is not None
+    return custom(inputs, _attributes(operator.custom_options), len(operator.outputs))
+
+
+def _attributes(options: bytes) -> dict[str, Any]:
+    try:
+        attributes = flexbuffers.Loads(options) if options else {}
+    except Exception:  # the parser raises whatever the bytes lead it to
+        attributes = None
+    if not isinstance(attributes, dict):
+        raise ModelError("its custom options are not a flexbuffer map")
+    return attributes
