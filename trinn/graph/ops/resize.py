@@ -32,7 +32,8 @@ class Resize(Op):
     """Inputs: x, and for each of `axes` its new size (integers) or its scale (floats).
 
     `coordinates` says where an output position lies in the input; "pixel_centers" is "half_pixel"
-    without its final shift by a half.
+    without its final shift by a half. With `float32_steps` a position is a float32 multiple of a float32
+    step, as in LiteRT, which at some sizes tips a tie the other way.
     """
 
     parameters = (1,)
@@ -43,6 +44,7 @@ class Resize(Op):
     cubic_coefficient: float = -0.75
     exclude_outside: bool = False
     antialias: bool = False
+    float32_steps: bool = False
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         x, target = inputs
@@ -69,7 +71,7 @@ class Resize(Op):
     def _centres(self, size: int, output: int, scale: np.floating | None) -> Array:
         positions = np.arange(output, dtype=np.float64)
         if self.coordinates == "align_corners":
-            return positions * (size - 1) / max(output - 1, 1)
+            return self._stepped(positions, size - 1, max(output - 1, 1))
         if self.coordinates == "pytorch_half_pixel" and output == 1:
             return positions
         if self.coordinates != "asymmetric":
@@ -77,12 +79,17 @@ class Resize(Op):
         # The ties that rounding decides stay exact by multiplying first, or by dividing in the scale's
         # own precision: 3 over a float32 0.6 is 5.
         if scale is None:
-            centres = positions * size / output
+            centres = self._stepped(positions, size, output)
         elif self.coordinates == "half_pixel_symmetric":
             centres = (positions - output / 2) / scale + size / 2
         else:
             centres = (positions.astype(scale.dtype) / scale).astype(np.float64)
         return centres if self.coordinates in ("asymmetric", "pixel_centers") else centres - 0.5
+
+    def _stepped(self, positions: Array, span: int, count: int) -> Array:
+        if not self.float32_steps:
+            return positions * span / count
+        return (positions.astype(np.float32) * (np.float32(span) / np.float32(count))).astype(np.float64)
 
     def _taps(self, centres: Array, size: int, scale: float) -> Taps:
         if self.mode == "nearest":
