@@ -6,6 +6,7 @@ import numpy as np
 from ai_edge_litert.interpreter import OpResolverType
 from numpy import bool_, float16, float32, int32, int64
 
+from tests.graph.tflite import indexing_cases, recurrent_cases
 from tests.graph.tflite.harness import Case, Fed, computed, fed, floats, ints
 from tests.graph.tflite.writer import options
 
@@ -42,6 +43,10 @@ def elementwise():
         yield Case(kind, signed, options(kind.title()), [int32])
     yield Case("BITWISE_XOR", signed, outputs=[int32])
     yield Case("POW", [fed(2, 5, low=0.1), fed(5)])
+    edges = float32([-np.inf, -2, -0.0, 0, 0.5, 2, np.inf, np.nan])
+    yield Case("ATAN2", [Fed(grid.copy()) for grid in np.meshgrid(edges, edges)])
+    for low, high, count in [(-1, 1.3, 8), (0.2, 1, 3), (-2, -1, 16)]:
+        yield Case("FAKE_QUANT", [fed(3, 11)], options("FakeQuant", min=low, max=high, num_bits=count))
     yield Case("ADD_N", [fed(2, 5), fed(2, 5), fed(2, 5)])
     for kind in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"):
         yield Case(kind, [Fed(float32([[1], [2], [np.nan]])), Fed(float32([0, 1, 2]))], outputs=[bool_])
@@ -57,6 +62,17 @@ def elementwise():
     yield Case("DEQUANTIZE", [Fed(floats(2, 3).astype(float16))])
     for x in (float32([-1, 0, 0.5, 2, 9]), ints(-1, 0, 1, 2, 9)):
         yield Case("BUCKETIZE", [Fed(x)], options("Bucketize", boundaries=[0, 0.5, 2.5]), [int32])
+
+
+def bits():
+    for kind in ("ADD", "AND", "MAXIMUM", "MINIMUM", "MULTIPLY", "SHIFT_LEFT"):
+        yield Case(f"STABLEHLO_{kind}", [Fed(ints(7, -6, 5)), Fed(ints(2, 3, 30))], outputs=[int32])
+    for dtype in (np.int8, np.uint16, int32):
+        x, shifts = ints(-128, -7, 7, 100).astype(dtype), ints(8 * dtype().itemsize - 1, 1, 0, 3, dtype=dtype)
+        yield Case("RIGHT_SHIFT", [Fed(x), Fed(shifts)], outputs=[dtype])
+    for dtype in (int32, np.int8, np.uint16, int64):
+        yield Case("BITCAST", [fed(3, 2)], outputs=[dtype])
+    yield Case("BITCAST", [Fed(floats(3, 1).view(np.uint8))])
 
 
 def windows():
@@ -107,6 +123,14 @@ def transposed_convolutions():
             yield Case("TRANSPOSE_CONV", [operand, weights, fed(2, 3, 4, 2), floats(3)], table)
 
 
+def transposed_3d_convolutions():
+    for padding, sizes in [("SAME", (4, 5, 4)), ("VALID", (7, 8, 5))]:
+        fields = {"stride_d": 2, "stride_h": 2, "stride_w": 1, "dilation_d_factor": 2}
+        table = options("Conv3D", padding=padding, **fields, fused_activation_function="RELU")
+        operands = [ints(2, *sizes, 3), floats(3, 3, 2, 3, 2), fed(2, 2, 3, 4, 2), floats(3)]
+        yield Case("CONV_3D_TRANSPOSE", operands, table)
+
+
 def resizes():
     for kind, table in [
         ("RESIZE_BILINEAR", "ResizeBilinear"),
@@ -140,6 +164,11 @@ def algebra():
     ):
         ties = Fed(float32([[1, 3, 3, 1], [2, 0, 5, 0]]))
         yield Case(kind, [ties, int32(-1)], options(table, output_type=dtype.__name__.upper()), [dtype])
+    for axis, (exclusive, reverse) in zip([0, 1, -1, 1], itertools.product(FLAGS, FLAGS), strict=True):
+        yield Case(
+            "CUMSUM", [fed(2, 3, 4), int32(axis)], options("Cumsum", exclusive=exclusive, reverse=reverse)
+        )
+    yield Case("CUMSUM", [Fed(ints(1, -5, 3)), int32(0)], options("Cumsum"), [int32])
     yield Case("L2_NORMALIZATION", [Fed(float32([[3, 4], [0, 0], [1e-7, 0]]))], options("L2Norm"))
     # LiteRT's reference kernel leaves out the window's last channel. Its usual one follows the definition.
     usual = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -170,6 +199,8 @@ def shapes():
         operands = [Fed(ints([0, 3, -1], [2, 4, 1])), int32(4), float32(5), float32(-1)]
         yield Case("ONE_HOT", operands, options("OneHot", axis=axis))
     yield Case("MATRIX_DIAG", [fed(2, 3)])
+    for rows, columns in [(3, 3), (2, 4), (4, 2)]:
+        yield Case("MATRIX_SET_DIAG", [fed(2, rows, columns), fed(2, min(rows, columns))])
 
 
 def movement():
@@ -182,11 +213,16 @@ def movement():
         yield Case("PADV2", [fed(2, 4), widths, float32(7)])
         for mode in ("REFLECT", "SYMMETRIC"):
             yield Case("MIRROR_PAD", [fed(2, 4), widths], options("MirrorPad", mode=mode))
+        yield Case("DILATE", [fed(2, 3, 2), wrap(ints(2, 1, 3)), float32(7)])
         yield Case("TILE", [fed(2, 3, 2), wrap(ints(2, 1, 3))])
         yield Case("SPACE_TO_BATCH_ND", [fed(2, 5, 4, 2), ints(2, 3), wrap(ints([1, 0], [0, 2]))])
         yield Case("BATCH_TO_SPACE_ND", [fed(12, 3, 2, 2), ints(2, 3), wrap(ints([1, 0], [0, 2]))])
     yield Case("SPACE_TO_BATCH_ND", [fed(2, 5, 3), ints(2), ints([0, 1])])
     yield Case("BATCH_TO_SPACE_ND", [fed(4, 3, 3), ints(2), ints([0, 1])])
+    table = options(
+        "StablehloPad", edge_padding_low=[1, -1], edge_padding_high=[0, 2], interior_padding=[0, 2]
+    )
+    yield Case("STABLEHLO_PAD", [fed(2, 3), float32(7)], table)
     yield Case("TRANSPOSE", [fed(2, 3, 4), ints(-1, 0, 1)])
     yield Case("SPACE_TO_DEPTH", [fed(2, 4, 6, 3)], options("SpaceToDepth", block_size=2))
     yield Case("DEPTH_TO_SPACE", [fed(2, 2, 3, 12)], options("DepthToSpace", block_size=2))
@@ -217,6 +253,9 @@ def slices():
         ]:
             operands = [fed(3, 4, 5), wrap(ints(*begin)), wrap(ints(*end)), ints(*strides)]
             yield Case("STRIDED_SLICE", operands, options("StridedSlice", **masks))
+    # With an offset, computed bounds crash LiteRT.
+    operands = [fed(3, 4, 5), ints(1, -2, 3), ints(2, 2, -2), ints(1, 1, -1)]
+    yield Case("STRIDED_SLICE", operands, options("StridedSlice", offset=True))
     yield Case("SPLIT", [int32(-2), fed(2, 6, 2)], options("Split", num_splits=3), [float32] * 3)
     yield Case("UNPACK", [fed(2, 3, 4)], options("Unpack", num=3, axis=-2), [float32] * 3)
 
@@ -237,13 +276,17 @@ def lookups():
 
 FAMILIES = [
     elementwise,
+    bits,
     windows,
     transposed_convolutions,
+    transposed_3d_convolutions,
     resizes,
     algebra,
     shapes,
     movement,
     slices,
     lookups,
+    *indexing_cases.FAMILIES,
+    *recurrent_cases.FAMILIES,
 ]
 CASES = [case for family in FAMILIES for case in family()]

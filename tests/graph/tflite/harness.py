@@ -80,6 +80,12 @@ class Fed(NamedTuple):
     may_be_dynamic: bool = True
 
 
+class Variable(NamedTuple):
+    """An operand that is a variable tensor."""
+
+    shape: tuple
+
+
 def floats(*shape, low=-2.0, high=2.0):
     return _rng.uniform(low, high, shape).astype(np.float32)
 
@@ -112,6 +118,11 @@ class Case:
         return self.kind
 
     @property
+    def runs(self):
+        """How many runs it takes to see what the variables carry from one to the next."""
+        return 3 if any(isinstance(operand, Variable) for operand in self.operands) else 1
+
+    @property
     def feeds(self):
         return {f"x{n}": operand.array for n, operand in enumerate(self.operands) if isinstance(operand, Fed)}
 
@@ -123,6 +134,8 @@ class Case:
         return writer.finish(outputs)
 
     def _write(self, writer, name, operand, dynamic):
+        if isinstance(operand, Variable):
+            return writer.tensor(name, shape=operand.shape, variable=True)
         if not isinstance(operand, Fed):
             return None if operand is None else writer.constant(np.asarray(operand), name)
         axes = self.dynamic_axes if dynamic and operand.may_be_dynamic else ()

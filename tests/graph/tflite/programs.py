@@ -1,4 +1,4 @@
-"""Models with subgraphs and resource variables, each with requests to run one after another."""
+"""Models of several operators, each with requests to run one after another."""
 
 import numpy as np
 from numpy import bool_, float32, int32
@@ -85,6 +85,37 @@ def constant_condition():
     return writer.finish([y]), [{"x": floats(3), "i": ints(9)}]
 
 
+def composite():
+    writer = Writer()
+    inner = writer.subgraph()
+    a, b = (inner.input(name, float32, [3]) for name in "ab")
+    index = inner.close([arithmetic(inner, "SUB", a, b, shape=[3])])
+    table = options(
+        "StableHLOComposite",
+        name="test.sub",
+        decomposition_subgraph_index=index,
+        composite_attributes=[0],
+        version=1,
+    )
+    operands = [writer.input("x", float32, [3]), writer.constant(floats(3))]
+    return writer.finish([writer.apply("STABLEHLO_COMPOSITE", operands, "y", table, shape=[3])]), [
+        {"x": floats(3)}
+    ]
+
+
+def spectrum(shape=(2, 3, 10), lengths=(4, 8)):
+    writer = Writer()
+    operands = [writer.input("x", float32, shape), writer.constant(ints(*lengths))]
+    z = writer.apply("RFFT2D", operands, "z", dtype="COMPLEX64")
+    z = writer.apply("RESHAPE", [z, writer.constant(ints(2, -1))], "rows", dtype="COMPLEX64")
+    outputs = [writer.apply(kind, [z], kind.lower()) for kind in ("REAL", "IMAG", "COMPLEX_ABS")]
+    return writer.finish(outputs), [{"x": floats(*shape)}]
+
+
+def spectrum_of_rows():
+    return spectrum((2, 1, 13), (1, 16))
+
+
 def counted(*counts, shape=(3,)):
     return [{"count": np.array(count, int32), "x": floats(*shape)} for count in counts]
 
@@ -160,6 +191,9 @@ def handle_passed_into_a_loop():
 PROGRAMS = [
     branches_that_differ_in_shape,
     constant_condition,
+    composite,
+    spectrum,
+    spectrum_of_rows,
     loop_with_weights,
     loop_that_grows,
     nested_loops,

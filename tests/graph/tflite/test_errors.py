@@ -3,6 +3,7 @@ import pytest
 
 from tests.graph.tflite.cases import CASES
 from tests.graph.tflite.harness import Case, computed, fed, floats, ints, load
+from tests.graph.tflite.indexing_cases import detection
 from tests.graph.tflite.writer import Writer, options
 from trinn.errors import ModelError, UnsupportedError
 
@@ -32,6 +33,10 @@ INVALID = [
     ),
     (Case("DEQUANTIZE", [ints(1, dtype=np.int8)]), "the input must be float16 or quantised, got int8 [1]"),
     (Case("PAD", [fed(3), ints([0, -1])]), "a width cannot be negative, got -1"),
+    (Case("BITCAST", [fed(3)], outputs=[np.int64]), "float32 [3] needs a last axis of 2 to become int64"),
+    (detection(x_scale=None), "the option x_scale is missing"),
+    (detection(num_classes=2), "2 classes cannot have 4 scores"),
+    (detection(nms_iou_threshold=2.0), "nms_iou_threshold must be in (0, 1], got 2.0"),
     (Case("GATHER", [fed(3), ints(-1)]), "an index cannot be negative, got -1"),
     (Case("SLICE", [fed(4), ints(2), ints(3)]), "the slice does not fit: axis 0 has 2 element(s), not 3"),
     (
@@ -44,11 +49,11 @@ INVALID = [
     ),
 ]
 UNSUPPORTED = [
-    (Case("UNIQUE", [fed(2)]), "this operator is not supported"),
+    (Case("SKIP_GRAM", [fed(2)]), "this operator is not supported"),
     (Case("FlexErf", [fed(2)]), "this custom operator is not supported"),
     (
-        Case("ADD", [fed(2), fed(2)], options("Add", fused_activation_function="SIGN_BIT")),
-        "the fused activation SIGN_BIT is not supported",
+        Case("ADD", [fed(2), fed(2)], options("Add", fused_activation_function=9)),
+        "the fused activation #9 is not supported",
     ),
     (
         Case("CONV_2D", [IMAGE, FILTERS], options("Conv2D", padding=7)),
@@ -59,7 +64,7 @@ UNSUPPORTED = [
         "the option weights_format=SHUFFLED4x16INT8 is not supported",
     ),
     (Case("TRANSPOSE", [fed(2, 3), computed(ints(1, 0))]), "an input must be a constant"),
-    (Case("CAST", [fed(2)], outputs=["COMPLEX64"]), "tensors of type COMPLEX64 are not supported"),
+    (Case("CAST", [fed(2)], outputs=["STRING"]), "tensors of type STRING are not supported"),
 ]
 
 
@@ -76,14 +81,14 @@ def test_unsupported_operator(case, problem):
 def test_one_error_lists_every_unsupported_operator():
     writer = Writer()
     x = writer.input("x", np.float32, [2])
-    for kind, name in [("Mystery", "a"), ("ABS", "b"), ("RFFT2D", "c"), ("Mystery", "d")]:
+    for kind, name in [("Mystery", "a"), ("ABS", "b"), ("SKIP_GRAM", "c"), ("Mystery", "d")]:
         x = writer.apply(kind, [x], name, shape=[2])
-    y = writer.apply("MUL", [x, x], "e", options("Mul", fused_activation_function="TANH"))
+    y = writer.apply("MUL", [x, x], "e", options("Mul", fused_activation_function=9))
     assert message_of(UnsupportedError, writer.finish([y])).splitlines() == [
         "model.tflite: 4 operators cannot be imported:",
         '  Mystery "a" and 1 more: this custom operator is not supported',
-        '  RFFT2D "c": this operator is not supported',
-        '  MUL "e": the fused activation TANH is not supported',
+        '  SKIP_GRAM "c": this operator is not supported',
+        '  MUL "e": the fused activation #9 is not supported',
     ]
 
 
@@ -99,6 +104,17 @@ def test_quantised_weights_are_refused():
     operands = [writer.input("x", np.float32, [1, 2]), writer.constant(np.ones((3, 2), np.int8), scale=0.5)]
     y = writer.apply("FULLY_CONNECTED", operands, "y")
     assert "quantised tensors are not supported" in message_of(UnsupportedError, writer.finish([y]))
+
+
+def test_complex_numbers_are_not_mistaken_for_their_bits():
+    writer = Writer()
+    operands = [writer.input("x", np.float32, [1, 4]), writer.constant(ints(1, 4))]
+    z = writer.apply("RFFT2D", operands, "z", dtype="COMPLEX64")
+    y = writer.apply("REAL", [writer.apply("ADD", [z, z], "twice", dtype="COMPLEX64")], "y")
+    assert 'ADD "twice": complex tensors are not supported' in message_of(
+        UnsupportedError, writer.finish([y])
+    )
+    assert '"z" is COMPLEX64, so it cannot be' in message_of(UnsupportedError, writer.finish([z]))
 
 
 def test_a_tensor_must_have_a_value_before_it_is_read():

@@ -1,76 +1,83 @@
 import numpy as np
 import pytest
 
-from tests.graph.tflite.harness import assert_agrees, floats, load, run_litert
+from tests.graph.tflite.harness import (
+    Case,
+    Variable,
+    assert_equal_outputs,
+    assert_runs_agree,
+    floats,
+    load,
+    runs_of_litert,
+)
+from tests.graph.tflite.recurrent_cases import (
+    BATCH,
+    DEPTH,
+    STEPS,
+    UNITS,
+    lstm_operands,
+    lstm_weights,
+    sequence,
+)
 from tests.graph.tflite.writer import Writer, options
-from tests.support import interpret
-from trinn.errors import ModelError, UnsupportedError
+from tests.support import interpret_with_state
+from trinn.errors import ModelError
+from trinn.graph import ops
+from trinn.graph.ir import nodes
 
-STEPS, BATCH, DEPTH, UNITS = 5, 2, 4, 3
-
-
-def new_states(writer, batch=BATCH):
-    return [writer.tensor(name, shape=[batch, UNITS], variable=True) for name in ("hidden", "cell")]
-
-
-def add_lstm(writer, x, states, name="y", *, replaced=None, count=24, **fields):
-    """`replaced` gives other arrays, or None, for some inputs by position."""
-    rng = np.random.default_rng(1)
-    shapes = {
-        **dict.fromkeys(range(1, 5), (UNITS, DEPTH)),
-        **dict.fromkeys(range(5, 9), (UNITS, UNITS)),
-        **dict.fromkeys(range(12, 16), (UNITS,)),
-    }
-    arrays = {position: rng.uniform(-1, 1, shape).astype(np.float32) for position, shape in shapes.items()}
-    arrays |= replaced or {}
-    inputs = {position: writer.constant(array) for position, array in arrays.items() if array is not None}
-    inputs |= {0: x, 18: states[0], 19: states[1]}
-    table = options("UnidirectionalSequenceLSTM", **{"fused_activation_function": "TANH", **fields})
-    return writer.apply("UNIDIRECTIONAL_SEQUENCE_LSTM", [inputs.get(n) for n in range(count)], name, table)
+KIND = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+TABLE = options("UnidirectionalSequenceLSTM", fused_activation_function="TANH")
 
 
-def lstm(shape=(BATCH, STEPS, DEPTH), *, batch=BATCH, signature=None, **details):
+def test_the_variables_start_as_zeros():
+    graph = load(Case(KIND, lstm_operands(sequence(False)), TABLE).model())
+    assert_equal_outputs(graph.variables, dict.fromkeys(["x18", "x19"], np.zeros((BATCH, UNITS), np.float32)))
+    assert [value.shape for value in graph.inputs[1:]] == [(BATCH, UNITS)] * 2
+
+
+@pytest.mark.parametrize("features", ["", "coupled"])
+def test_a_common_lstm_needs_no_loop(features):
+    graph = load(Case(KIND, lstm_operands(sequence(False), features), TABLE).model())
+    assert sum(isinstance(node.op, ops.Recurrent) for node in nodes(graph)) == 1
+
+
+@pytest.mark.parametrize("features", ["", "peepholes"])
+def test_the_variables_grow_with_a_dynamic_batch(features):
+    fixed = Case(KIND, lstm_operands(sequence(False), features), TABLE)
+    free = Case(KIND, [*fixed.operands[:18], *[Variable((1, UNITS))] * 2], TABLE, dynamic_axes=range(2))
+    graph = load(free.model(dynamic=True))
+    state = graph.variables
+    for expected in runs_of_litert(fixed.model(), [fixed.feeds] * 2):
+        actual, state = interpret_with_state(graph, fixed.feeds, state)
+        assert_equal_outputs(actual, expected)
+    assert not any(isinstance(value.shape[0], int) for value in graph.inputs)
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+def test_other_operators_see_the_variables_as_they_are_at_their_turn(read_first):
     writer = Writer()
-    x = writer.input("x", np.float32, shape, signature=signature)
-    return writer.finish([add_lstm(writer, x, new_states(writer, batch), **details)])
-
-
-@pytest.mark.parametrize("details", [{}, {"time_major": True}, {"cell_clip": 0.3}, {"count": 20}], ids=str)
-def test_agrees_with_litert(details):
-    shape = (STEPS, BATCH, DEPTH) if details.get("time_major") else (BATCH, STEPS, DEPTH)
-    assert_agrees(lstm(shape, **details), {"x": floats(*shape)})
-
-
-def test_every_run_and_every_row_of_a_dynamic_batch_starts_from_zeros():
-    graph = load(lstm((1, 1, DEPTH), batch=1, signature=[-1, -1, DEPTH]))
-    feeds = {"x": floats(BATCH, STEPS, DEPTH)}
-    for _ in range(2):
-        np.testing.assert_allclose(interpret(graph, feeds)["y"], run_litert(lstm(), feeds)["y"], atol=1e-6)
-
-
-def test_later_operators_see_the_updated_variables():
-    writer = Writer()
-    x, states = writer.input("x", np.float32, [BATCH, STEPS, DEPTH]), new_states(writer)
-    add_lstm(writer, x, states, "unused")
-    y = add_lstm(writer, x, states)
-    assert_agrees(
-        writer.finish([y, writer.apply("NEG", states[1:], "z")]), {"x": floats(BATCH, STEPS, DEPTH)}
-    )
+    x = writer.input("x", np.float32, [BATCH, STEPS, DEPTH])
+    states = [writer.tensor(name, shape=[BATCH, UNITS], variable=True) for name in ("hidden", "cell")]
+    weights = [None if array is None else writer.constant(array) for array in lstm_weights("")[0]]
+    for name in ("first", "second"):
+        writer.apply(KIND, [x, *weights, *states], name, TABLE)
+    y = writer.apply("NEG", states[1:], "y")
+    if read_first:
+        writer.operators.insert(0, writer.operators.pop())
+    assert_runs_agree(writer.finish([y]), [{"x": floats(BATCH, STEPS, DEPTH)} for _ in range(3)])
 
 
 @pytest.mark.parametrize(
-    ("details", "error", "message"),
+    ("position", "operand", "message"),
     [
-        ({"replaced": {10: floats(UNITS), 11: floats(UNITS)}}, UnsupportedError, "peepholes"),
-        ({"replaced": {16: floats(UNITS, UNITS)}}, UnsupportedError, "a projection"),
-        ({"replaced": {21: floats(UNITS)}}, UnsupportedError, "layer normalisation"),
-        ({"replaced": dict.fromkeys([1, 5, 12])}, UnsupportedError, "coupled input and forget gates"),
-        ({"fused_activation_function": "RELU"}, UnsupportedError, "the activation RELU"),
-        ({"diagonal_recurrent_tensors": True}, UnsupportedError, "diagonal_recurrent_tensors=True"),
-        ({"replaced": {13: None}}, ModelError, "input 13 is missing"),
-        ({"replaced": {12: floats(2), 13: floats(4)}}, ModelError, "one row for each unit"),
+        (13, None, "input 13 is missing"),
+        (12, floats(2), r"each gate's bias, peephole and normalisation must be \[3\], got \[2\]"),
+        (6, floats(3, 2), r"each gate's recurrent weights must be \[3, 3\], got \[3, 2\]"),
+        (18, floats(BATCH, UNITS), "input 18 must be a variable tensor"),
     ],
 )
-def test_refusals(details, error, message):
-    with pytest.raises(error, match=message):
-        load(lstm(**details))
+def test_refusals(position, operand, message):
+    operands = lstm_operands(sequence(False))
+    operands[position] = operand
+    with pytest.raises(ModelError, match=message):
+        load(Case(KIND, operands, TABLE).model())

@@ -33,6 +33,11 @@ def import_tflite(
         wanted = entry.outputs if outputs is None else _find_tensors(entry, outputs)
         if not wanted:
             raise ModelError("there are no outputs to compute")
+        for tensor in [*entry.inputs.values(), *wanted.values()]:
+            if tensor.is_complex or tensor.type == "RESOURCE":
+                raise UnsupportedError(
+                    f'"{tensor.name}" is {tensor.type}, so it cannot be an input or an output'
+                )
         return _build(entry, wanted, name)
     except Error as error:
         raise type(error)(f"{name}: {error}") from error.__cause__
@@ -53,9 +58,7 @@ def _build(entry: Entry, wanted: dict[str, Tensor], name: str) -> Graph:
         inputs[tensor].name = key
     operators = needed_operators(entry.subgraph, wanted.values())
     initial = _initial_state(entry.subgraph.operators, operators, fed=inputs)
-    changing = [
-        variable for variable in initial if isinstance(variable, str) and may_change(variable, operators)
-    ]
+    changing = [variable for variable in initial if may_change(variable, operators)]
     names = _name_variables(changing, taken=[*entry.inputs, *wanted])
 
     def run(before: list[Value]) -> list[Value]:

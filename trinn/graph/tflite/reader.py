@@ -15,9 +15,12 @@ from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.dims import show
 from trinn.graph.tflite.options import Option, enumerator, read_options, read_vector
 from trinn.graph.tflite.sparsity import Sparsity, read_sparsity
-from trinn.graph.types import Array, DType
+from trinn.graph.types import Array, DType, Quantization
 
 T = TypeVar("T")
+
+COMPLEX_BITS = np.dtype(np.uint64)
+"""What holds the two halves of a complex number, between the few operators that take them."""
 
 _SCHEMA_VERSION = 3
 _OMITTED = -1
@@ -40,10 +43,17 @@ class Tensor:
     data: memoryview
     is_variable: bool
     is_quantised: bool
+    quantization: Quantization | None
     sparsity: Sparsity | None
 
     @property
+    def is_complex(self) -> bool:
+        return self.type == "COMPLEX64"
+
+    @property
     def dtype(self) -> DType:
+        if self.is_complex:
+            return COMPLEX_BITS
         if self.type == "RESOURCE":  # a handle spells its variable's name
             return np.dtype(np.uint8)
         if self.type not in _NUMPY_TYPES:
@@ -51,11 +61,12 @@ class Tensor:
         return np.dtype(self.type.lower())
 
     def contents(self) -> Array:
-        """What it holds before any operator has run: a view of the file, or zeros for a variable."""
+        """What it holds before any operator has run: a view of the file, or real zeros for a variable."""
         if not _is_possible(self.shape):
             raise ModelError(f'tensor "{self.name}" cannot have the shape {show(self.shape)}')
         if self.is_variable:
-            return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+            zeros = self.quantization.zero_points if self.quantization and self.type == "INT8" else ()
+            return np.broadcast_to(np.array(next(iter(zeros), 0)).astype(self.dtype), self.shape)
         if self.sparsity is not None:
             return self._densified(self.sparsity)
         needed = math.prod(self.shape) * self.dtype.itemsize
@@ -246,8 +257,19 @@ def _read_tensor(table: tflite.Tensor, name: str, buffers: Sequence[memoryview])
         data=_pick(buffers, table.Buffer(), "buffer") if table.Buffer() else memoryview(b""),
         is_variable=table.IsVariable(),
         is_quantised=has_scale and "INT" in type_name,
+        quantization=_read_quantization(quantisation, shape) if has_scale and "INT" in type_name else None,
         sparsity=read_sparsity(table.Sparsity()),
     )
+
+
+def _read_quantization(table: tflite.QuantizationParameters, shape: Sequence[int]) -> Quantization | None:
+    """None for any scheme but plain scales and zero points."""
+    if table.DetailsType() != 0:
+        return None
+    scales, zeros = read_vector(table, "Scale"), read_vector(table, "ZeroPoint") or [0]
+    # Converters have given biases the axis of their weights, and one zero point for many scales.
+    axis = None if len(scales) == 1 else 0 if len(shape) == 1 else table.QuantizedDimension()
+    return Quantization(tuple(scales), tuple(zeros * len(scales) if len(zeros) == 1 else zeros), axis)
 
 
 def _tables(table: Any, accessor: str) -> list[Any]:

@@ -19,8 +19,17 @@ def activate(x: Value, function: str) -> Value:
             return relu6(x)
         case "RELU_N1_TO_1":
             return relu_n1_to_1(x)
-    # The schema also has TANH and SIGN_BIT, which LiteRT's kernels silently skip: no answer is safe.
+        # LiteRT applies these two in its recurrent layers, and silently skips them everywhere else.
+        case "TANH":
+            return tanh(x)
+        case "SIGN_BIT":
+            return builder.cast(has_sign_bit(x), x.dtype)
     raise UnsupportedError(f"the fused activation {function} is not supported")
+
+
+def has_sign_bit(x: Value) -> Value:
+    """Whether x is negative, or is -0."""
+    return elementwise("less", elementwise("min", x, 1 / x), 0)
 
 
 @lowers("RELU")

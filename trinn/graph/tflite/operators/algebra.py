@@ -74,6 +74,11 @@ def arg_min(x: Value, axis: Value, *, output: Tensor) -> Value:
     return builder.cast(builder.reduce(x, "argmin", [integer(axis, "the axis")]), output.dtype)
 
 
+@lowers("CUMSUM")
+def cumsum(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
+    return builder.cumulative(x, "sum", integer(axis, "the axis"), exclusive=exclusive, reverse=reverse)
+
+
 @lowers("L2_NORMALIZATION")
 def l2_normalization(x: Value) -> Value:
     norm = elementwise("sqrt", builder.reduce(x * x, "sum", [-1], keep_axes=True))

@@ -9,8 +9,8 @@ import numpy as np
 
 from trinn.errors import ModelError
 from trinn.graph import builder
-from trinn.graph.ir import Value, elementwise
-from trinn.graph.tflite.operators.activations import activate
+from trinn.graph.ir import Value, constant, elementwise
+from trinn.graph.tflite.operators.activations import activate, has_sign_bit
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 
@@ -54,6 +54,11 @@ _BINARY = {
     "MINIMUM": "min",
     "MUL": "mul",
     "POW": "pow",
+    "STABLEHLO_ADD": "add",
+    "STABLEHLO_AND": "and",
+    "STABLEHLO_MAXIMUM": "max",
+    "STABLEHLO_MINIMUM": "min",
+    "STABLEHLO_MULTIPLY": "mul",
     "SUB": "sub",
 }
 for _kind, _primitive in _UNARY.items():
@@ -88,6 +93,16 @@ def floor_div(a: Value, b: Value) -> Value:
         return elementwise("floor", a / b)
     # Division rounds towards zero, which is one too high just where the two remainders differ.
     return a / b - builder.cast(not_equal(elementwise("rem", a, b), elementwise("mod", a, b)), a.dtype)
+
+
+@lowers("ATAN2")
+def atan2(y: Value, x: Value) -> Value:
+    rise, run = elementwise("abs", y), elementwise("abs", x)
+    # Two zeros, or two infinities, have no ratio.
+    slope = elementwise("where", elementwise("equal", rise, run), sign(rise), rise / run)
+    angle = elementwise("atan", slope)
+    angle = elementwise("where", has_sign_bit(x), np.pi - angle, angle)
+    return elementwise("where", has_sign_bit(y), -angle, angle)
 
 
 @lowers("SIGN")
@@ -129,6 +144,18 @@ def bucketize(x: Value, *, boundaries: Sequence[float]) -> Value:
     wide = x if x.dtype == np.float32 else builder.cast(x, np.float64)
     is_below = elementwise("less", builder.unsqueeze(wide, [-1]), boundaries)
     return len(boundaries) - builder.reduce(builder.cast(is_below, np.int32), "sum", [-1])
+
+
+@lowers("FAKE_QUANT")
+def fake_quant(x: Value, *, min: float, max: float, num_bits: int) -> Value:
+    """Round to one of `2 ** num_bits` levels, in a range that is shifted to make 0 one of them."""
+    if not (min < max and 1 <= num_bits <= 24):
+        raise ModelError(f"cannot have {num_bits} bits from {min} to {max}")
+    top = (1 << num_bits) - 1
+    scale = constant(max - min, x.dtype) / top
+    zero = builder.clip(elementwise("floor", -min / scale + 0.5), 0, top)
+    low, high = -zero * scale, (top - zero) * scale
+    return elementwise("floor", (builder.clip(x, low, high) - low) / scale + 0.5) * scale + low
 
 
 @lowers("CAST")

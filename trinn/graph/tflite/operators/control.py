@@ -73,6 +73,11 @@ def _condition(subgraph: Subgraph, values: list[Value], state: State) -> Value:
     return call(subgraph, values, state)[0]
 
 
+@lowers("STABLEHLO_COMPOSITE")
+def composite(*arguments: Value, decomposition_subgraph: Subgraph, state: State) -> list[Value]:
+    return call(decomposition_subgraph, arguments, state)
+
+
 @lowers("CALL_ONCE")
 def call_once(*, init_subgraph: Subgraph) -> list[Value]:
     """The importer has run it already, for the variables' initial values."""

@@ -6,10 +6,17 @@ import math
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
-from trinn.graph.dims import differ, normalize_axis, show
+from trinn.graph.dims import differ, normalize_axes, normalize_axis, show
 from trinn.graph.ir import Value, as_value, elementwise
 from trinn.graph.ops.base import require_rank
-from trinn.graph.tflite.operators.operands import positions, refuse_negative, reshaped, size_of, sizes_of
+from trinn.graph.tflite.operators.operands import (
+    positions,
+    refuse_negative,
+    require_shape,
+    reshaped,
+    size_of,
+    sizes_of,
+)
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT32, INT64
 
@@ -24,12 +31,17 @@ def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> V
         raise ModelError(f"{show(x.shape)} and {show(indices.shape)} do not share {batch_dims} batch axes")
     *outer, size = sizes_of(x)[: axis + 1]
     rows = reshaped(positions(math.prod(outer)), [*outer, *[1] * (indices.rank - batch_dims)])
-    columns = builder.unsqueeze(_checked(indices, size), range(batch_dims, axis))
-    return builder.gather(_merge_leading_axes(x, axis + 1), rows * size + columns)
+    columns = builder.unsqueeze(checked(indices, size), range(batch_dims, axis))
+    return builder.gather(merge_leading_axes(x, axis + 1), rows * size + columns)
 
 
 @lowers("GATHER_ND")
 def gather_nd(x: Value, indices: Value) -> Value:
+    return builder.gather(*flat_indices(x, indices))
+
+
+def flat_indices(x: Value, indices: Value) -> tuple[Value, Value]:
+    """x with the axes that the coordinates in `indices` address made one, and the positions along that."""
     require_rank(indices.type, 1, "the indices", or_more=True)
     count = indices.shape[-1]
     if not isinstance(count, int):
@@ -38,14 +50,26 @@ def gather_nd(x: Value, indices: Value) -> Value:
         raise ModelError(f"{count} coordinates cannot index {x.type}")
     flat = as_value(0, INT64)
     for axis, size in enumerate(sizes_of(x)[:count]):
-        flat = flat * size + _checked(builder.gather(indices, axis, axis=-1), size)
-    return builder.gather(_merge_leading_axes(x, count), flat)
+        flat = flat * size + checked(builder.gather(indices, axis, axis=-1), size)
+    return merge_leading_axes(x, count), flat
 
 
 @lowers("EMBEDDING_LOOKUP")
 def embedding_lookup(indices: Value, table: Value) -> Value:
     require_rank(table.type, 2, "the table", or_more=True)
     return _take(table, indices, 0)
+
+
+@lowers("REVERSE_SEQUENCE")
+def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int = 0, batch_dim: int = 0) -> Value:
+    axes = normalize_axes([batch_dim, seq_dim], x.rank)
+    order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
+    require_shape(lengths, (x.shape[batch_dim],), "the lengths")
+    steps = positions(size_of(x, seq_dim))
+    ends = builder.unsqueeze(checked(lengths, size_of(x, seq_dim) + 1), [1])
+    sources = elementwise("where", elementwise("less", steps, ends), ends - 1 - steps, steps)
+    y = gather(builder.transpose(x, order), sources, axis=1, batch_dims=1)
+    return builder.transpose(y, [order.index(axis) for axis in range(x.rank)])
 
 
 def _take(x: Value, indices: Value, axis: int) -> Value:
@@ -60,11 +84,11 @@ def _take(x: Value, indices: Value, axis: int) -> Value:
     return builder.gather(x, indices, axis)
 
 
-def _checked(indices: Value, size: Value) -> Value:
+def checked(indices: Value, size: Value) -> Value:
     """The same indices as int64, after a lookup that fails on any that is out of range."""
     return _take(positions(size), indices, 0)
 
 
-def _merge_leading_axes(x: Value, count: int) -> Value:
+def merge_leading_axes(x: Value, count: int) -> Value:
     sizes = sizes_of(x)
     return reshaped(x, [math.prod(sizes[:count]), *sizes[count:]])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
@@ -13,7 +14,7 @@ from trinn.graph.tflite.operators.activations import activate
 from trinn.graph.tflite.operators.operands import (
     Size,
     entries,
-    refuse_negative,
+    non_negative,
     reshaped,
     sizes_of,
     vector,
@@ -35,16 +36,48 @@ def pack(*parts: Value, axis: int = 0) -> Value:
 
 @lowers("PAD", "PADV2")
 def pad(x: Value, widths: Value, fill: Value | None = None) -> Value:
-    refuse_negative(widths, "a width")
-    return builder.pad(x, widths, fill=0 if fill is None else fill)
+    return builder.pad(x, non_negative(widths, "a width"), fill=0 if fill is None else fill)
 
 
 @lowers("MIRROR_PAD")
 def mirror_pad(x: Value, widths: Value, *, mode: str) -> Value:
     if mode not in ("REFLECT", "SYMMETRIC"):
         raise UnsupportedError(f"the option mode={mode} is not supported")
-    refuse_negative(widths, "a width")
-    return builder.pad(x, widths, mode="reflect" if mode == "REFLECT" else "symmetric")
+    return builder.pad(
+        x, non_negative(widths, "a width"), mode="reflect" if mode == "REFLECT" else "symmetric"
+    )
+
+
+@lowers("DILATE")
+def dilate(x: Value, dilations: Value, fill: Value) -> Value:
+    steps = entries(dilations, x.rank, "the dilations")
+    return _spread(x, non_negative(vector([step - 1 for step in steps]), "a gap"), fill)
+
+
+@lowers("STABLEHLO_PAD")
+def stablehlo_pad(
+    x: Value,
+    fill: Value,
+    *,
+    edge_padding_low: Sequence[int],
+    edge_padding_high: Sequence[int],
+    interior_padding: Sequence[int],
+) -> Value:
+    """A negative width at an edge crops."""
+    spread = _spread(x, non_negative(vector(interior_padding), "a gap"), fill)
+    return builder.pad(spread, list(zip(edge_padding_low, edge_padding_high, strict=True)), fill=fill)
+
+
+def _spread(x: Value, gaps: Value, fill: Value) -> Value:
+    """Put `gaps[axis]` copies of `fill` between the neighbours along each axis."""
+    for axis, gap in enumerate(entries(gaps, x.rank, "the gaps")):
+        if gap.type.elements() != [0]:
+            sizes = sizes_of(x)
+            widths = vector([0] * (2 * axis + 2) + [gap] + [0] * (2 * (x.rank - axis) - 1))
+            x = builder.pad(builder.unsqueeze(x, [axis + 1]), widths, fill=fill)
+            sizes[axis] *= gap + 1
+            x = builder.slice_(reshaped(x, sizes), vector([gap]), vector([sizes[axis]]), [axis])
+    return x
 
 
 @lowers("TRANSPOSE")
@@ -118,8 +151,7 @@ def _block(x: Value, block_shape: Value) -> list[int]:
 
 
 def _spatial_widths(x: Value, widths: Value) -> Value:
-    refuse_negative(widths, "a width")
-    return vector([0, 0, *entries(widths, 2 * (x.rank - 2), "the widths"), 0, 0])
+    return vector([0, 0, *entries(non_negative(widths, "a width"), 2 * (x.rank - 2), "the widths"), 0, 0])
 
 
 def _blocks_first(count: int) -> list[int]:

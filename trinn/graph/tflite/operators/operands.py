@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
+from trinn.graph.dims import Shape, differ, nominal, show
 from trinn.graph.ir import Value, apply, as_value, constant
 from trinn.graph.types import INT64
 
@@ -54,7 +55,22 @@ def positions(count: Size) -> Value:
     return apply(ops.Range(), *(as_value(size, INT64) for size in (0, count, 1)))
 
 
+def require_shape(x: Value, shape: Shape, what: str) -> None:
+    if x.rank != len(shape) or any(map(differ, x.shape, shape)):
+        raise ModelError(f"{what} must be {show(shape)}, got {show(x.shape)}")
+
+
 def refuse_negative(x: Value, what: str) -> None:
-    """For operands where a core op gives a negative number a meaning that TFLite does not."""
+    """For constants, where a core op gives a negative number a meaning that TFLite does not."""
     if x.is_constant and (lowest := min(x.type.integers(), default=0)) < 0:
         raise ModelError(f"{what} cannot be negative, got {lowest}")
+
+
+def non_negative(x: Value, what: str) -> Value:
+    """A few integers as a vector. What only a request tells is checked as the shape of an empty tensor."""
+    refuse_negative(x, what)
+    flat = builder.reshape(builder.cast(x, INT64), [-1])
+    if all(element is not None and nominal(element) >= 0 for element in flat.type.elements()):
+        return flat
+    empty = builder.expand(constant(False), builder.concat([flat, constant([0], INT64)], 0))
+    return builder.slice_(builder.shape_of(empty), [0], [-1], [0])

@@ -1,72 +1,171 @@
-"""Recurrent layers."""
+"""Simple recurrent layers, and what LSTMs share with them. Inside, a sequence is [steps, batch, depth]."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from trinn.errors import ModelError, UnsupportedError
-from trinn.graph import builder, ops
-from trinn.graph.dims import differ
-from trinn.graph.ir import Value, apply_all
+from trinn.errors import ModelError
+from trinn.graph import builder, control
+from trinn.graph.ir import Value
 from trinn.graph.ops.base import require_rank
-from trinn.graph.tflite.operators.operands import reshaped, size_of, vector
+from trinn.graph.tflite.operators.activations import activate
+from trinn.graph.tflite.operators.operands import require_shape, reshaped, size_of, vector
+from trinn.graph.tflite.operators.slicing import reverse
 from trinn.graph.tflite.registry import lowers
 
-# Where an LSTM's inputs are. Gates are in the order input, forget, cell, output, as in `ops.Recurrent`.
-_INPUT = 0
-_INPUT_WEIGHTS = range(1, 5)
-_RECURRENT_WEIGHTS = range(5, 9)
-_BIASES = range(12, 16)
-_STATES = range(18, 20)
-_VARIANTS = {"peepholes": range(9, 12), "a projection": range(16, 18), "layer normalisation": range(20, 24)}
+Step: TypeAlias = Callable[[Value, Sequence[Value], control.Enter], list[Value]]
+"""From one element of a sequence and the states to the next states, the first of which is the output."""
+
+Layer: TypeAlias = Callable[[Value], list[Value]]
+"""From a sequence to the sequence of outputs, followed by the last states."""
 
 
-@lowers("UNIDIRECTIONAL_SEQUENCE_LSTM", updates=_STATES)
-def unidirectional_sequence_lstm(
-    *inputs: Value | None,
+def scan(step: Step, sequence: Value, states: Sequence[Value]) -> list[Value]:
+    """The sequence of outputs, followed by the last states."""
+    if sequence.shape[0] == 1:
+        last = step(builder.squeeze(sequence, [0]), states, lambda value: value)
+        return [builder.unsqueeze(last[0], [0]), *last]
+
+    def turn(number: Value, carried: list[Value], enter: control.Enter) -> control.Turn:
+        following = step(builder.gather(enter(sequence), number), carried, enter)
+        return control.Turn(following, scanned=following[:1])
+
+    steps, batch = size_of(sequence, 0), size_of(sequence, 1)
+    *last, outputs = control.loop(turn, states, limit=steps)
+    return [reshaped(outputs, [steps, batch, size_of(states[0], 1)]), *last]
+
+
+def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    require_rank(weights.type, 2, "the weights")
+    return builder.matmul(x, builder.transpose(weights, [1, 0]), bias)
+
+
+def state_rows(variable: Value, x: Value, width: Value) -> Value:
+    """A variable may have any shape of the right size, and under a dynamic batch it has a single row."""
+    rows = reshaped(variable, [-1, width])
+    return rows if rows.shape[0] == x.shape[-2] else builder.expand(rows, vector([size_of(x, -2), 1]))
+
+
+def once(layer: Layer, x: Value) -> list[Value]:
+    require_rank(x.type, 2, "the input")
+    y, *states = layer(builder.unsqueeze(x, [0]))
+    return [builder.squeeze(y, [0]), *states]
+
+
+def along(layer: Layer, x: Value, time_major: bool, *, backwards: bool = False) -> list[Value]:
+    require_rank(x.type, 3, "the input")
+    order, reversed_axes = [0, 1, 2] if time_major else [1, 0, 2], [0] if backwards else []
+    y, *states = layer(reverse(builder.transpose(x, order), reversed_axes))
+    return [builder.transpose(reverse(y, reversed_axes), order), *states]
+
+
+def both_ways(
+    layers: Sequence[Layer], x: Value, other: Value | None, *, joins: bool, time_major: bool, merge: bool
+) -> list[Value]:
+    """An auxiliary input `other` either `joins` x in both layers, or replaces it in the backward one."""
+    if joins and other is None:
+        raise ModelError("there are auxiliary weights, but no auxiliary input")
+    if joins and other is not None:
+        x, other = builder.concat([x, other], -1), None
+    forward, *forward_states = along(layers[0], x, time_major)
+    backward, *backward_states = along(layers[1], other or x, time_major, backwards=True)
+    outputs = [builder.concat([forward, backward], -1)] if merge else [forward, backward]
+    return [*outputs, *forward_states, *backward_states]
+
+
+def beside(weights: Value, auxiliary: Value | None) -> Value:
+    """The weights for an input that has an auxiliary one joined to it."""
+    return weights if auxiliary is None else builder.concat([weights, auxiliary], -1)
+
+
+@dataclass(frozen=True)
+class _Rnn:
+    weights: Value
+    recurrent_weights: Value
+    bias: Value
+    hidden: Value
+    activation: str
+
+    def __call__(self, x: Value) -> list[Value]:
+        driven = dense(x, self.weights, self.bias)
+        require_shape(self.recurrent_weights, driven.shape[-1:] * 2, "the recurrent weights")
+        return scan(self._step, driven, [state_rows(self.hidden, x, size_of(driven, -1))])
+
+    def _step(self, driven: Value, states: Sequence[Value], enter: control.Enter) -> list[Value]:
+        return [activate(driven + dense(states[0], enter(self.recurrent_weights)), self.activation)]
+
+
+@lowers("RNN", updates=[4])
+def rnn(
+    x: Value, weights: Value, recurrent: Value, bias: Value, hidden: Value, *, fused_activation_function: str
+) -> list[Value]:
+    return once(_Rnn(weights, recurrent, bias, hidden, fused_activation_function), x)
+
+
+@lowers("UNIDIRECTIONAL_SEQUENCE_RNN", updates=[4])
+def unidirectional_sequence_rnn(
+    x: Value,
+    weights: Value,
+    recurrent: Value,
+    bias: Value,
+    hidden: Value,
+    *,
     fused_activation_function: str,
-    cell_clip: float,
-    proj_clip: float,
     time_major: bool,
 ) -> list[Value]:
-    """`proj_clip` means nothing without a projection."""
-    given = {position: value for position, value in enumerate(inputs) if value is not None}
-    _require_plain_lstm(given, fused_activation_function)
-    x = given[_INPUT]
-    require_rank(x.type, 3, "the input")
-    x = x if time_major else builder.transpose(x, [1, 0, 2])
-    weights = builder.transpose(_join_gates(given, _INPUT_WEIGHTS, rank=2), [1, 0])
-    recurrent_weights = builder.transpose(_join_gates(given, _RECURRENT_WEIGHTS, rank=2), [1, 0])
-    gates = builder.matmul(x, weights, _join_gates(given, _BIASES, rank=1))
-    states = [_state(given[position], x, recurrent_weights) for position in _STATES]
-    op = ops.Recurrent(cell_clip if cell_clip > 0 else math.inf)
-    y, hidden, cell = apply_all(op, gates, recurrent_weights, *states)
-    return [y if time_major else builder.transpose(y, [1, 0, 2]), hidden, cell]
+    return along(_Rnn(weights, recurrent, bias, hidden, fused_activation_function), x, time_major)
 
 
-def _require_plain_lstm(given: dict[int, Value], activation: str) -> None:
-    for variant, positions in _VARIANTS.items():
-        if any(position in given for position in positions):
-            raise UnsupportedError(f"an LSTM with {variant} is not supported")
-    if _INPUT_WEIGHTS[0] not in given:
-        raise UnsupportedError("an LSTM with coupled input and forget gates is not supported")
-    if activation != "TANH":
-        raise UnsupportedError(f"an LSTM with the activation {activation} is not supported")
-    for position in (_INPUT, *_INPUT_WEIGHTS, *_RECURRENT_WEIGHTS, *_BIASES, *_STATES):
-        if position not in given:
-            raise ModelError(f"input {position} is missing")
+@lowers("BIDIRECTIONAL_SEQUENCE_RNN", updates=[4, 8])
+def bidirectional_sequence_rnn(
+    x: Value,
+    weights: Value,
+    recurrent: Value,
+    bias: Value,
+    hidden: Value,
+    back_weights: Value,
+    back_recurrent: Value,
+    back_bias: Value,
+    back_hidden: Value,
+    auxiliary: Value | None = None,
+    auxiliary_weights: Value | None = None,
+    back_auxiliary_weights: Value | None = None,
+    *,
+    fused_activation_function: str,
+    time_major: bool,
+    merge_outputs: bool,
+) -> list[Value]:
+    weights, back_weights = beside(weights, auxiliary_weights), beside(back_weights, back_auxiliary_weights)
+    layers = [
+        _Rnn(weights, recurrent, bias, hidden, fused_activation_function),
+        _Rnn(back_weights, back_recurrent, back_bias, back_hidden, fused_activation_function),
+    ]
+    joins = auxiliary_weights is not None
+    return both_ways(layers, x, auxiliary, joins=joins, time_major=time_major, merge=merge_outputs)
 
 
-def _join_gates(given: dict[int, Value], positions: range, rank: int) -> Value:
-    parts = [given[position] for position in positions]
-    for part in parts:
-        require_rank(part.type, rank, "each gate's weights" if rank == 2 else "each gate's bias")
-    if any(differ(part.shape[0], parts[0].shape[0]) for part in parts):
-        raise ModelError(f"inputs {positions[0]} to {positions[-1]} must each have one row for each unit")
-    return builder.concat(parts, 0)
-
-
-def _state(variable: Value, x: Value, recurrent_weights: Value) -> Value:
-    """A variable may have any shape of the right size, and under a dynamic batch it has a single row."""
-    rows = reshaped(variable, [-1, size_of(recurrent_weights, 0)])
-    return rows if rows.shape[0] == x.shape[1] else builder.expand(rows, vector([size_of(x, 1), 1]))
+@lowers("SVDF", updates=[4])
+def svdf(
+    x: Value,
+    feature_weights: Value,
+    time_weights: Value,
+    bias: Value | None,
+    memory: Value,
+    *,
+    rank: int,
+    fused_activation_function: str,
+) -> list[Value]:
+    """Each filter weighs its latest features, oldest first, and each unit adds up `rank` filters."""
+    require_rank(x.type, 2, "the input")
+    require_rank(time_weights.type, 2, "the time weights")
+    if rank < 1:
+        raise ModelError(f"the rank must be positive, got {rank}")
+    batch, filters, length = size_of(x, 0), size_of(time_weights, 0), size_of(time_weights, 1)
+    before = reshaped(state_rows(memory, x, filters * length), [batch, filters, length])
+    newest = builder.unsqueeze(dense(x, feature_weights), [2])
+    after = builder.concat([builder.slice_(before, [1], vector([length]), [2]), newest], 2)
+    y = builder.reduce(reshaped(after * time_weights, [batch, filters / rank, length * rank]), "sum", [2])
+    y = activate(y if bias is None else y + bias, fused_activation_function)
+    return [y, reshaped(after, [batch, filters * length])]

@@ -8,7 +8,14 @@ from trinn.graph import builder, ops
 from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, apply, constant, elementwise
 from trinn.graph.ops.base import require_rank
-from trinn.graph.tflite.operators.operands import entries, integer, positions, refuse_negative, size_of
+from trinn.graph.tflite.operators.operands import (
+    entries,
+    integer,
+    positions,
+    refuse_negative,
+    size_of,
+    vector,
+)
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT32, INT64
@@ -83,6 +90,19 @@ def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -
 @lowers("MATRIX_DIAG")
 def matrix_diag(diagonal: Value) -> Value:
     require_rank(diagonal.type, 1, "the diagonal", or_more=True)
-    columns = positions(size_of(diagonal, -1))
-    is_diagonal = elementwise("equal", builder.unsqueeze(columns, [1]), columns)
-    return elementwise("where", is_diagonal, builder.unsqueeze(diagonal, [-1]), 0)
+    size = size_of(diagonal, -1)
+    return elementwise("where", _is_diagonal(size, size), builder.unsqueeze(diagonal, [-1]), 0)
+
+
+@lowers("MATRIX_SET_DIAG")
+def matrix_set_diag(x: Value, diagonal: Value) -> Value:
+    require_rank(x.type, 2, "the input", or_more=True)
+    require_rank(diagonal.type, x.rank - 1, "the diagonal")
+    rows, columns = size_of(x, -2), size_of(x, -1)
+    missing = rows - elementwise("min", rows, columns)
+    diagonal = builder.pad(diagonal, vector([0] * (2 * diagonal.rank - 1) + [missing]))
+    return elementwise("where", _is_diagonal(rows, columns), builder.unsqueeze(diagonal, [-1]), x)
+
+
+def _is_diagonal(rows: Value, columns: Value) -> Value:
+    return elementwise("equal", builder.unsqueeze(positions(rows), [1]), positions(columns))

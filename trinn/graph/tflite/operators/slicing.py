@@ -14,6 +14,7 @@ from trinn.graph.tflite.operators.operands import (
     Size,
     entries,
     integer,
+    non_negative,
     refuse_negative,
     reshaped,
     size_of,
@@ -43,7 +44,7 @@ def _cut(x: Value, cuts: Sequence[_Cut]) -> Value:
     return builder.slice_(x, vector(starts), vector(ends), axes, steps)
 
 
-def _reverse(x: Value, axes: Sequence[int]) -> Value:
+def reverse(x: Value, axes: Sequence[int]) -> Value:
     return builder.slice_(x, [-1] * len(axes), [-_END] * len(axes), axes, [-1] * len(axes)) if axes else x
 
 
@@ -62,19 +63,24 @@ def _require_size(x: Value, axis: int, size: Size, problem: str) -> Value:
 
 @lowers("REVERSE_V2")
 def reverse_v2(x: Value, axes: Value) -> Value:
-    return _reverse(x, normalize_axes(axes.type.integers(), x.rank))
+    return reverse(x, normalize_axes(axes.type.integers(), x.rank))
 
 
 @lowers("SLICE")
 def slice_(x: Value, begin: Value, size: Value) -> Value:
     """A size of -1 takes the rest of the axis."""
-    refuse_negative(begin, "a start")
-    starts, sizes = entries(begin, x.rank, "the starts"), entries(size, x.rank, "the sizes")
+    starts = entries(non_negative(begin, "a start"), x.rank, "the starts")
+    sizes = entries(size, x.rank, "the sizes")
     ends = [_if_minus_one(length, _END, start + length) for start, length in zip(starts, sizes, strict=True)]
     y = _cut(x, [_Cut(axis, starts[axis], ends[axis]) for axis in range(x.rank)])
     for axis, known in enumerate(size.type.elements()):
-        if known not in (None, -1):
-            y = _require_size(y, axis, sizes[axis], "the slice does not fit")
+        if known != -1:
+            length = (
+                sizes[axis]
+                if known is not None
+                else _if_minus_one(sizes[axis], size_of(y, axis), sizes[axis])
+            )
+            y = _require_size(y, axis, length, "the slice does not fit")
     return y
 
 
@@ -90,8 +96,12 @@ def strided_slice(
     ellipsis_mask: int = 0,
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
+    offset: bool = False,
 ) -> Value:
-    """numpy's basic indexing. Bit `i` of each mask describes item `i` of the subscript."""
+    """numpy's basic indexing. Bit `i` of each mask describes item `i` of the subscript.
+
+    With `offset`, each end is counted from its start.
+    """
     steps = strides.type.integers()
     starts, ends = entries(begin, len(steps), "the starts"), entries(end, len(steps), "the ends")
     x, axes = _match_subscript(x, len(steps), ellipsis_mask, new_axis_mask)
@@ -103,12 +113,15 @@ def strided_slice(
             cuts.append(_Cut(axis, start, _if_minus_one(start, _END, start + 1)))
             shrunk.append(axis)
             continue
+        if offset:
+            start = elementwise("where", elementwise("less", start, 0), start + size_of(x, axis), start)
+            stop = elementwise("where", elementwise("less", start + stop, 0), -_END, start + stop)
         if step < 0:
             # Reversed first, because Slice clamps the start of a backward slice otherwise than numpy.
             start, stop = -1 - start, -1 - stop
             backwards.append(axis)
         cuts.append(_Cut(axis, 0 if begin_mask & bit else start, _END if end_mask & bit else stop, abs(step)))
-    y = _cut(_reverse(x, backwards), cuts)
+    y = _cut(reverse(x, backwards), cuts)
     return builder.squeeze(y, shrunk) if shrunk else y
 
 

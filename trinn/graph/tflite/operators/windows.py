@@ -113,7 +113,29 @@ def transpose_conv(
     stride_w: int,
     fused_activation_function: str,
 ) -> Value:
-    y = _transpose_conv(x, weights, bias, shape, (stride_h, stride_w), padding)
+    y = _transpose_conv(x, weights, bias, shape, padding, (stride_h, stride_w))
+    return activate(y, fused_activation_function)
+
+
+@lowers("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    padding: str,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+    fused_activation_function: str,
+) -> Value:
+    strides = stride_d, stride_h, stride_w
+    dilations = dilation_d_factor, dilation_h_factor, dilation_w_factor
+    y = _transpose_conv(x, builder.move_axis(weights, -2, 0), bias, shape, padding, strides, dilations)
     return activate(y, fused_activation_function)
 
 
@@ -121,38 +143,44 @@ def transpose_conv(
 def transpose_conv_with_bias(
     x: Value, weights: Value, bias: Value, *, output: Tensor, custom_options: bytes
 ) -> Value:
-    """MediaPipe's operator. Its options are a C struct, and the output's size is the declared one."""
+    """MediaPipe's operator, whose options are a C struct. A static output has the size that is declared."""
     if len(custom_options) < 12:
         raise ModelError(f"the custom options must have 12 bytes or more, got {len(custom_options)}")
     code, stride_w, stride_h = struct.unpack_from("<3i", custom_options)
-    padding = {1: "SAME", 2: "VALID"}.get(code, f"#{code}")
-    if not all(isinstance(size, int) for size in x.shape[1:3]):
-        raise UnsupportedError("an input of dynamic height or width is not supported")
-    return _transpose_conv(x, weights, bias, vector(output.shape), (stride_h, stride_w), padding)
+    padding, strides = {1: "SAME", 2: "VALID"}.get(code, f"#{code}"), (stride_h, stride_w)
+    _require_images(x, weights)
+    if all(isinstance(size, int) for size in x.shape[1:3]):
+        return _transpose_conv(x, weights, bias, vector(output.shape), padding, strides)
+    return builder.conv_transpose(x, weights, bias, strides=strides, padding=_widths(padding))
 
 
 def _transpose_conv(
-    x: Value, weights: Value, bias: Value | None, shape: Value, strides: Sequence[int], padding: str
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    shape: Value,
+    padding: str,
+    strides: Sequence[int],
+    dilations: Sequence[int] = (1, 1),
 ) -> Value:
     """The gradient of the convolution that would take an image of `shape` to x."""
-    _require_images(x, weights)
+    _require_images(x, weights, rank=len(strides) + 2)
     if min(strides) < 1:
         raise ModelError(f"strides must be positive, got {list(strides)}")
-    _, *sizes, _ = entries(shape, 4, "the output's shape")
+    _, *sizes, _ = entries(shape, x.rank, "the output's shape")
     is_padded = _widths(padding) != 0
     crops = []
-    for axis, size, stride in zip((1, 2), sizes, strides, strict=True):
-        kernel = size_of(weights, axis)
-        overhang = builder.relu(kernel - 1 - elementwise("mod", size - 1, stride))
+    for axis, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True), 1):
+        extent = (size_of(weights, axis) - 1) * dilation + 1
+        overhang = builder.relu(extent - 1 - elementwise("mod", size - 1, stride))
         before = overhang / 2 if is_padded else 0
-        crops += [before, (size_of(x, axis) - 1) * stride + kernel - before - size]
+        crops += [before, (size_of(x, axis) - 1) * stride + extent - before - size]
     if (widths := vector(crops)).is_constant:
-        top, bottom, left, right = widths.type.integers()
-        return builder.conv_transpose(
-            x, weights, bias, strides=strides, padding=[(top, bottom), (left, right)]
-        )
+        pairs = [(start, end) for start, end in widths.type.array.reshape(-1, 2).tolist()]
+        return builder.conv_transpose(x, weights, bias, strides=strides, dilations=dilations, padding=pairs)
     # Each request decides the widths, so the result is cropped, or extended, afterwards.
-    y = builder.pad(builder.conv_transpose(x, weights, strides=strides), -vector([0, 0, *crops, 0, 0]))
+    y = builder.conv_transpose(x, weights, strides=strides, dilations=dilations)
+    y = builder.pad(y, -vector([0, 0, *crops, 0, 0]))
     return y if bias is None else y + bias
 
 
