@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trinn.backends.opencl import movement, products, reductions, windows
+from trinn.backends.opencl import integers, movement, products, reductions, windows
 from trinn.backends.opencl.calls import ABSENT, MAX_INDEX, MAX_RANK, Call, Site
 from trinn.backends.opencl.devices import Limits
 from trinn.backends.opencl.elementwise import UNCHANGED, Epilogue, plan_map
@@ -18,7 +18,7 @@ from trinn.graph import ops
 from trinn.graph.ir import Node
 from trinn.graph.types import FLOAT32, Array, DType
 
-_ANCHORS = (ops.MatMul, ops.Conv, ops.ConvTranspose)
+_ANCHORS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.IntegerProduct)
 
 # Each op's planner, whether its first input may have gaps, and whether its output may.
 _PLANNERS: dict[type[ops.Op], tuple[Callable[[Any, Site], Iterator[Call]], bool, bool]] = {
@@ -65,14 +65,23 @@ def _anchored_planner(node: Node) -> Planner:
 
     def epilogue(site: Site) -> Epilogue:
         operands = [site.inputs[arity + position - 1] for position in expression.operands]
-        return Epilogue(site.output, site.inputs[2] if arity > 2 else ABSENT, expression, operands)
+        has_bias = arity > 2 and not isinstance(anchor, ops.IntegerProduct)  # which adds its own
+        return Epilogue(site.output, site.inputs[2] if has_bias else ABSENT, expression, operands)
 
-    if not isinstance(anchor, ops.Conv | ops.ConvTranspose):
-        return Planner(lambda site: products.plan_matmul(site, epilogue(site)))
-    weights = node.inputs[1].type.value
-    packed = {} if weights is None else {1: windows.pack_weights(anchor, weights)}
-    plan = partial(windows.plan_filter, anchor, packed=bool(packed))
+    weights, product, packed = node.inputs[1].type.value, _product(anchor), {}
+    if weights is not None and isinstance(product, ops.Conv | ops.ConvTranspose):
+        packed = {1: windows.pack_weights(product, weights)}
+    plan: Callable[[Site, Epilogue], Iterator[Call]] = products.plan_matmul
+    if isinstance(anchor, ops.IntegerProduct):
+        plan = partial(integers.plan_integer_product, anchor, packed=bool(packed))
+    elif isinstance(anchor, ops.Conv | ops.ConvTranspose):
+        plan = partial(windows.plan_filter, anchor, packed=bool(packed))
     return Planner(lambda site: plan(site, epilogue(site)), packed=packed)
+
+
+def _product(op: ops.Op) -> ops.Op:
+    """The op that gives `op` its geometry."""
+    return op.product if isinstance(op, ops.IntegerProduct) else op
 
 
 def objection(node: Node, limits: Limits) -> str | None:
@@ -80,9 +89,10 @@ def objection(node: Node, limits: Limits) -> str | None:
     op = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
     if not isinstance(op, (ops.Map, *_ANCHORS, *_PLANNERS)):
         return f"there is no kernel for {op.name}"
-    if isinstance(op, ops.Conv | ops.ConvTranspose | ops.Pool) and len(op.strides) > 2:
+    product = _product(op)
+    if isinstance(product, ops.Conv | ops.ConvTranspose | ops.Pool) and len(product.strides) > 2:
         return "windows can have one or two spatial axes"
-    most_axes = products.MAX_BATCH_RANK + 2 if isinstance(op, ops.MatMul) else MAX_RANK
+    most_axes = products.MAX_BATCH_RANK + 2 if isinstance(product, ops.MatMul) else MAX_RANK
     for value in [*node.operands, *node.outputs]:
         if not _can_compute(op, value.dtype, limits):
             return f"there is no {value.dtype} kernel for {op.name}"
@@ -95,6 +105,8 @@ def objection(node: Node, limits: Limits) -> str | None:
 
 
 def _can_compute(op: ops.Op, dtype: DType, limits: Limits) -> bool:
+    if isinstance(op, ops.IntegerProduct):
+        return True
     only_moves = isinstance(op, ops.View | ops.Concat | ops.Gather | ops.Pad)
     if only_moves or (isinstance(op, ops.Resize) and op.mode == "nearest") or isinstance(op, ops.Map):
         return True

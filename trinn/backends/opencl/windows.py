@@ -22,14 +22,14 @@ LARGE_WINDOW = 32
 """From this many taps, a window that is the whole image is shared by a team of threads."""
 
 
-def _is_depthwise(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> bool:
+def is_depthwise(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> bool:
     return isinstance(op, ops.Conv) and weights[0] == op.groups and weights[-1] == 1
 
 
-def _as_matrices(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> tuple[int, int, int]:
+def as_matrices(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> tuple[int, int, int]:
     """The weights as they are stored: how many matrices, and the columns and the depth of each."""
     outputs, taps, channels = weights[0], math.prod(weights[1:-1]), weights[-1]
-    if _is_depthwise(op, weights):
+    if is_depthwise(op, weights):
         return 1, outputs, taps
     if isinstance(op, ops.Conv):
         return op.groups, outputs // op.groups, taps * channels
@@ -38,7 +38,7 @@ def _as_matrices(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> tu
 
 def pack_weights(op: ops.Conv | ops.ConvTranspose, weights: Array) -> Array:
     """Puts the columns innermost, where kernels read four at once."""
-    return np.ascontiguousarray(weights.reshape(_as_matrices(op, weights.shape)).transpose(0, 2, 1))
+    return np.ascontiguousarray(weights.reshape(as_matrices(op, weights.shape)).transpose(0, 2, 1))
 
 
 def plan_filter(
@@ -46,7 +46,7 @@ def plan_filter(
 ) -> Iterator[Call]:
     x, weights = site.inputs[:2]
     axes = op.axes(site.types)
-    groups, columns, depth = _as_matrices(op, weights.shape)
+    groups, columns, depth = as_matrices(op, weights.shape)
     b = Matrices(weights, (columns * depth,), *((columns, 1) if packed else (1, depth)))
 
     def product(rows: int, windows: Windows | None = None) -> Product:
@@ -62,11 +62,11 @@ def plan_filter(
             windows=windows,
         )
 
-    if _is_depthwise(op, weights.shape):
+    if is_depthwise(op, weights.shape):
         yield _over_pixels(site, "depthwise", axes, epilogue, x, x.pitch, weights, b.pitch, b.step)
     elif isinstance(op, ops.Conv):
         is_pointwise = all(axis[2:] == _UNIT_AXIS[2:] for axis in axes)
-        windows = None if is_pointwise else Windows(weights.shape[-1], _pack_axes(axes))
+        windows = None if is_pointwise else Windows(weights.shape[-1], pack_axes(axes))
         yield from multiply(site, product(epilogue.rows, windows), epilogue)
     else:
         pixels = math.prod(x.shape[:-1])
@@ -77,7 +77,7 @@ def plan_filter(
 
 
 def _over_pixels(site: Site, name: str, axes: Sequence[ops.Axis], epilogue: Epilogue, *own: Argument) -> Call:
-    count, pixels = _pack_pixels(site.output, axes)
+    count, pixels = pack_pixels(site.output, axes)
     source = epilogue.source(["pixels", name], site.limits.threads)
     return Call.over(count, source, name, [pixels, *own, *epilogue.arguments])
 
@@ -89,19 +89,19 @@ def plan_pool(op: ops.Pool, site: Site) -> Iterator[Call]:
     if is_global and math.prod(op.kernel) >= LARGE_WINDOW and not y.gap:
         yield reduce(site, "max" if op.kind == "max" else "mean", range(1, 1 + len(axes)))
         return
-    count, pixels = _pack_pixels(y, axes)
+    count, pixels = pack_pixels(y, axes)
     arguments: list[Argument] = [pixels, op.kind == "average", op.count_padding, x, x.pitch, y, y.pitch]
     yield Call.over(count, Source(("pixels", "pool"), site.limits.threads), "pool", arguments)
 
 
-def _pack_pixels(y: Tensor, axes: Sequence[ops.Axis]) -> tuple[int, bytes]:
+def pack_pixels(y: Tensor, axes: Sequence[ops.Axis]) -> tuple[int, bytes]:
     """The number of threads, and the `Pixels` of `cl/pixels.cl`."""
     quads = ceil_div(y.shape[-1], 4)
     count = math.prod(y.shape[:-1]) * quads
-    return count, struct.pack("ii", count, y.shape[-1]) + pack_divisor(quads) + _pack_axes(axes)
+    return count, struct.pack("ii", count, y.shape[-1]) + pack_divisor(quads) + pack_axes(axes)
 
 
-def _pack_axes(axes: Sequence[ops.Axis]) -> bytes:
+def pack_axes(axes: Sequence[ops.Axis]) -> bytes:
     return b"".join(map(_pack_axis, [_UNIT_AXIS, *axes][-2:]))
 
 

@@ -1,0 +1,116 @@
+"""IntegerProduct: convolutions and matrix products of 8-bit numbers."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.opencl.calls import (
+    ABSENT,
+    Argument,
+    Call,
+    Site,
+    Sizes,
+    broadcast_strides_of,
+    ceil_div,
+    merge_axes,
+    pack_divisor,
+    pack_shape,
+    pack_strides,
+)
+from trinn.backends.opencl.elementwise import Epilogue
+from trinn.backends.opencl.tiles import PLAIN_TILES
+from trinn.backends.opencl.windows import as_matrices, is_depthwise, pack_axes, pack_pixels
+from trinn.graph import ops
+from trinn.graph.dims import row_major_strides
+
+_KINDS = "sums", "scaled", "even", "once", "twice"
+"""In the order of `cl/requantize.cl`."""
+
+
+class _Products(NamedTuple):
+    """A batch of products. `strides` are those of x, the weights, and the result's rows and columns."""
+
+    batch: Sizes
+    strides: Sequence[Sizes]
+    rows: int
+    columns: int
+    depth: int
+    channels: int
+    axes: Sequence[ops.Axis]
+    weight_steps: tuple[int, int]
+
+
+def plan_integer_product(
+    op: ops.IntegerProduct, site: Site, epilogue: Epilogue, *, packed: bool
+) -> Iterator[Call]:
+    if not isinstance(op.product, ops.Conv):
+        yield _gemm(op, site, epilogue, _matrix_products(site, epilogue))
+        return
+    x, weights = site.inputs[:2]
+    axes = op.product.axes(site.types)
+    groups, columns, depth = as_matrices(op.product, weights.shape)
+    steps = (columns, 1) if packed else (1, depth)
+    if is_depthwise(op.product, weights.shape):
+        count, pixels = pack_pixels(site.output, axes)
+        arguments = [
+            pixels,
+            *_levels(site, 0),
+            x.pitch,
+            *_levels(site, 1),
+            *steps,
+            *_scaling(op, site, epilogue),
+        ]
+        source = epilogue.source(["pixels", "requantize", "integer_depthwise"], site.limits.threads)
+        yield Call.over(count, source, "integer_depthwise", arguments)
+    else:
+        channels = weights.shape[-1]
+        strides = (channels,), (columns * depth,), (0,), (columns,)
+        products = _Products((groups,), strides, epilogue.rows, columns, depth, channels, axes, steps)
+        yield _gemm(op, site, epilogue, products)
+
+
+def _matrix_products(site: Site, epilogue: Epilogue) -> _Products:
+    a, b = site.inputs[:2]
+    shape = site.output.shape if math.prod(b.shape[:-2]) > 1 else (epilogue.rows, epilogue.columns)
+    batch, (rows, columns), depth = shape[:-2], shape[-2:], a.shape[-1]
+    strides = [broadcast_strides_of(tensor, len(shape))[: len(batch)] for tensor in (a, b)]
+    strides += [row_major_strides(shape[:-1])[:-1], (0,) * len(batch)]
+    line = ops.Axis(size=rows, output=rows, kernel=1, stride=1, dilation=1, before=0, after=0)
+    return _Products(batch, strides, rows, columns, depth, depth, [line], (columns, 1))
+
+
+def _gemm(op: ops.IntegerProduct, site: Site, epilogue: Epilogue, products: _Products) -> Call:
+    tile = next(tile for tile in PLAIN_TILES if tile.fits(site.limits))
+    batch, *strides = merge_axes(products.batch, *products.strides)
+    x_strides, weights_strides, *shifts = (pack_strides((*steps, 0, 0)) for steps in strides)
+    grid = (*batch, ceil_div(products.rows, tile.rows), ceil_div(products.columns, tile.columns))
+    pixels = struct.pack("ii", products.rows, products.columns) + pack_divisor(1) + pack_axes(products.axes)
+    windows = (
+        pixels + pack_divisor(products.channels) + struct.pack("ii", site.inputs[0].pitch, products.depth)
+    )
+    arguments: list[Argument] = [pack_shape(grid), windows, *_levels(site, 0), x_strides]
+    arguments += [*_levels(site, 1), weights_strides, *products.weight_steps, *shifts]
+    files = ["pixels", "requantize", "integer_gemm"]
+    source = epilogue.source(files, tile.threads, TILE=tile.rows, TILE_DEPTH=tile.depth)
+    return Call(source, "integer_gemm", math.prod(grid), [*arguments, *_scaling(op, site, epilogue)])
+
+
+def _levels(site: Site, position: int) -> list[Argument]:
+    """The `LEVELS` of x or of the weights."""
+    tensor = site.inputs[position]
+    return [tensor, site.inputs[2 + position], 128 if tensor.dtype == np.int8 else 0]
+
+
+def _scaling(op: ops.IntegerProduct, site: Site, epilogue: Epilogue) -> list[Argument]:
+    """The `SCALING_PARAMETERS`. A kernel reads only the vectors that its kind of result has."""
+    if isinstance(op.result, ops.Requantization):
+        _, zero, low, high, kind = op.result
+        rounding = struct.pack("4i", _KINDS.index(kind), low - zero, high - zero, zero)
+    else:
+        rounding = struct.pack("4i", _KINDS.index(op.result), 0, 0, 0)
+    return [rounding, *[*site.inputs[4:], ABSENT, ABSENT][:3], *epilogue.arguments]
