@@ -1,0 +1,172 @@
+"""IntegerProduct: how convolutions and matrix products are put to `integer_gemm`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.cpu.kernels import expressions
+from trinn.backends.cpu.kernels.base import CpuKernel
+from trinn.backends.cpu.kernels.epilogue import Epilogue
+from trinn.backends.cpu.kernels.gemm import PANEL, ROWS, Tiling, tiling
+from trinn.backends.cpu.kernels.images import images, unless_planar
+from trinn.backends.cpu.kernels.integer_gemm import (
+    MAX_ROWS,
+    MAX_TERMS,
+    Arguments,
+    Levels,
+    Packing,
+    integer_product,
+    pack_pairs,
+)
+from trinn.backends.cpu.kernels.packing import packed_floats, panels
+from trinn.backends.cpu.kernels.requantization import scaling
+from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, even_block, walk
+from trinn.backends.cpu.native import Call
+from trinn.backends.cpu.records import Tables, call
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.dims import Dim, product
+from trinn.graph.ir import Node
+from trinn.graph.ops.views import broadcast_strides
+from trinn.graph.types import Array, TensorType
+
+_MAX_DEPTH = MAX_TERMS // ROWS - 1
+
+_DEPTHWISE_TERMS = 24 << 10
+"""A depthwise tile reads each term of its windows only once, so they should not stray far from L1."""
+
+_DEPTHWISE_CHANNELS = 12 * PANEL
+
+
+class _Stack(NamedTuple):
+    """The products of one binding. `left` and `right` count the elements and the matrices between them."""
+
+    sizes: Sequence[int]
+    left: Sequence[int]
+    right: Sequence[int]
+    rows: int
+    y: ops.Axis
+    x: ops.Axis
+
+
+def _depth(op: ops.IntegerProduct, weights: TensorType) -> Dim | None:
+    if weights.dims is None:
+        return None
+    return product(weights.dims[1:]) if isinstance(op.product, ops.Conv) else weights.dims[-2]
+
+
+def _levels(tensor: Tensor, zeros: Tensor, outer: Walk) -> Levels:
+    return Levels(tensor.address, outer, zeros.address, 128 if tensor.dtype == np.int8 else 0)
+
+
+def _in_pairs(matrices: Array) -> Array:
+    """int16 [..., columns, depth] as panels, in which a pair of terms passes for one float."""
+    even = np.zeros((*matrices.shape[:-1], 2 * ceil_div(matrices.shape[-1], 2)), np.int16)
+    even[..., : matrices.shape[-1]] = matrices
+    return panels(even.view(np.float32).swapaxes(-1, -2))
+
+
+class IntegerProduct(CpuKernel[ops.IntegerProduct]):
+    reads_gaps = writes_gaps = True
+
+    @staticmethod
+    def refusal(op: ops.IntegerProduct, node: Node) -> str | None:
+        depth = _depth(op, node.inputs[1].type)
+        if not isinstance(depth, int) or depth > _MAX_DEPTH:
+            return f"each sum must have a fixed number of terms, up to {_MAX_DEPTH}"
+        if isinstance(op.product, ops.Conv) and (reason := unless_planar(op.product)):
+            return reason
+        return expressions.refusal(node.op.epilogue) if isinstance(node.op, ops.Fused) else None
+
+    def _prepare(self, node: Node) -> None:
+        weights, zeros = node.inputs[1].type.value, node.inputs[3].type.value
+        self._conv = self.op.product if isinstance(self.op.product, ops.Conv) else None
+        self._is_depthwise, self._pack = False, 0
+        if weights is None or zeros is None:
+            self._pack = pack_pairs.address
+        else:
+            self.packed = {1: self._packed(weights, zeros)}
+        self._epilogue = Epilogue(node)
+        self._kernel = integer_product.address
+
+    def _packed(self, weights: Array, zeros: Array) -> Array:
+        if self._conv is None:
+            return _in_pairs(np.subtract(weights, zeros, dtype=np.int16).swapaxes(-1, -2))
+        outputs, depth, groups = len(weights), math.prod(weights.shape[1:]), self._conv.groups
+        filters = np.subtract(weights.reshape(outputs, depth), zeros[:, None], dtype=np.int16)
+        self._is_depthwise = (outputs, weights.shape[-1]) == (groups, 1) and depth * PANEL <= _MAX_DEPTH
+        if self._is_depthwise:
+            return _in_pairs(np.stack([filters, np.zeros_like(filters)], -1).reshape(outputs, -1))
+        return _in_pairs(filters.reshape(groups, outputs // groups, depth))
+
+    def _matrices(self, weights: Sequence[int]) -> tuple[int, int, int]:
+        """How many matrices the weights are, and the depth and the columns of each."""
+        if self._conv is None:
+            return math.prod(weights[:-2]), weights[-2], weights[-1]
+        groups = 1 if self._is_depthwise else self._conv.groups
+        return groups, math.prod(weights[1:]), weights[0] // groups
+
+    def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
+        matrices, depth, columns = self._matrices(inputs[1].sizes)
+        return 4 * matrices * packed_floats(ceil_div(depth, 2), columns) if self._pack else 0
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        (x, weights, x_zero, _, bias, *_), tables = inputs, Tables()
+        _, depth, columns = self._matrices(weights.shape)
+        stack, matrix_size = self._stack(inputs, outputs[0]), packed_floats(ceil_div(depth, 2), columns)
+        tiles = self._tiling(math.prod(stack.sizes), stack.rows, columns, depth)
+        arguments = Arguments(
+            _levels(x, x_zero, walk(stack.sizes, stack.left, tables)),
+            x.pitch,
+            stack.y,
+            stack.x,
+            weights.shape[-1] if self._conv else depth,
+            self._is_depthwise,
+            (workspace if self._pack else weights).address,
+            walk(stack.sizes, [step * matrix_size for step in stack.right], tables),
+            stack.rows,
+            columns,
+            0 if self._conv else stack.rows,
+            columns if self._conv else 0,
+            tiles,
+            bias.address,
+            scaling(self.op, inputs),
+            *self._epilogue.bind(inputs, outputs[0], tables),
+        )
+        multiplying = call(
+            self._kernel, arguments, math.prod(stack.sizes) * tiles.down * tiles.across, tables
+        )
+        return [self._packing(inputs, workspace), multiplying] if self._pack else [multiplying]
+
+    def _stack(self, inputs: Sequence[Tensor], output: Tensor) -> _Stack:
+        x, weights = inputs[:2]
+        matrices, *_ = self._matrices(weights.shape)
+        *outer, rows, _ = output.shape
+        if self._conv:
+            source = images(self._conv, inputs)
+            return _Stack([matrices], [weights.shape[-1]], [1], math.prod(outer) * rows, source.y, source.x)
+        if matrices == 1:
+            outer, rows, left, right = [], math.prod(outer) * rows, [], []
+        else:
+            left = [step * rows * x.pitch for step in broadcast_strides(x.shape[:-2], len(outer))]
+            right = list(broadcast_strides(weights.shape[:-2], len(outer)))
+        return _Stack(outer, left, right, rows, *(ops.Axis(size, size, 1, 1, 1, 0, 0) for size in (1, rows)))
+
+    def _tiling(self, matrices: int, rows: int, columns: int, depth: int) -> Tiling:
+        if not self._is_depthwise:
+            most_rows = min(MAX_ROWS, MAX_TERMS // (depth + 1) // ROWS * ROWS)
+            return tiling(matrices, rows, columns, depth, self.threads, row_size=depth, most_rows=most_rows)
+        channels = even_block(columns, min(_DEPTHWISE_CHANNELS, _MAX_DEPTH // depth // PANEL * PANEL), PANEL)
+        pixels = even_block(rows, min(_DEPTHWISE_TERMS // (depth * channels), MAX_ROWS), ROWS)
+        return Tiling(pixels, channels, ceil_div(rows, pixels), ceil_div(columns, channels))
+
+    def _packing(self, inputs: Sequence[Tensor], workspace: Tensor) -> Call:
+        (matrices, depth, columns), tables = self._matrices(inputs[1].shape), Tables()
+        source = _levels(inputs[1], inputs[3], walk([matrices], [depth * columns], tables))
+        layout = (columns, 1, depth) if self._conv else (0, columns, 1)
+        packing = Packing(source, *layout, depth, columns, workspace.address)
+        return call(self._pack, packing, matrices * ceil_div(columns, PANEL), tables)

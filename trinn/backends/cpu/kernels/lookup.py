@@ -1,0 +1,60 @@
+"""Gather from a table of bytes, which is how quantised elementwise operators run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numba.core import types
+
+from trinn.backends.cpu.kernels.base import CpuKernel
+from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import Bytes, call, pointer, read
+from trinn.backends.cpu.staging import PointerType
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.ir import Node
+from trinn.graph.types import INT32
+
+_INT32S = PointerType(types.int32)
+_INDEX_OUT_OF_RANGE = 1
+
+
+class Arguments(NamedTuple):
+    table: Bytes
+    indices: Bytes
+    target: Bytes
+    size: int
+    count: int
+    tile_count: int
+
+
+@Native
+def look_up(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    table, indices, target, size = job.table, pointer(job.indices, _INT32S), job.target, job.size
+    for position in range(tile * job.tile_count, min((tile + 1) * job.tile_count, job.count)):
+        index = indices[position]
+        if not -size <= index < size:
+            return _INDEX_OUT_OF_RANGE
+        target[position] = table[index + size if index < 0 else index]
+    return 0
+
+
+class Lookup(CpuKernel[ops.Gather]):
+    @staticmethod
+    def refusal(op: ops.Gather, node: Node) -> str | None:
+        table, indices = node.input_types
+        is_table = len(table.dims or ()) == 1 and table.dtype.itemsize == 1
+        return None if is_table and indices.dtype == INT32 else "it is not a table of bytes"
+
+    def _prepare(self, node: Node) -> None:
+        self._kernel = look_up.address
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        table, indices = inputs
+        tile_count = rows_per_tile(indices.size, 1, self.threads)
+        addresses = table.address, indices.address, outputs[0].address
+        arguments = Arguments(*addresses, table.size, indices.size, tile_count)
+        return [call(self._kernel, arguments, ceil_div(indices.size, tile_count))]
