@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import pyopencl as cl
 
-from trinn.backends.interface import Token
+from trinn.backends.interface import Span, Token
 from trinn.backends.opencl.commands import Copy, Fault, Launch, Step, Transfer
 from trinn.backends.opencl.devices import translating_errors
 from trinn.backends.threaded import ring
@@ -31,6 +31,16 @@ class Job(Token):
     cancelled: bool = False
     last_event: cl.Event | None = None
     faults: list[tuple[int, Fault]] = field(default_factory=list)
+    timed: list[tuple[int, cl.Event, float]] = field(default_factory=list)
+    """Under tracing, each command's step, its event, and when the host enqueued it."""
+
+    def take_spans(self) -> None:
+        """The device's own times, moved to the host's clock by the moment that both saw: the enqueue."""
+        shift = max((at - event.profile.queued * 1e-9 for _, event, at in self.timed), default=0.0)
+        self.spans += [
+            Span(step, 0, event.profile.start * 1e-9 + shift, event.profile.end * 1e-9 + shift)
+            for step, event, _ in self.timed
+        ]
 
     def fail(self, error: Exception, step: int | None = None) -> None:
         if self.error is None:
@@ -44,11 +54,14 @@ class Feeder:
     `side_queue` reads fault reports without getting in line behind later kernels.
     """
 
-    def __init__(self, name: str, side_queue: cl.CommandQueue, doorbell: socket.socket) -> None:
-        self._queue = cl.CommandQueue(side_queue.context)
+    def __init__(self, name: str, side_queue: cl.CommandQueue, doorbell: socket.socket, traced: bool) -> None:
+        timing = cl.command_queue_properties.PROFILING_ENABLE if traced else 0
+        self._queue = cl.CommandQueue(side_queue.context, properties=timing)
+        self._traced = traced
         self._side_queue = side_queue
         self._doorbell = doorbell
-        self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        # Not `SimpleQueue`, whose `get` waits for ever if its timeout runs out before the wait begins.
+        self._waiting: queue.Queue[Job | None] = queue.Queue()
         self._running: deque[Job] = deque()
         self._ended: deque[Token] = deque()
         self._last_progress = 0.0
@@ -106,10 +119,10 @@ class Feeder:
             job.fail(error, position)
 
     def _start(self, job: Job, position: int, command: Launch | Copy | Transfer) -> None:
-        if isinstance(command, Transfer):
-            command.run(self._queue)
-            return
+        before = time.perf_counter()
         job.last_event = command.enqueue(self._queue)
+        if self._traced:
+            job.timed.append((position, job.last_event, before))
         if command.fault:
             job.faults.append((position, command.fault))
 
@@ -143,10 +156,11 @@ class Feeder:
                     return False
                 if status < 0:
                     raise DeviceError(f"an OpenCL kernel failed with status {status}")
+                job.take_spans()
                 for position, fault in job.faults:
                     if error := fault.take(self._side_queue):
                         job.fail(error, position)
         except Exception as error:
             job.fail(error)
-        job.last_event, job.faults = None, []
+        job.last_event, job.faults, job.timed = None, [], []
         return True
