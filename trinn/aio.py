@@ -1,0 +1,190 @@
+"""trinn for asyncio. Any number of tasks, on any number of loops, may use one runtime at once.
+
+    async with trinn.aio.open_runtime() as runtime:
+        model = await runtime.load("resnet50.onnx")
+        outputs = await model.run({"pixel_values": image})
+
+Options and results are those of the trio API, whose actors run in a thread of the runtime's own.
+Cancelling a task cancels its call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, TypeVarTuple, cast
+
+from trinn.api import model, runtime, stateful, streams
+from trinn.api.serving import Outputs, Stream
+from trinn.api.signature import Inputs
+from trinn.api.streams import Source
+from trinn.bridges import awaiting
+from trinn.bridges.mirrors import HandleMirror, Mirror, ModelMirror, ResultsMirror, RuntimeMirror
+from trinn.bridges.portal import Held, Portal
+
+__all__ = ["Model", "Results", "Runtime", "Stateful", "map", "open_runtime"]
+
+Options = ParamSpec("Options")
+Arguments = TypeVarTuple("Arguments")
+Inner = TypeVar("Inner")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Results(ResultsMirror[Item, Result]):
+    """The results of a stream, in the order of its items. Cancelling a wait for the next loses nothing."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        return await awaiting.call(self._portal, self._inner.__anext__)
+
+    def with_inputs(self) -> AsyncIterator[tuple[Item, Result]]:
+        """The same results as `(item, result)` pairs, where the item is the stream's own copy."""
+        return _Pairs(self._portal, self._inner.with_inputs())
+
+
+class _Pairs(Mirror[AsyncIterator[Item]], Generic[Item]):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Item:
+        return await awaiting.call(self._portal, self._inner.__anext__)
+
+
+@asynccontextmanager
+async def _open_stream(
+    portal: Portal | str,
+    source: Source[Item],
+    make: Callable[
+        [awaiting.HomeLoop, Source[Item]], AbstractAsyncContextManager[streams.Results[Item, Result]]
+    ],
+) -> AsyncIterator[Results[Item, Result]]:
+    async with awaiting.HomeLoop() as home:
+        held = Held(portal, partial(make, home, home.source(source)))
+        async with awaiting.entered(held) as inner:
+            yield Results(held.portal, inner)
+
+
+# Each of these turns a function of the trio API into its twin, with the same signature and docstring.
+
+
+def _waiting(
+    method: Callable[Concatenate[Inner, Options], Awaitable[Result]],
+) -> Callable[Concatenate[Mirror[Inner], Options], Coroutine[Any, Any, Result]]:
+    @wraps(method)
+    async def twin(self: Mirror[Inner], /, *args: Options.args, **options: Options.kwargs) -> Result:
+        return await awaiting.call(self._portal, partial(method, self._inner, *args, **options))
+
+    return twin
+
+
+def _streaming(
+    method: Callable[Concatenate[Inner, Options], Stream],
+) -> Callable[Concatenate[Mirror[Inner], Options], AbstractAsyncContextManager[Results[Inputs, Outputs]]]:
+    @wraps(method)
+    def twin(self: Mirror[Inner], /, source: Source[Inputs], **options: Any) -> Any:
+        stream = cast("Callable[..., Stream]", method)
+        return _open_stream(self._portal, source, lambda _, items: stream(self._inner, items, **options))
+
+    return cast("Any", twin)  # type: ignore[no-any-return]
+
+
+def _making_handle(
+    method: Callable[Concatenate[model.Model, Options], stateful.Stateful],
+) -> Callable[Concatenate[Model, Options], Stateful]:
+    @wraps(method)
+    def twin(self: Model, /, *args: Options.args, **options: Options.kwargs) -> Stateful:
+        return Stateful(self._portal, self._portal.run_sync(partial(method, self._inner, *args, **options)))
+
+    return twin
+
+
+def _loading(
+    method: Callable[Concatenate[runtime.Runtime, Options], Awaitable[model.Model]],
+) -> Callable[Concatenate[Runtime, Options], Coroutine[Any, Any, Model]]:
+    @wraps(method)
+    async def twin(self: Runtime, /, *args: Options.args, **options: Options.kwargs) -> Model:
+        return Model(self._portal, await _waiting(method)(self, *args, **options))
+
+    return twin
+
+
+def _opening(
+    function: Callable[Options, AbstractAsyncContextManager[runtime.Runtime]],
+) -> Callable[Options, AbstractAsyncContextManager[Runtime]]:
+    @asynccontextmanager
+    @wraps(function)
+    async def twin(*args: Options.args, **options: Options.kwargs) -> AsyncIterator[Runtime]:
+        held = Held("the runtime", partial(function, *args, **options))
+        async with awaiting.entered(held) as inner:
+            yield Runtime(held.portal, inner)
+
+    return twin
+
+
+class _Closing(Mirror[Any]):
+    async def aclose(self) -> None:
+        """Free what it holds. Calls in flight raise `ClosedError`."""
+        await awaiting.close(self._portal, self._inner.aclose)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+class Stateful(HandleMirror[stateful.Stateful], _Closing):
+    """Made by `Model.stateful`. Calls run one at a time, in the order of their arrival."""
+
+    run = _waiting(stateful.Stateful.run)
+    stream = _streaming(stateful.Stateful.stream)
+    reset = _waiting(stateful.Stateful.reset)
+
+
+class Model(ModelMirror, _Closing):
+    """Made by `Runtime.load`."""
+
+    run = _waiting(model.Model.run)
+    stream = _streaming(model.Model.stream)
+    stateful = _making_handle(model.Model.stateful)
+
+    async def run_all(self, many: Iterable[Inputs]) -> list[Outputs]:
+        """The results of `run` for each, in order, computed concurrently. An error cancels the rest."""
+        return await awaiting.call(self._portal, partial(self._inner.run_all, self._read_here(many)))
+
+
+class Runtime(RuntimeMirror):
+    """Made by `open_runtime`."""
+
+    load = _loading(runtime.Runtime.load)
+
+    async def run_sync(self, function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
+        """Call a blocking function in a thread, with at most `threads` such calls at once."""
+        return await awaiting.call(self._portal, lambda: self._inner.run_sync(function, *args))
+
+
+open_runtime = _opening(runtime.open_runtime)
+
+
+def map(
+    function: Callable[[Item], Awaitable[Result]],
+    source: Source[Item],
+    *,
+    in_flight: int | None = None,
+    overflow: streams.Overflow = "wait",
+    errors: streams.Errors = "raise",
+) -> AbstractAsyncContextManager[Results[Item, Result]]:
+    """As `trinn.map`. The function, and the source if it is async, run in tasks on the caller's loop.
+
+    Leaving the block cancels those tasks, and waits for them.
+    """
+
+    def make(home: awaiting.HomeLoop, items: Source[Item]) -> Any:
+        work = partial(home.call, function)
+        return streams.map_(work, items, in_flight=in_flight, overflow=overflow, errors=errors)
+
+    return _open_stream("the stream", source, make)

@@ -1,0 +1,186 @@
+"""Between an asyncio loop and a portal, in both directions."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+import trio
+
+from trinn.api.streams import Source
+from trinn.bridges.portal import Call, Held, Portal
+from trinn.errors import ClosedError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+async def call(
+    portal: Portal, function: Callable[[], Awaitable[Result]], *, cancellable: bool = True
+) -> Result:
+    """Wait until `function` has ended, even if cancelled, so that it no longer reads its arguments.
+
+    As in trio, a call either is cancelled or happens: if it ends before a cancellation reaches it, its
+    result stands, and the task is cancelled at its next `await`.
+    """
+    ended = asyncio.Event()
+    pending = Call(function, partial(_soon, asyncio.get_running_loop(), ended.set))
+    portal.submit(pending)
+    await _see_through(
+        ended,
+        on_cancel=lambda: portal.cancel(pending) if cancellable else None,
+        was_stopped=lambda: pending.stopped,
+    )
+    return pending.result()
+
+
+async def close(portal: Portal, function: Callable[[], Awaitable[None]]) -> None:
+    """Closing goes on whatever interrupts it, and there is nothing left to close behind a closed portal."""
+    with suppress(ClosedError):
+        await call(portal, function, cancellable=False)
+
+
+@asynccontextmanager
+async def entered(held: Held[Result]) -> AsyncIterator[Result]:
+    try:
+        yield await call(held.portal, held.enter)
+    finally:
+        await close(held.portal, held.leave)
+        held.finish()
+
+
+async def _see_through(
+    ended: asyncio.Event, *, on_cancel: Callable[[], object], was_stopped: Callable[[], bool]
+) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    cancellation: asyncio.CancelledError | None = None
+    requests = 0
+    while not ended.is_set():
+        try:
+            await ended.wait()
+        except asyncio.CancelledError as error:
+            cancellation, requests = error, task.cancelling()
+            on_cancel()
+    if cancellation is not None and was_stopped():
+        raise cancellation
+    if cancellation is not None:
+        task.get_loop().call_soon(_cancel_again, task, requests, *cancellation.args[:1])
+
+
+def _cancel_again(task: asyncio.Task[Any], requests: int, message: object = None) -> None:
+    """Unless the request has been withdrawn, as `asyncio.timeout` does at the end of its block."""
+    if task.cancelling() >= requests and task.cancel(message):
+        task.uncancel()  # it is the same request, and must not count twice
+
+
+def _soon(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
+    with suppress(RuntimeError):  # the loop is closed, so nothing waits on it
+        loop.call_soon_threadsafe(function)
+
+
+class HomeLoop:
+    """The caller's asyncio loop, for trio to run the caller's code on. Leaving it ends all of that code."""
+
+    def __init__(self) -> None:
+        self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
+        self._tasks: dict[object, asyncio.Task[None]] = {}
+        self._cancelled: set[object] = set()
+        self._idle = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        for key in self._tasks:
+            self._cancel(key)
+        if self._tasks:
+            await _see_through(self._idle, on_cancel=lambda: None, was_stopped=lambda: True)
+
+    async def call(self, function: Callable[[Item], Awaitable[Result]], item: Item) -> Result:
+        """From trio: await `function(item)` in an asyncio task, and cancel that if this is cancelled."""
+        reply: Future[Result] = Future()
+        _soon(self._loop, lambda: self._spawn(reply, _answer(reply, partial(function, item))))
+        try:
+            return await _received(reply)
+        except trio.Cancelled:
+            _soon(self._loop, partial(self._cancel, reply))
+            raise
+
+    def source(self, source: Source[Item]) -> Source[Item]:
+        """The same items, for trio to read."""
+        if not isinstance(source, AsyncIterable):
+            return source
+        reader = _Reader(self._loop, aiter(source))
+        self._spawn(reader, reader.serve())
+        return reader
+
+    def _spawn(self, key: object, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._idle.clear()
+        self._tasks[key] = self._loop.create_task(coroutine, context=self._context.copy())
+        self._tasks[key].add_done_callback(lambda _: self._forget(key))
+
+    def _cancel(self, key: object) -> None:
+        """Once only, since a second time would cut the task's clean-up short."""
+        if key in self._tasks and key not in self._cancelled:
+            self._cancelled.add(key)
+            self._tasks[key].cancel()
+
+    def _forget(self, key: object) -> None:
+        del self._tasks[key]
+        self._cancelled.discard(key)
+        if not self._tasks:
+            self._idle.set()
+
+
+class _Reader(Generic[Item]):
+    """One task reads all the items, as a generator with a timeout or a task group inside it needs.
+
+    It reads none ahead, since the source may overwrite an item as soon as it is asked for the next.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, items: AsyncIterator[Item]) -> None:
+        self._loop, self._items = loop, items
+        self._wanted: asyncio.Queue[Future[Item]] = asyncio.Queue()
+
+    async def serve(self) -> None:
+        task = asyncio.current_task()
+        while task and not task.cancelling():  # a source may swallow its cancellation
+            await _answer(await self._wanted.get(), self._items.__anext__)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Item:
+        reply: Future[Item] = Future()
+        _soon(self._loop, partial(self._wanted.put_nowait, reply))
+        return await _received(reply)
+
+
+async def _answer(reply: Future[Result], function: Callable[[], Awaitable[Result]]) -> None:
+    try:
+        reply.set_result(await function())
+    except Exception as error:
+        reply.set_exception(error)
+    except BaseException as error:
+        failure = RuntimeError(f"the stream's asyncio task was ended by {error!r}")
+        failure.__cause__ = error
+        reply.set_exception(failure)
+        raise
+
+
+async def _received(reply: Future[Result]) -> Result:
+    token, answered = trio.lowlevel.current_trio_token(), trio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(answered.set)
+
+    reply.add_done_callback(wake)
+    await answered.wait()
+    return reply.result()

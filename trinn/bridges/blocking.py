@@ -1,0 +1,96 @@
+"""Between blocking code and a portal, in both directions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import trio
+
+from trinn.api.scopes import open_plain_nursery
+from trinn.bridges.portal import Call, Held, Portal
+from trinn.errors import ClosedError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Errand:
+    """A blocking function that trio waits for. It cannot be stopped, but its own calls into trinn can."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._calls: dict[Call[Any], Portal] = {}
+
+    @contextmanager
+    def covering(self, portal: Portal, call: Call[Any]) -> Iterator[None]:
+        self._calls[call] = portal
+        try:
+            if self.cancelled:
+                portal.cancel(call)
+            yield
+        finally:
+            del self._calls[call]
+
+    async def pass_on_cancellation(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            self.cancelled = True
+            for call, portal in self._calls.copy().items():
+                portal.cancel(call)
+
+
+_errand: ContextVar[_Errand | None] = ContextVar("errand", default=None)
+
+
+def call(portal: Portal, function: Callable[[], Awaitable[Result]], *, cancellable: bool = True) -> Result:
+    """Block until `function` has ended. Ctrl-C cancels it and waits for that; a second Ctrl-C does not."""
+    if portal.is_current:
+        raise RuntimeError("a policy or a trace callback cannot wait for the runtime that calls it")
+    ended: SimpleQueue[None] = SimpleQueue()
+    pending = Call(function, lambda: ended.put(None))
+    errand = (cancellable and _errand.get()) or _Errand()
+    try:
+        with errand.covering(portal, pending):
+            portal.submit(pending)
+            ended.get()
+    except BaseException:
+        if cancellable:
+            portal.cancel(pending)
+        if pending.begun and not pending.ended:
+            ended.get()
+        raise
+    if pending.stopped and errand.cancelled:
+        raise ClosedError("the stream that called this function is closed")
+    return pending.result()
+
+
+def close(portal: Portal, function: Callable[[], Awaitable[None]]) -> None:
+    """Closing goes on whatever interrupts it, and there is nothing left to close behind a closed portal."""
+    with suppress(ClosedError):
+        call(portal, function, cancellable=False)
+
+
+@contextmanager
+def entered(held: Held[Result]) -> Iterator[Result]:
+    try:
+        yield call(held.portal, held.enter)
+    finally:
+        close(held.portal, held.leave)
+        held.finish()
+
+
+async def in_thread(function: Callable[[Item], Result], item: Item) -> Result:
+    """From trio. If this is cancelled it waits for `function`, whose calls into trinn raise `ClosedError`."""
+    _errand.set(errand := _Errand())
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(errand.pass_on_cancellation)
+        # The caller bounds the threads. trio's shared limit would cap that, and starve the source.
+        result = await trio.to_thread.run_sync(function, item, limiter=trio.CapacityLimiter(math.inf))
+        nursery.cancel_scope.cancel()
+    return result

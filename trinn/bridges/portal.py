@@ -1,0 +1,185 @@
+"""A trio loop in a thread of its own, which any other thread can call into.
+
+Ctrl-C can land between any two bytecodes of a caller, so a caller never holds a lock that the loop needs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar, cast
+
+import trio
+
+from trinn.errors import ClosedError
+
+Result = TypeVar("Result")
+
+
+class Call(Generic[Result]):
+    """One call of a trio function. `on_end` is called once, in any thread, when `result` is ready."""
+
+    def __init__(self, function: Callable[[], Awaitable[Result]], on_end: Callable[[], object]) -> None:
+        self.begun = self.ended = self.cancelled = False
+        self.stopped = False
+        """Whether it ended before its function could return or raise."""
+        self._function, self._on_end = function, on_end
+        self._scope = trio.CancelScope()
+        self._value: Result | None = None
+        self._error: BaseException | None = None
+
+    def result(self) -> Result:
+        error, self._error = self._error, None
+        if error is None:
+            return cast("Result", self._value)
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
+    async def _run(self, closed: ClosedError) -> None:
+        self.begun = True
+        try:
+            with self._scope:
+                if not self.cancelled:
+                    self._value = await self._function()
+                    return self._end(None)
+        except trio.Cancelled:
+            self._stop(closed)
+            raise
+        except BaseException as error:
+            return self._end(error)
+        return self._stop(closed)
+
+    def _stop(self, error: ClosedError) -> None:
+        self.stopped = True
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._error, self.ended = error, True
+        self._on_end()
+
+
+class Portal:
+    """Calls begin in the order of their submission. Once it is closed, they raise `ClosedError`."""
+
+    nursery: trio.Nursery
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+        self._calls: deque[Call[Any]] = deque()
+        started: SimpleQueue[trio.lowlevel.TrioToken | Exception] = SimpleQueue()
+        self._thread = threading.Thread(target=self._main, args=[started], name="trinn loop", daemon=True)
+        self._thread.start()
+        if isinstance(token := started.get(), Exception):
+            raise token
+        self._token = token
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def submit(self, call: Call[Any]) -> None:
+        try:
+            self._token.run_sync_soon(self._begin, call)
+        except trio.RunFinishedError:
+            call._stop(self._closed())
+
+    def cancel(self, call: Call[Any]) -> None:
+        """If the call has not `begun` when this returns, its function is never called."""
+        call.cancelled = True
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(call._scope.cancel)
+
+    def run_sync(self, function: Callable[[], Result]) -> Result:
+        """Call a quick function between the steps of the loop's tasks, or right here once they are gone."""
+        if self.is_current:
+            return function()
+
+        async def on_the_loop() -> Result:
+            return function()
+
+        ended: SimpleQueue[None] = SimpleQueue()
+        self.submit(call := Call(on_the_loop, lambda: ended.put(None)))
+        ended.get()
+        if not call.stopped:
+            return call.result()
+        self.join()
+        return function()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _main(self, started: SimpleQueue[trio.lowlevel.TrioToken | Exception]) -> None:
+        async def serve() -> None:
+            async with trio.open_nursery() as self.nursery:
+                started.put(trio.lowlevel.current_trio_token())
+                await trio.sleep_forever()
+
+        try:
+            trio.run(serve)
+        except OSError as error:  # the loop cannot start, for want of file descriptors
+            started.put(error)
+
+    def _begin(self, call: Call[Any]) -> None:
+        if self.nursery.cancel_scope.cancel_called:
+            call._stop(self._closed())
+        else:
+            self._calls.append(call)
+            self.nursery.start_soon(self._run_oldest)
+
+    async def _run_oldest(self) -> None:
+        """trio shuffles new tasks, so none is tied to a call before it runs."""
+        await self._calls.popleft()._run(self._closed())
+
+    def _closed(self) -> ClosedError:
+        return ClosedError(f"{self._description} is closed")
+
+
+class Held(Generic[Result]):
+    """A trio context manager, kept open by a task from one call to a later one.
+
+    Its user calls `enter` through the portal, then however that went `leave`, and then `finish`.
+    Given a description in place of a portal, it has a portal of its own, which closes with it.
+    """
+
+    def __init__(self, portal: Portal | str, make: Callable[[], AbstractAsyncContextManager[Result]]) -> None:
+        self.portal = Portal(portal) if isinstance(portal, str) else portal
+        self._owns_portal = isinstance(portal, str)
+        self._make = make
+        self._is_open = False
+        self._leaving, self._left = trio.Event(), trio.Event()
+        self._error: BaseException | None = None
+
+    async def enter(self) -> Result:
+        return cast("Result", await self.portal.nursery.start(self._hold))
+
+    async def leave(self) -> None:
+        self._leaving.set()
+        if self._is_open:
+            await self._left.wait()
+        if self._owns_portal:
+            self.portal.nursery.cancel_scope.cancel()
+
+    def finish(self) -> None:
+        """Raise whatever the context manager raised after it was entered."""
+        if self._owns_portal:
+            self.portal.join()
+        if self._error is not None:
+            raise self._error
+
+    async def _hold(self, task_status: trio.TaskStatus[Result]) -> None:
+        try:
+            async with self._make() as value:
+                self._is_open = True
+                task_status.started(value)
+                await self._leaving.wait()
+        except BaseException as error:
+            if isinstance(error, trio.Cancelled) or not self._is_open:
+                raise
+            self._error = error
+        finally:
+            self._left.set()

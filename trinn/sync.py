@@ -1,0 +1,177 @@
+"""trinn for blocking code. Any number of threads may use one runtime at once.
+
+    with trinn.sync.open_runtime() as runtime:
+        model = runtime.load("resnet50.onnx")
+        outputs = model.run({"pixel_values": image})
+
+Options and results are those of the trio API, whose actors run in a thread of the runtime's own.
+Ctrl-C cancels the call in progress.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, TypeVarTuple
+
+from trinn.api import model, runtime, stateful, streams
+from trinn.api.serving import Outputs, Stream
+from trinn.api.signature import Inputs
+from trinn.bridges import blocking
+from trinn.bridges.mirrors import HandleMirror, Mirror, ModelMirror, ResultsMirror, RuntimeMirror
+from trinn.bridges.portal import Held, Portal
+
+__all__ = ["Model", "Results", "Runtime", "Stateful", "map", "open_runtime"]
+
+Options = ParamSpec("Options")
+Arguments = TypeVarTuple("Arguments")
+Inner = TypeVar("Inner")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Results(ResultsMirror[Item, Result]):
+    """The results of a stream, in the order of its items."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        return self._next_pair()[1]
+
+    def with_inputs(self) -> Iterator[tuple[Item, Result]]:
+        """The same results as `(item, result)` pairs, where the item is the stream's own copy."""
+        return iter(self._next_pair, None)
+
+    def _next_pair(self) -> tuple[Item, Result]:
+        try:
+            return blocking.call(self._portal, self._inner.with_inputs().__anext__)
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+@contextmanager
+def _mirrored(
+    mirror: Callable[[Portal, Inner], Result],
+    portal: Portal | str,
+    make: Callable[[], AbstractAsyncContextManager[Inner]],
+) -> Iterator[Result]:
+    with blocking.entered(held := Held(portal, make)) as inner:
+        yield mirror(held.portal, inner)
+
+
+# Each of these turns a function of the trio API into its twin, with the same signature and docstring.
+
+
+def _waiting(
+    method: Callable[Concatenate[Inner, Options], Awaitable[Result]],
+) -> Callable[Concatenate[Mirror[Inner], Options], Result]:
+    @wraps(method)
+    def twin(self: Mirror[Inner], /, *args: Options.args, **options: Options.kwargs) -> Result:
+        return blocking.call(self._portal, partial(method, self._inner, *args, **options))
+
+    return twin
+
+
+def _streaming(
+    method: Callable[Concatenate[Inner, Options], Stream],
+) -> Callable[Concatenate[Mirror[Inner], Options], AbstractContextManager[Results[Inputs, Outputs]]]:
+    @wraps(method)
+    def twin(self: Mirror[Inner], /, *args: Options.args, **options: Options.kwargs) -> Any:
+        return _mirrored(Results, self._portal, partial(method, self._inner, *args, **options))
+
+    return twin
+
+
+def _making_handle(
+    method: Callable[Concatenate[model.Model, Options], stateful.Stateful],
+) -> Callable[Concatenate[Model, Options], Stateful]:
+    @wraps(method)
+    def twin(self: Model, /, *args: Options.args, **options: Options.kwargs) -> Stateful:
+        return Stateful(self._portal, self._portal.run_sync(partial(method, self._inner, *args, **options)))
+
+    return twin
+
+
+def _loading(
+    method: Callable[Concatenate[runtime.Runtime, Options], Awaitable[model.Model]],
+) -> Callable[Concatenate[Runtime, Options], Model]:
+    @wraps(method)
+    def twin(self: Runtime, /, *args: Options.args, **options: Options.kwargs) -> Model:
+        return Model(self._portal, _waiting(method)(self, *args, **options))
+
+    return twin
+
+
+def _opening(
+    function: Callable[Options, AbstractAsyncContextManager[runtime.Runtime]],
+) -> Callable[Options, AbstractContextManager[Runtime]]:
+    @wraps(function)
+    def twin(*args: Options.args, **options: Options.kwargs) -> AbstractContextManager[Runtime]:
+        return _mirrored(Runtime, "the runtime", partial(function, *args, **options))
+
+    return twin
+
+
+class _Closing(Mirror[Any]):
+    def close(self) -> None:
+        """Free what it holds. Calls in flight raise `ClosedError`."""
+        blocking.close(self._portal, self._inner.aclose)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Stateful(HandleMirror[stateful.Stateful], _Closing):
+    """Made by `Model.stateful`. Calls run one at a time, in the order of their arrival."""
+
+    run = _waiting(stateful.Stateful.run)
+    stream = _streaming(stateful.Stateful.stream)
+    reset = _waiting(stateful.Stateful.reset)
+
+
+class Model(ModelMirror, _Closing):
+    """Made by `Runtime.load`."""
+
+    run = _waiting(model.Model.run)
+    stream = _streaming(model.Model.stream)
+    stateful = _making_handle(model.Model.stateful)
+
+    def run_all(self, many: Iterable[Inputs]) -> list[Outputs]:
+        """The results of `run` for each, in order, computed concurrently. An error cancels the rest."""
+        return blocking.call(self._portal, partial(self._inner.run_all, self._read_here(many)))
+
+
+class Runtime(RuntimeMirror):
+    """Made by `open_runtime`."""
+
+    load = _loading(runtime.Runtime.load)
+
+    def run_sync(self, function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
+        """Call a function in a thread, with at most `threads` such calls at once."""
+        return blocking.call(self._portal, lambda: self._inner.run_sync(function, *args))
+
+
+open_runtime = _opening(runtime.open_runtime)
+
+
+def map(
+    function: Callable[[Item], Result],
+    source: Iterable[Item],
+    *,
+    in_flight: int | None = None,
+    overflow: streams.Overflow = "wait",
+    errors: streams.Errors = "raise",
+) -> AbstractContextManager[Results[Item, Result]]:
+    """As `trinn.map`, for a blocking function, which is called in up to `in_flight` threads at once.
+
+    Leaving the block waits for the calls in progress. Whatever they ask of trinn is cancelled, and raises
+    `ClosedError` in them.
+    """
+    work = partial(blocking.in_thread, function)
+    make = partial(streams.map_, work, source, in_flight=in_flight, overflow=overflow, errors=errors)
+    return _mirrored(Results, "the stream", make)
