@@ -36,7 +36,7 @@ def _fuse(match: Match, may_fuse: MayFuse) -> Value | None:
     if not anchors:
         return None
     latest = in_order(anchors)[-1]  # by which time the other inputs are the likeliest to be ready
-    return _fused(latest, anchors[latest], node)
+    return _fused(latest, anchors[latest], node, may_fuse)
 
 
 def _anchor(match: Match, x: Value) -> Node | None:
@@ -52,13 +52,15 @@ def _anchor(match: Match, x: Value) -> Node | None:
     return result.producer if is_private and has_shape and x.shape == match.result.type.dims else None
 
 
-def _fused(anchor: Node, x: Value, node: Node) -> Value | None:
+def _fused(anchor: Node, x: Value, node: Node, may_fuse: MayFuse) -> Value | None:
     epilogue = Expression([node], first=x)
     extras = [extra for value in epilogue.inputs[1:] if (extra := _fitted(value, x, anchor.outputs[0]))]
     if len(extras) < len(epilogue.inputs) - 1:
         return None
     with standing_for(anchor, node):
         result = apply(ops.Fused(anchor.op, len(anchor.inputs), epilogue.op), *anchor.inputs, *extras)
+    if result.producer is not None and not may_fuse(anchor, result.producer):
+        return None
     if alias := reshaping(x):
         with standing_for(alias):
             return apply(alias.op, result, *alias.parameters)
