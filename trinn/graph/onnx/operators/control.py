@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from trinn.errors import ModelError, UnsupportedError
-from trinn.graph import builder, ops
-from trinn.graph.ir import Value, apply, constant
+from trinn.graph import builder
+from trinn.graph.control import branch
+from trinn.graph.ir import Value, constant
 from trinn.graph.onnx.operators.common import is_zero
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.scope import Subgraph
@@ -16,17 +15,7 @@ from trinn.graph.onnx.scope import Subgraph
 def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, output_count: int) -> list[Value]:
     if not output_count <= len(then_branch.graph.output) == len(else_branch.graph.output):
         raise ModelError("each branch must have as many outputs as the node")
-    if condition.is_constant:
-        if condition.type.array.size != 1:
-            raise ModelError(f"a condition must have one element, got {condition.type}")
-        return (then_branch if condition.type.array.item() else else_branch).inline()
-    if_true = then_branch.inline(partial(_switch, condition, True))
-    if_false = else_branch.inline(partial(_switch, condition, False))
-    return [apply(ops.Merge(), condition, *pair) for pair in zip(if_true, if_false, strict=True)]
-
-
-def _switch(condition: Value, when: bool, x: Value) -> Value:
-    return x if x.is_constant else apply(ops.Switch(when), x, condition)
+    return branch(condition, then_branch.inline, else_branch.inline)
 
 
 @lowers("Identity", since=1)
