@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
@@ -11,6 +12,7 @@ from trinn.actors.frames import Recording
 from trinn.actors.mailbox import Mailbox
 from trinn.actors.ordering import Queue
 from trinn.actors.request import Policy, Request, Submission, blame, failure
+from trinn.actors.tracing import Tracer
 from trinn.backends.interface import Backend, Token
 
 WINDOW_SECONDS = 4e-3
@@ -26,6 +28,7 @@ class DeviceActor:
         self.waiting = Queue(policy)
         self.window: dict[Token, Submission] = {}
         self.completed = 0
+        self.tracer: Tracer | None = None
         self._doorbell = doorbell
         self._by_priority = policy is None
         self._inbox = Mailbox[Submission | Request]()
@@ -37,6 +40,10 @@ class DeviceActor:
     def abandon(self, request: Request) -> None:
         """Stop whatever still runs for a request that is over."""
         self._inbox.send(request)
+
+    def when_settled(self, callback: Callable[[], None]) -> None:
+        """Make a decision that should see all that happens at this moment. In real time that is now."""
+        callback()
 
     def run_in_place(self, recording: Recording) -> bool:
         """Run a task here and now if the backend can, which is quicker than waking a worker."""
@@ -56,7 +63,7 @@ class DeviceActor:
                     self.waiting.add(message)
                 else:
                     self._cancel(message)
-            self._fill_window()
+            self.when_settled(self._fill_window)
 
     @trio.lowlevel.enable_ki_protection
     async def listen(self) -> None:
@@ -110,6 +117,8 @@ class DeviceActor:
             submission.request.fail(blame(error, self.backend.id))
             return False
         self.window[token] = submission
+        if self.tracer is not None:
+            submission.launched = trio.current_time()
         submission.request.holds.take()
         if submission.on_launch is not None:
             submission.on_launch(submission, token)
@@ -118,7 +127,7 @@ class DeviceActor:
     def _must_report(self, submission: Submission) -> bool:
         """Each report takes a core from the workers, so refills are asked for twice a window, no more."""
         self._unreported = [*self._unreported, submission] if self.window else [submission]
-        report = submission.awaited or self._fills(self._unreported, 1 / 2)
+        report = submission.awaited or self.tracer is not None or self._fills(self._unreported, 1 / 2)
         if report:
             self._unreported = []
         return report
@@ -126,6 +135,8 @@ class DeviceActor:
     def _end(self, token: Token) -> None:
         submission = self.window.pop(token)
         self.completed += 1
+        if self.tracer is not None and submission.fired is not None:
+            self.tracer.firing(self.backend, submission, token)
         if error := failure(token, submission.recording, self.backend.id):
             submission.request.fail(error)
         submission.request.finish_operation()

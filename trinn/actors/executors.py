@@ -30,13 +30,15 @@ class OneAtATime(Executor):
         self._ready.add(submission)
         self._devices[submission] = device
         if not self._busy:
-            self._start_next()
+            self._busy = True
+            device.when_settled(self._start_next)
 
-    def _start_next(self, _ended: Submission | None = None) -> None:
+    def _start_next(self) -> None:
         self._busy = bool(self._ready)
         if self._busy:
             submission = self._ready.next()
             self._ready.remove(submission)
+            device = self._devices.pop(submission)
             submission.awaited = True
-            submission.on_end.append(self._start_next)
-            self._devices.pop(submission).submit(submission)
+            submission.on_end.append(lambda _: device.when_settled(self._start_next))
+            device.submit(submission)

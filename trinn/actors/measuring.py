@@ -111,7 +111,7 @@ async def _time_task(
     request = Request(Ticket(0, 0), frame, holds, unfinished=1)
     firing = Firing("profile", 0, 0, "profile", recording.seconds)
     started = trio.current_time()
-    device.submit(Submission(request, firing, repeated, model=frame, after=[], awaited=True))
+    device.submit(Submission(request, firing, repeated, model=frame, order=0, after=[], awaited=True))
     try:
         await request.over.wait()
     finally:

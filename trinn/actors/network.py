@@ -29,7 +29,7 @@ class Network:
     def __init__(
         self, system: ActorSystem, model: str, account: Account, executor: Executor, in_place: bool
     ) -> None:
-        self.account = account
+        self.account, self._model = account, model
         self._system, self._manager, self._plan = system, system.manager, account.plan
         self.actors = [
             OpActor(model, op, system.devices[op.backend], executor) for op in self._plan.operations
@@ -78,6 +78,12 @@ class Network:
 
     async def run(self, arrays: Arrays, ticket: Ticket, detour: Detour | None = None) -> Arrays:
         """If cancelled, this returns at once; the devices stop between kernels, and then free the arena."""
+        if self._system.tracer is None:
+            return await self._run(arrays, ticket, detour)
+        with self._system.tracer.request(self._model, ticket):
+            return await self._run(arrays, ticket, detour)
+
+    async def _run(self, arrays: Arrays, ticket: Ticket, detour: Detour | None) -> Arrays:
         binding = await self.bind(arrays)
         if self._in_place and detour is None and self._is_tiny(binding):
             await trio.lowlevel.checkpoint()

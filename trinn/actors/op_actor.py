@@ -65,11 +65,14 @@ class OpActor:
             Firing(self._model, *request.ticket, self._name, self.operation.critical_path),
             recording,
             model=self._executor,
+            order=self.operation.index,
             after=[delivery.token for delivery in inputs if delivery.token is not None],
             awaited=not self.followers or any(other.device is not self.device for other in self.followers),
             on_launch=self._forward,
             on_end=[self._forward],
         )
+        if self.device.tracer is not None:
+            submission.fired = trio.current_time()
         self._executor.submit(submission, self.device)
 
     def _forward(self, submission: Submission, token: Token | None = None) -> None:

@@ -9,7 +9,7 @@ from trinn.actors.request import Policy, Submission
 
 
 class Queue:
-    """Submissions by a policy's keys, least first.
+    """Submissions by a policy's keys, least first, and then oldest first.
 
     With no policy: the highest priority; then the model that has waited longest for its turn, so that
     a heavy model cannot starve a light one; then its oldest request; then the longest way still to go.
@@ -29,7 +29,11 @@ class Queue:
         self._keys[submission] = None
         if self._policy is not None:
             try:
-                self._keys[submission] = self._policy(submission.firing)
+                self._keys[submission] = (
+                    self._policy(submission.firing),
+                    submission.firing.request,
+                    submission.order,
+                )
             except Exception as error:
                 submission.request.fail(error)
 
@@ -54,4 +58,5 @@ class Queue:
 
     def _default_key(self, submission: Submission) -> tuple[float, ...]:
         firing = submission.firing
-        return -firing.priority, self._turns.get(submission.model, 0), firing.request, -firing.critical_path
+        turn = self._turns.get(submission.model, 0)
+        return -firing.priority, turn, firing.request, -firing.critical_path, submission.order

@@ -138,12 +138,19 @@ class Submission:
     model: object
     """The same object for all of one model's submissions: names may repeat."""
 
+    order: int
+    """The operation's place in its plan, which breaks ties."""
+
     after: list[Token]
     awaited: bool
     """Whether something on the host waits for its end."""
 
     on_launch: Callable[[Submission, Token], None] | None = None
     on_end: list[Callable[[Submission], None]] = field(default_factory=list)
+
+    fired: float | None = None
+    launched: float = 0.0
+    """Set only under tracing."""
 
     def end(self) -> None:
         for callback in self.on_end:

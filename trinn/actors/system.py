@@ -6,19 +6,23 @@ import itertools
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import trio
 
 from trinn.actors.device import DeviceActor
 from trinn.actors.request import Policy
+from trinn.actors.simulation import SimulatedDevice
 from trinn.actors.tensor_manager import TensorManager
+from trinn.actors.tracing import Trace, Tracer, event_sink
 from trinn.backends.interface import Backend
 from trinn.errors import DeviceError
 
 
 class ActorSystem:
-    def __init__(self, backends: Sequence[Backend], policy: Policy | None) -> None:
-        self.policy = policy
+    def __init__(self, backends: Sequence[Backend], policy: Policy | None, trace: Trace | None) -> None:
+        self.policy, self._trace = policy, trace
+        self.tracer: Tracer | None = None
         self.manager = TensorManager(list(backends))
         self.devices: dict[Backend, DeviceActor] = {}
         self.request_numbers = itertools.count()
@@ -29,7 +33,9 @@ class ActorSystem:
 
     def open_backends(self) -> None:
         """This blocks. Whether or not it fails, `close_backends` must follow."""
+        self._sink = None if self._trace is None else self._opened.enter_context(event_sink(self._trace))
         for backend in self._backends:
+            backend.traced = self._sink is not None
             listener, doorbell = map(self._opened.enter_context, socket.socketpair())
             listener.setblocking(False)
             doorbell.setblocking(False)
@@ -40,7 +46,8 @@ class ActorSystem:
             except Exception as error:
                 raise DeviceError(f"{backend.id} cannot be opened: {error}") from error
             self._opened.callback(backend.close)
-            self.devices[backend] = DeviceActor(backend, listener, self.policy)
+            actor = SimulatedDevice if backend.config.simulated else DeviceActor
+            self.devices[backend] = actor(backend, listener, self.policy)
 
     def close_backends(self) -> None:
         """This blocks until every device has stopped, and only then frees their memory."""
@@ -50,6 +57,11 @@ class ActorSystem:
     @trio.lowlevel.enable_ki_protection
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Run until `stop`. Cancellation from outside does not reach the actors, so clean-up can use them."""
+        if self._sink is not None:
+            self.tracer = Tracer(self._sink, list(self.devices))
+            for backend, device in self.devices.items():
+                device.tracer = self.tracer
+                self.manager.usage[backend].watcher = partial(self.tracer.memory, backend)
         async with trio.open_nursery() as self._nursery:
             self._nursery.cancel_scope.shield = True
             self.spawn(self.manager.serve, "TensorManager")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -69,12 +69,15 @@ class Usage:
     live: int = 0
     pooled: int = 0
     peak: int = 0
+    watcher: Callable[[Mapping[str, int]], None] | None = None
 
     def change(self, *, constant: int = 0, live: int = 0, pooled: int = 0) -> None:
         self.constant += constant
         self.live += live
         self.pooled += pooled
         self.peak = max(self.peak, self.constant + self.live + self.pooled)
+        if self.watcher is not None:
+            self.watcher({"constant": self.constant, "live": self.live, "pooled": self.pooled})
 
 
 class TensorManager:
@@ -149,10 +152,11 @@ class TensorManager:
 
     def idle_frame(self, account: Account, binding: Binding) -> Frame | None:
         """A pooled frame. The caller may use it up to its next checkpoint, before which none is leased."""
-        for arena in reversed(account.pool):
-            if binding in arena.frames:
-                return arena.frames.get(binding)
-        return None
+        arena = next((arena for arena in reversed(account.pool) if binding in arena.frames), None)
+        if arena is None or _is_oversized(arena, binding):
+            return None
+        self._note_use(account, arena)
+        return arena.frames.get(binding)
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
@@ -172,6 +176,8 @@ class TensorManager:
 
     def free_everything(self) -> None:
         """For when every backend has stopped."""
+        for usage in self.usage.values():
+            usage.watcher = None
         for account in list(self._accounts):
             for lease in list(account.granted):
                 self._take_back(lease)
@@ -190,9 +196,6 @@ class TensorManager:
 
     def _grant(self, lease: Lease) -> None:
         account = lease.account
-        account.leases += 1
-        for arena in [arena for arena in account.pool if account.leases - arena.last_lease > IDLE_LEASES]:
-            self._free_arena(account, arena)
         try:
             lease.arena = _best_fit(account.pool, lease.binding) or self._grow(account, lease.binding)
         except Error as error:
@@ -200,10 +203,15 @@ class TensorManager:
         else:
             account.pool.remove(lease.arena)
             account.granted.add(lease)
-            lease.arena.last_lease = account.leases
+            self._note_use(account, lease.arena)
             for memory, buffer in lease.arena.buffers.items():
                 self.usage[memory].change(live=buffer.nbytes, pooled=-buffer.nbytes)
         lease.answered.set()
+
+    def _note_use(self, account: Account, used: Arena) -> None:
+        used.last_lease = account.leases = account.leases + 1
+        for arena in [arena for arena in account.pool if account.leases - arena.last_lease > IDLE_LEASES]:
+            self._free_arena(account, arena)
 
     def _grow(self, account: Account, binding: Binding) -> Arena:
         """A new pooled arena, in place of one that is too small."""
@@ -251,9 +259,14 @@ class TensorManager:
 
 def _best_fit(pool: list[Arena], binding: Binding) -> Arena | None:
     """The most recently used arena that suits, and if possible one that knows this binding."""
-    largest = max(OVERSIZE * sum(binding.arena_bytes.values()), ALWAYS_SMALL)
-    suitable = [arena for arena in reversed(pool) if arena.fits(binding) and arena.nbytes <= largest]
+    suitable = [
+        arena for arena in reversed(pool) if arena.fits(binding) and not _is_oversized(arena, binding)
+    ]
     return min(suitable, key=lambda arena: binding not in arena.frames, default=None)
+
+
+def _is_oversized(arena: Arena, binding: Binding) -> bool:
+    return arena.nbytes > max(OVERSIZE * sum(binding.arena_bytes.values()), ALWAYS_SMALL)
 
 
 def _store_constants(account: Account) -> None:

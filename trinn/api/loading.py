@@ -10,6 +10,7 @@ from typing import Literal
 
 import trio
 
+from trinn.actors.batcher import Batch
 from trinn.actors.executors import Executor, ExecutorName, OneAtATime
 from trinn.actors.measuring import measure
 from trinn.actors.network import Network
@@ -24,6 +25,7 @@ from trinn.compiler.placement import Placement, Preferences
 from trinn.compiler.plan import Plan
 from trinn.compiler.planning import plan_stage
 from trinn.compiler.program import Analysis, Program, analyse, assemble
+from trinn.compiler.rows import require_independent_rows
 from trinn.compiler.stages import Stage
 from trinn.errors import Error, MemoryLimitError
 from trinn.graph.ir import Graph, Node
@@ -38,6 +40,7 @@ class Options:
     executor: ExecutorName
     granularity: Literal["auto", "op"]
     max_waiting: int | None
+    batch: Batch | None
 
 
 async def load_model(system: ActorSystem, source: ModelSource, options: Options) -> Model:
@@ -54,6 +57,7 @@ async def load_model(system: ActorSystem, source: ModelSource, options: Options)
         list(networks.values()),
         system,
         options.max_waiting,
+        options.batch,
     )
 
 
@@ -69,6 +73,8 @@ def _named(model: str) -> Iterator[None]:
 
 async def _compile(system: ActorSystem, graph: Graph, options: Options) -> tuple[Signature, Program]:
     analysis = await trio.to_thread.run_sync(analyse, graph, options.preferences)
+    if options.batch is not None:
+        await trio.to_thread.run_sync(require_independent_rows, analysis.graph)
     placements = await _place(system, analysis, options)
 
     def plan(stage: Stage) -> Plan:
@@ -106,7 +112,7 @@ async def _place(system: ActorSystem, analysis: Analysis, options: Options) -> d
 async def _start(system: ActorSystem, name: str, program: Program, options: Options) -> dict[Plan, Network]:
     is_parallel = options.executor == "parallel"
     executor = Executor() if is_parallel else OneAtATime(system.policy)
-    in_place = is_parallel and system.policy is None
+    in_place = is_parallel and system.policy is None and system.tracer is None  # they must see each firing
     networks: dict[Plan, Network] = {}
     try:
         for plan in program.plans():

@@ -10,6 +10,7 @@ import numpy as np
 import trio
 from numpy.typing import ArrayLike
 
+from trinn.actors.batcher import Batch, Batcher
 from trinn.actors.network import Network
 from trinn.actors.request import Ticket
 from trinn.actors.runner import Runner
@@ -34,6 +35,7 @@ class Model(trio.abc.AsyncResource):
         networks: Sequence[Network],
         system: ActorSystem,
         max_waiting: int | None,
+        batch: Batch | None,
     ) -> None:
         self._signature, self._explanation = signature, explanation
         self._runner, self._networks, self._system = runner, networks, system
@@ -41,6 +43,8 @@ class Model(trio.abc.AsyncResource):
         self._entrance = Entrance(signature.model, signature.inputs, system.request_numbers, self._lifetime)
         self._concurrency = max((network.account.limit for network in networks), default=1)
         self._max_waiting = max_waiting
+        self._batcher = None if batch is None else Batcher(system, runner, batch, self._concurrency)
+        self._concurrency *= 1 if batch is None else batch.max_size
 
     def __repr__(self) -> str:
         return f"<trinn.Model {self._signature.model!r}{', closed' * self._lifetime.closed}>"
@@ -64,9 +68,10 @@ class Model(trio.abc.AsyncResource):
         overwritten once this returns. If it is cancelled it returns at once, and the devices stop
         between kernels.
         """
-        if self._max_waiting is not None and self._lifetime.calls >= self._concurrency + self._max_waiting:
+        running = self._concurrency if self._batcher is None else self._batcher.capacity
+        if self._max_waiting is not None and self._lifetime.calls >= running + self._max_waiting:
             raise OverloadedError(
-                f"{self._signature.model}: {self._concurrency} requests are running, and "
+                f"{self._signature.model}: {running} requests are running, and "
                 f"max_waiting={self._max_waiting} more are waiting"
             )
         return await self._run(inputs, self._entrance.ticket(operator.index(priority)))
@@ -112,7 +117,7 @@ class Model(trio.abc.AsyncResource):
         `errors="return"` yields an item's exception in its place.
 
         Each item is copied before the next is asked for. A sync source, lists and tuples aside, is read
-        in a thread. Leaving the block cancels whatever is still in flight.
+        in a thread. Leaving the block cancels whatever is still in flight, and closes an async generator.
         """
         rules = Rules(self._concurrency if in_flight is None else in_flight, overflow, errors)
         return self._entrance.stream(
@@ -147,5 +152,6 @@ class Model(trio.abc.AsyncResource):
     async def _run(self, inputs: Inputs, ticket: Ticket) -> Outputs:
         arrays = self._entrance.checked(inputs)
         with self._entrance.call(arrays):
-            outputs = await self._runner.run([*arrays, *self._signature.variables.values()], ticket)
+            runner = self._batcher or self._runner
+            outputs = await runner.run([*arrays, *self._signature.variables.values()], ticket)
         return {info.name: array for info, array in zip(self.outputs, outputs, strict=False)}

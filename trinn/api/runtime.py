@@ -9,9 +9,11 @@ from typing import Literal, TypeVar, TypeVarTuple, get_args
 
 import trio
 
+from trinn.actors.batcher import Batch
 from trinn.actors.executors import ExecutorName
 from trinn.actors.request import Policy
 from trinn.actors.system import ActorSystem
+from trinn.actors.tracing import Trace
 from trinn.api.cores import usable_cores
 from trinn.api.loading import Options, load_model
 from trinn.api.model import Model
@@ -36,18 +38,20 @@ async def open_runtime(
     backends: Sequence[str | Backend] | None = None,
     threads: int | None = None,
     policy: Policy | None = None,
+    trace: Trace | None = None,
 ) -> AsyncIterator[Runtime]:
     """Open the backends and start the shared actors. Nothing runs after the block is left.
 
     `backends` is a preference list of ids or `Backend` objects; "reference" always comes last. By default
     it is a real GPU if there is one, then "cpu". `threads` is the number of CPU workers, shared by all
-    models. `policy` maps a `Firing` to a sort key, and the least goes first.
+    models. `policy` maps a `Firing` to a sort key, and the least goes first. `trace` is a file to write
+    a Chrome trace to, or a function that is given each of its events.
     """
     threads = usable_cores() if threads is None else require_at_least("threads", threads, 1)
     if policy is not None and not callable(policy):
         raise TypeError(f"policy must be a function of a Firing, got {policy!r}")
     wanted = None if backends is None else require_list("backends", backends)
-    system = ActorSystem(await trio.to_thread.run_sync(_create_backends, wanted, threads), policy)
+    system = ActorSystem(await trio.to_thread.run_sync(_create_backends, wanted, threads), policy, trace)
     try:
         await trio.to_thread.run_sync(system.open_backends)
         async with open_plain_nursery() as nursery:
@@ -97,6 +101,7 @@ class Runtime:
         fallback: bool = True,
         executor: ExecutorName = "parallel",
         granularity: Literal["auto", "op"] = "auto",
+        batch: Batch | None = None,
         max_waiting: int | None = None,
     ) -> Model:
         """Import, compile and start a model, off the event loop. Cancelling stops it between kernels.
@@ -112,11 +117,14 @@ class Runtime:
 
         `executor` says how much runs at once. `granularity="op"` gives each operation an actor of its
         own, where "auto" joins cheap neighbours. Once `max_waiting` requests wait for their turn,
-        `run` raises `OverloadedError`.
+        `run` raises `OverloadedError`. With `batch`, concurrent calls are merged along their first axis,
+        and a model whose rows could influence each other is refused.
         """
         require_choice("placement", placement, ("preferred", "measured"))
         require_choice("executor", executor, get_args(ExecutorName))
         require_choice("granularity", granularity, ("auto", "op"))
+        if not isinstance(batch, Batch | None):
+            raise TypeError(f"batch must be a trinn.Batch, such as Batch(max_size=8), got {batch!r}")
         names = self._backends if backends is None else [*require_list("backends", backends), LAST_RESORT]
         options = Options(
             signature=signature,
@@ -129,6 +137,7 @@ class Runtime:
             placement=placement,
             executor=executor,
             granularity=granularity,
+            batch=batch,
             max_waiting=None if max_waiting is None else require_at_least("max_waiting", max_waiting, 0),
         )
         with self._lifetime.call():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -125,7 +125,9 @@ class Results(Generic[Item, Result]):
     def _can_answer(self) -> bool:
         return self._started[0].settled if self._started else self._ending is not None
 
-    async def _feed(self, pull: Callable[[], Awaitable[Item]], keep: Callable[[Item], Item]) -> None:
+    async def _feed(
+        self, source: Source[Item], pull: Callable[[], Awaitable[Item]], keep: Callable[[Item], Item]
+    ) -> None:
         try:
             while True:
                 while self._rules.overflow == "wait" and len(self._started) >= self._rules.in_flight:
@@ -140,6 +142,9 @@ class Results(Generic[Item, Result]):
         except Exception as error:
             self._ending = self._ending or error
             self._changed.unpark_all()
+        finally:
+            if isinstance(source, AsyncGenerator):  # its clean-up belongs in the task that ran it
+                await source.aclose()
 
     def _admit(self, item: Item, keep: Callable[[Item], Item]) -> None:
         self._counts["submitted"] += 1
@@ -210,7 +215,7 @@ def _puller(source: Source[Item]) -> Callable[[], Awaitable[Item]]:
 
 async def _hold_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
     """A nursery whose cancellation leaves the caller's own block alone."""
-    async with trio.open_nursery() as nursery:
+    async with open_plain_nursery() as nursery:
         task_status.started(nursery)
         await trio.sleep_forever()
 
@@ -227,7 +232,7 @@ async def open_stream(
     async with open_plain_nursery() as outer:
         results = Results(rules, start, cast("trio.Nursery", await outer.start(_hold_nursery)))
         try:
-            results._nursery.start_soon(results._feed, pull, keep)
+            results._nursery.start_soon(results._feed, source, pull, keep)
             yield results
         finally:
             results._end(ClosedError("the stream is closed"))

@@ -36,22 +36,30 @@ def create(name: str, threads: int) -> Backend:
 
 def default_ids() -> list[str]:
     """A real GPU if there is one, then the CPU."""
-    from trinn.backends.opencl import is_gpu, list_devices
-
+    try:
+        from trinn.backends.opencl import is_gpu, list_devices
+    except ImportError:
+        return ["cpu", "reference"]
     return ["opencl"] * any(map(is_gpu, list_devices()[:1])) + ["cpu", "reference"]
 
 
 def every_id() -> list[str]:
     """One for each OpenCL device, and "opencl" even if there is none."""
-    from trinn.backends.opencl import list_devices
-
-    others = [f"opencl:{index}" for index in range(1, len(list_devices()))]
+    try:
+        from trinn.backends.opencl import list_devices
+    except ImportError:
+        others = []
+    else:
+        others = [f"opencl:{index}" for index in range(1, len(list_devices()))]
     return ["opencl", *others, "cpu", "reference", *_plug_in_ids()]
 
 
 def _opencl(name: str, index: int) -> Backend:
-    from trinn.backends.opencl import OpenCLBackend, list_devices
-
+    try:
+        from trinn.backends.opencl import OpenCLBackend, list_devices
+    except ImportError as error:
+        remedy = "`pip install --force-reinstall pyopencl`"
+        raise DeviceError(f"{name}: pyopencl cannot be loaded ({error}); try {remedy}") from error
     devices = list_devices()
     if index >= len(devices):
         raise DeviceError(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import queue
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from trinn.backends.interface import Backend, Token
+from trinn.backends.interface import Backend, Span, Token
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +61,10 @@ class ThreadedBackend(Backend):
             if job.cancelled or self._closing:
                 return
             try:
+                start = time.perf_counter()
                 step()
+                if self.traced:
+                    job.spans.append(Span(position, 0, start, time.perf_counter()))
             except Exception as error:
                 job.error, job.failed_step = error, position
                 return

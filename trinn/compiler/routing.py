@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from trinn.compiler.binding import Arrays
 from trinn.compiler.stages import Stage
 from trinn.graph.ir import Graph, Value
@@ -49,7 +51,8 @@ class Routing:
         taken = set(range(self._input_count))
         for origin in self._outputs:
             array = arrays[origin] if isinstance(origin, int) else origin
-            assert array is not None  # only values inside a branch can be absent
+            if array is None:  # no model outputs a value of a branch not taken, but a comparison does
+                array = np.empty(0)
             if isinstance(origin, int) and origin not in taken:
                 taken.add(origin)
                 outputs.append(array)

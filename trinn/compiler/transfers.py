@@ -107,6 +107,10 @@ class Located:
                 location = Location(self.locations[source].memory)
                 self._adopt(node.outputs[0], self._emit(Relabel(TO_CHANNELS_FIRST), source, location))
                 return
+        target = self._location_on(placement.backend, node.outputs[0])
+        if node.op == ops.Transpose(TO_CHANNELS_LAST) and target.channels_first:
+            self._adopt(node.outputs[0], self._absorbed(node, target))
+            return
         operands = node.op.operands(len(node.inputs))
         inputs = [
             self._fetch(value, self._location_on(placement.backend, value))
@@ -159,8 +163,7 @@ class Located:
         if producer is not None and isinstance(producer.op, ops.Alias) and not target.channels_first:
             return self._alias(producer, target)
         if producer is not None and producer.op == ops.Transpose(TO_CHANNELS_LAST) and target.channels_first:
-            source = self._fetch(producer.inputs[0], Location(target.memory))
-            return self._emit(Relabel(TO_CHANNELS_LAST), source, target)
+            return self._absorbed(producer, target)
         if target.memory is not host:
             source = self._fetch(value, target._replace(memory=host))
             return self._transfer(value, source, target, target.memory)
@@ -170,6 +173,12 @@ class Located:
         if target.channels_first:
             return self._emit(Relabel(TO_CHANNELS_LAST), self._permute(source, TO_CHANNELS_FIRST), target)
         return self._permute(self._emit(Relabel(TO_CHANNELS_FIRST), source, target), TO_CHANNELS_LAST)
+
+    def _absorbed(self, transpose: Node, target: Location) -> Value:
+        """A transpose to channels last, for a backend that wants them first: its input is just that."""
+        return self._emit(
+            Relabel(TO_CHANNELS_LAST), self._fetch(transpose.inputs[0], Location(target.memory)), target
+        )
 
     def _alias(self, node: Node, location: Location) -> Value:
         source, *parameters = node.inputs

@@ -9,7 +9,7 @@ import llvmlite.binding
 
 from trinn.backends.cpu import kernels
 from trinn.backends.cpu.native import Call
-from trinn.backends.cpu.workers import Task, Workers
+from trinn.backends.cpu.workers import HAS_CLOCK, Task, Workers
 from trinn.backends.interface import Backend, Config, Kernel, Token
 from trinn.graph.ir import Node
 
@@ -44,7 +44,7 @@ class CpuBackend(Backend):
         return kernels.prepare(node, self._threads)
 
     def record(self, steps: Sequence[Sequence[Call]]) -> Task:
-        return Task(steps)
+        return Task(steps, self._threads if self.traced and HAS_CLOCK else 0)
 
     def launch(self, task: Task, after: Sequence[Token], *, report: bool) -> Token:
         return self._workers.launch(task, after, report)

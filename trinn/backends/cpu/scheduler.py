@@ -16,9 +16,9 @@ from trinn.backends.cpu.staging import inline
 
 WORD, LINE = 8, 64
 
-# The board's header. ACQUIRE, RELEASE and SEND are the addresses of C functions.
+# The board's header. ACQUIRE, RELEASE, SEND and READ_CLOCK are the addresses of C functions.
 WORKERS, WORKER_COUNT, SLOTS, SLOT_BYTES, ACQUIRE, RELEASE, SEND, DOORBELL = range(0, LINE, WORD)
-STOPPING, SLOTS_USED, OUTSTANDING = range(LINE, LINE + 3 * WORD, WORD)
+STOPPING, SLOTS_USED, OUTSTANDING, READ_CLOCK, CLOCK = range(LINE, LINE + 5 * WORD, WORD)
 HEADER_BYTES = 2 * LINE
 
 # A worker: one line.
@@ -31,8 +31,10 @@ CALL, STATE, ORDER, BLOCKERS, REPORT, SKIP, FAULT, FAULTY_CALL = range(LINE, 2 *
 SHARES = 2 * LINE
 RUNNING, FINISHING, ENDED = range(3)
 
-# A row of a task's table. A row with no tiles ends it.
-KERNEL, ARGUMENTS, TILES, ROW_BYTES = range(0, 4 * WORD, WORD)
+# A row of a task's table. A row with no tiles ends it. TIMES is 0, or under tracing the address of a
+# line for each worker, with two `timespec`s: when it began on this call, and when it last ended a tile.
+KERNEL, ARGUMENTS, TILES, TIMES, ROW_BYTES = range(0, 5 * WORD, WORD)
+BEGAN, ENDED_TILE = 0, 2 * WORD
 
 SPINS = 1500
 """Looks for work before sleeping: about 50 µs, since the event loop needs a core too."""
@@ -115,7 +117,12 @@ def work_on(board: int, slot: int, me: int, scratch: int) -> None:
         row, issued = load(slot + CALL), load(slot + TICKETS_ISSUED)
         if not load(slot + SKIP) and load(row + KERNEL):
             tile = take_tile(slot, load(row + TILES), me, load(board + WORKER_COUNT))
+            times = load(row + TIMES) and load(row + TIMES) + me * LINE
+            if times and not load(times + BEGAN):
+                call(load(board + READ_CLOCK), load(board + CLOCK), times + BEGAN)
             fault = call(load(row + KERNEL), load(row + ARGUMENTS), tile, scratch)
+            if times:
+                call(load(board + READ_CLOCK), load(board + CLOCK), times + ENDED_TILE)
             if fault and not swap(slot + SKIP, 1):
                 swap(slot + FAULT, fault)
                 swap(slot + FAULTY_CALL, row)

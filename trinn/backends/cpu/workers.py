@@ -8,6 +8,7 @@ import itertools
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,20 +17,35 @@ import numpy as np
 from trinn.backends.cpu import scheduler as board
 from trinn.backends.cpu.native import FAULTS, SCRATCH_BYTES, Call, Native
 from trinn.backends.cpu.scheduler import LINE, WORD
-from trinn.backends.interface import Token
+from trinn.backends.interface import Span, Token
 from trinn.backends.tensor import host_buffer
 from trinn.errors import KernelError
 
+HAS_CLOCK = hasattr(time, "clock_gettime")
+"""Whether workers can time their tiles; on Windows they cannot."""
+
 
 class Task:
-    """Steps, flattened into the table of calls that workers read."""
+    """Steps, flattened into the table of calls that workers read. That many `timed_workers` leave times."""
 
-    def __init__(self, steps: Sequence[Sequence[Call]]) -> None:
+    def __init__(self, steps: Sequence[Sequence[Call]], timed_workers: int = 0) -> None:
         self._calls = [(step, call) for step, calls in enumerate(steps) for call in calls if call.tiles]
-        rows = [(call.kernel, call.arguments.ctypes.data, call.tiles) for _, call in self._calls]
+        rows = [(call.kernel, call.arguments.ctypes.data, call.tiles, 0) for _, call in self._calls]
         # An empty task still waits for its leaders and holds up its followers: it gets one idle tile.
-        self._table = np.array([*(rows or [(0, 0, 1)]), (0, 0, 0)], np.int64)
+        self._table = np.array([*(rows or [(0, 0, 1, 0)]), (0, 0, 0, 0)], np.int64)
         self.address = self._table.ctypes.data
+        self._times = np.zeros((len(rows), timed_workers, LINE // WORD), np.int64) if timed_workers else None
+        if self._times is not None:
+            self._table[: len(rows), board.TIMES // WORD] = [row.ctypes.data for row in self._times]
+
+    def take_spans(self) -> list[Span]:
+        if self._times is None:
+            return []
+        shift = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
+        moments = self._times[..., 0:4:2] + self._times[..., 1:4:2] * 1e-9 + shift
+        worked = np.argwhere(self._times[..., 0]).tolist()
+        self._times[...] = 0
+        return [Span(self._calls[row][0], worker, *moments[row, worker].tolist()) for row, worker in worked]
 
     def blame(self, token: Token, fault: int, row: int) -> None:
         token.error = KernelError(FAULTS[fault])
@@ -74,15 +90,18 @@ class Workers:
             thread.start()
 
     def _write_header(self, doorbell: socket.socket) -> None:
-        sockets = ctypes.CDLL("ws2_32" if sys.platform == "win32" else None)
+        system = ctypes.CDLL("ws2_32" if sys.platform == "win32" else None)
         self._set(board.WORKERS, self._memory.address + board.HEADER_BYTES)
         self._set(board.WORKER_COUNT, len(self._locks))
         self._set(board.SLOTS, self._memory.address + self._first_slot)
         self._set(board.SLOT_BYTES, self._slot_bytes)
         self._set(board.ACQUIRE, _address(ctypes.pythonapi.PyThread_acquire_lock))
         self._set(board.RELEASE, _address(ctypes.pythonapi.PyThread_release_lock))
-        self._set(board.SEND, _address(sockets.send))
+        self._set(board.SEND, _address(system.send))
         self._set(board.DOORBELL, doorbell.fileno())
+        if HAS_CLOCK:
+            self._set(board.READ_CLOCK, _address(system.clock_gettime))
+            self._set(board.CLOCK, time.CLOCK_MONOTONIC)
         for index, lock in enumerate(self._locks):
             worker = board.HEADER_BYTES + index * LINE
             self._set(worker + board.LOCK, lock)
@@ -118,7 +137,9 @@ class Workers:
     def collect(self) -> list[Token]:
         ended = [token for token in self._launched if self._get(token.slot + board.STATE) == board.ENDED]
         for token in ended:
-            if (fault := self._get(token.slot + board.FAULT)) and token.task is not None:
+            assert token.task is not None
+            token.spans = token.task.take_spans()
+            if fault := self._get(token.slot + board.FAULT):
                 token.task.blame(token, fault, self._get(token.slot + board.FAULTY_CALL))
             token.task = None
             self._launched.remove(token)

@@ -64,7 +64,7 @@ class OpenCLBackend(Backend):
             # PoCL caches well by itself, and asking it for a binary compiles again with the GIL held.
             is_pocl = "Portable Computing Language" in self._device.platform.name
             self._programs = Programs(self._context, keep_binaries=not is_pocl)
-            self._feeder = Feeder(f"trinn-{self.id}", self._side_queue, doorbell)
+            self._feeder = Feeder(f"trinn-{self.id}", self._side_queue, doorbell, self.traced)
 
     def close(self) -> None:
         self._feeder.close()

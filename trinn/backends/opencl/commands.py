@@ -73,16 +73,16 @@ class Transfer:
     host: Tensor
     device: Tensor
     is_upload: bool
+    fault = None
 
-    def run(self, queue: cl.CommandQueue) -> None:
+    def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
         """Returns when the copy is complete: dropping an unfinished copy's event would block, GIL in hand."""
         assert self.host.buffer is not None and self.device.buffer is not None
         assert not self.host.gap and not self.device.gap
         host = self.host.buffer.handle[self.host.offset : self.host.offset + self.host.type.nbytes]
         if self.is_upload:
-            cl.enqueue_copy(queue, self.device.buffer.handle, host, dst_offset=self.device.offset)
-        else:
-            cl.enqueue_copy(queue, host, self.device.buffer.handle, src_offset=self.device.offset)
+            return cl.enqueue_copy(queue, self.device.buffer.handle, host, dst_offset=self.device.offset)
+        return cl.enqueue_copy(queue, host, self.device.buffer.handle, src_offset=self.device.offset)
 
 
 @dataclass(frozen=True, eq=False)
