@@ -1,16 +1,21 @@
 """What tests of every part share."""
 
 import numpy as np
+import pytest
 
 from trinn.backends.reference import evaluate
 from trinn.graph import ops
 from trinn.graph.ir import nodes
+
+OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
 
 
 def interpret(graph, feeds):
     """The outputs of `graph` by a plain loop over the reference ops, with no compiler and no actors."""
     outputs, _ = interpret_with_state(graph, feeds, graph.variables)
     return outputs
+
+OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
 
 
 def interpret_with_state(graph, feeds, state):
@@ -60,3 +65,13 @@ def relative_error(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     difference = np.linalg.norm(actual.astype(np.float64) - expected)
     return difference / max(np.linalg.norm(expected.astype(np.float64)), 1e-30)
+
+
+def install_backends(monkeypatch, folder, entry_points):
+    """Until the test ends, a package in `folder` offers these backends, as "module:object" by id."""
+    record = folder / "backends-1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: backends\nVersion: 1.0\n")
+    lines = [f"{name} = {target}" for name, target in entry_points.items()]
+    (record / "entry_points.txt").write_text("\n".join(["[trinn.backends]", *lines]))
+    monkeypatch.syspath_prepend(folder)

@@ -1,7 +1,5 @@
 """Open backends, shared by a whole run of the tests so that each kernel is compiled once."""
 
-import os
-
 import pytest
 
 from tests.backends.harness import opened
@@ -13,17 +11,6 @@ def cpu():
 
     with opened(CpuBackend(threads=2)) as bench:
         yield bench
-
-
-@pytest.fixture(scope="session")
-def opencl_device():
-    from trinn.backends.opencl import list_devices
-
-    if devices := list_devices():
-        return devices[0]
-    if os.environ.get("CI") == "true":
-        pytest.fail("there is no OpenCL device, and CI must have one")
-    pytest.skip("there is no OpenCL device")
 
 
 @pytest.fixture(scope="session")

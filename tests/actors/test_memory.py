@@ -1,0 +1,101 @@
+"""The TensorManager's pools and accounts."""
+
+import gc
+import weakref
+
+import numpy as np
+
+import trinn
+from tests.doubles import Eager, chain, dense, sample, settle
+from trinn import graph as g
+from trinn.actors.frames import SHAPES_KEPT
+from trinn.actors.tensor_manager import IDLE_LEASES
+
+
+def held(runtime):
+    memory = runtime.statistics().backends["puppet"]
+    return memory.live_bytes + memory.pooled_bytes
+
+
+async def test_an_arena_is_used_again_and_statistics_match_the_backend():
+    device = Eager()
+    async with trinn.open_runtime(backends=[device]) as runtime:
+        model = await runtime.load(chain(3))
+        await model.run(sample())
+        buffers = set(device.buffers)
+        for _ in range(5):
+            await model.run(sample())
+        await settle()
+        memory = runtime.statistics().backends["puppet"]
+        assert device.buffers == buffers
+        assert (memory.constant_bytes, memory.live_bytes) == (3 * 4 * 4 * 4, 0)
+        assert (
+            memory.peak_bytes == memory.constant_bytes + memory.pooled_bytes == sum(b.nbytes for b in buffers)
+        )
+
+
+async def test_a_thousand_shapes_take_bounded_memory():
+    async with trinn.open_runtime(backends=[Eager()]) as runtime:
+        model = await runtime.load(chain(2, shape=("rows", 4)))
+        for rows in range(1, 1001):
+            assert (await model.run(sample(rows, 4)))["y"].shape == (rows, 4)
+        assert held(runtime) <= 1.25 * 3 * 1000 * 16
+        gc.collect()
+        assert (
+            sum(
+                type(item).__name__ == "Binding"
+                and item.places.keys() >= {*model._networks[0].account.plan.inputs}
+                for item in gc.get_objects()
+            )
+            <= 2 * SHAPES_KEPT
+        )
+
+
+async def test_one_huge_input_does_not_keep_its_memory():
+    async with trinn.open_runtime(backends=[Eager()]) as runtime:
+        model = await runtime.load(chain(2, shape=("rows", 4)))
+        await model.run(np.zeros((1 << 20, 4), np.float32))
+        assert held(runtime) > 30e6
+        for _ in range(IDLE_LEASES + 1):
+            await model.run(sample())
+        assert held(runtime) < 1000
+
+
+async def test_the_in_place_path_also_lets_a_huge_arena_go():
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        model = await runtime.load(chain(1, shape=("rows", 4)))
+        await model.run(sample())
+        await model.run(np.zeros((1 << 20, 4), np.float32))
+        for _ in range(IDLE_LEASES + 2):
+            await model.run(sample())
+        await settle()
+        assert runtime.statistics().backends["cpu"].pooled_bytes < 1000
+
+
+async def test_a_constant_that_two_nodes_read_is_stored_once_and_the_original_is_let_go():
+    weights = sample(64, 64)
+    x = g.placeholder("x", np.float32, [1, 64])
+    shared = g.constant(weights)
+    graph, original = g.Graph([x], {"y": g.matmul(g.matmul(x, shared), shared)}), weakref.ref(weights)
+    async with trinn.open_runtime(backends=[Eager()]) as runtime:
+        model = await runtime.load(graph)
+        del weights, shared, graph
+        gc.collect()
+        assert original() is None
+        assert model.explain().memory["puppet"].constants == 64 * 64 * 4
+
+
+async def test_changing_an_array_after_loading_changes_nothing():
+    table, x = sample(5, 4), g.placeholder("x", np.float32, [1, 4])
+    order = np.array([4, 1])
+    graph = g.Graph(
+        [x], {"y": g.reshape(dense(x, "a"), g.constant(order)), "z": x + table, "t": g.constant(table)}
+    )
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        model = await runtime.load(graph)
+        expected = table.copy()
+        table[...], order[...] = 0, (2, 2)
+        outputs = await model.run(np.zeros((1, 4), np.float32))
+    assert outputs["y"].shape == (4, 1)
+    np.testing.assert_array_equal(outputs["z"], expected)
+    np.testing.assert_array_equal(outputs["t"], expected)

@@ -1,0 +1,227 @@
+"""Opening a runtime, and what `load` takes."""
+
+import gzip
+import pickle
+import subprocess
+import sys
+import threading
+import zipfile
+
+import huggingface_hub
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import trio
+
+import trinn
+from tests.doubles import Call, Eager, Puppet, chain, sample, settle
+from trinn.api import cores
+
+MODEL = onnx.parser.parse_model("""
+    <ir_version: 9, opset_import: ["": 17]>
+    tiny (float[batch, 2] x) => (float[batch, 2] y) { hidden = Relu(x)  y = Neg(hidden) }
+""")
+X = np.array([[-1, 2]], np.float32)
+
+
+@pytest.fixture
+async def runtime():
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        yield runtime
+
+
+async def test_every_kind_of_source_and_the_content_decides_the_format(runtime, tmp_path):
+    path = tmp_path / "mödel file.tflite"
+    path.write_bytes(contents := MODEL.SerializeToString())
+    for source in (path, str(path), contents, bytearray(contents), MODEL):
+        model = await runtime.load(source)
+        assert (await model.run(X))["y"].tolist() == [[0, -2]]
+        assert [(i.name, i.dtype, i.shape) for i in model.inputs + model.outputs] == [
+            ("x", np.float32, ("batch", 2)),
+            ("y", np.float32, ("batch", 2)),
+        ]
+    with pytest.raises(TypeError, match="not int"):
+        await runtime.load(3)
+
+
+async def test_outputs_may_be_any_tensors(runtime):
+    outputs = await (await runtime.load(MODEL, outputs=["y", "hidden", "x"])).run(X)
+    assert {name: array.tolist() for name, array in outputs.items()} == {
+        "y": [[0, -2]],
+        "hidden": [[0, 2]],
+        "x": [[-1, 2]],
+    }
+    for source in (MODEL, chain(1)):
+        with pytest.raises(trinn.ModelError, match='no tensor "hiden"'):
+            await runtime.load(source, outputs=["hiden"])
+
+
+async def test_a_model_on_the_hub_brings_its_external_data(runtime, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRINN_CACHE", str(tmp_path / "cache"))
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 17]> g (float[1, 2] x) => (float[1, 2] y) { y = Add(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(X, "w"))
+    (hub := tmp_path / "hub" / "onnx").mkdir(parents=True)
+    onnx.save(model, hub / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+
+    def download(repository, file, local_dir=None):
+        assert repository == "owner/repo"
+        target = (local_dir or tmp_path / "links") / file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes((hub.parent / file).read_bytes())
+        return str(target)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert (await (await runtime.load("hf://owner/repo/onnx/model.onnx")).run(X))["y"].tolist() == [[-2, 4]]
+    for address, message in [
+        ("hf://owner/repo/none.onnx", "cannot download"),
+        ("hf://repo", "owner/repo/file"),
+    ]:
+        with pytest.raises(trinn.ModelError, match=message):
+            await runtime.load(address)
+
+
+def checkpoint(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({}))
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a Git LFS pointer"),
+        (b"\n<!DOCTYPE html><title>404</title>", "an HTML or XML page"),
+        (checkpoint, "a zip archive, such as a PyTorch checkpoint"),
+        (pickle.dumps({}, protocol=2), "a Python pickle"),
+        (gzip.compress(b"x", mtime=0), "compressed with gzip"),
+        (b'{"error": "not found"}', "JSON"),
+        (b"", "it is empty"),
+        (MODEL.SerializeToString()[:40], "cut short"),
+        (None, "cannot read it: No such file"),
+    ],
+)
+async def test_a_file_that_is_no_model_is_told_for_what_it_is(runtime, tmp_path, contents, message):
+    path = tmp_path / "model.onnx"
+    if contents is not None:
+        path.write_bytes(contents(path) if callable(contents) else contents)
+    with pytest.raises(trinn.ModelError, match=rf"model\.onnx: .*{message}"):
+        await runtime.load(path)
+
+
+async def test_loading_leaves_the_loop_free(nursery):
+    entered, release = threading.Event(), threading.Event()
+
+    class Slow(Eager):
+        def prepare(self, node):
+            entered.set()
+            assert release.wait(60)
+            return super().prepare(node)
+
+    async with trinn.open_runtime(backends=[Slow()]) as runtime:
+        loading = Call(nursery, runtime.load, chain(1))
+        await trio.to_thread.run_sync(entered.wait)
+        assert not loading.done
+        release.set()
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"backends": ["cuda"]}, trinn.DeviceError, 'no backend "cuda"; the backends are opencl'),
+        ({"backends": ["opencl:99"]}, trinn.DeviceError, "opencl:99: .*OpenCL device"),
+        ({"backends": "cpu"}, TypeError, r'must be a list, such as \["cpu"\]'),
+        ({"backends": []}, ValueError, "cannot be empty"),
+        ({"backends": [Eager(), Eager()]}, ValueError, 'two backends have the id "puppet"'),
+        ({"threads": 0}, ValueError, "at least 1"),
+    ],
+)
+async def test_wrong_runtime_options(options, kind, message):
+    with pytest.raises(kind, match=message):
+        async with trinn.open_runtime(**options):
+            pass
+
+
+@pytest.mark.parametrize("option", ["executor", "granularity", "placement"])
+async def test_wrong_load_options(runtime, option):
+    with pytest.raises(ValueError, match=f"{option} must be .* got 'quick'"):
+        await runtime.load(MODEL, **{option: "quick"})
+
+
+@pytest.mark.opencl
+async def test_by_default_opencl_is_used_only_on_a_real_gpu(opencl_device):
+    from trinn.backends.opencl import is_gpu
+
+    async with trinn.open_runtime() as runtime:
+        assert list(runtime.statistics().backends) == ["opencl"] * is_gpu(opencl_device) + [
+            "cpu",
+            "reference",
+        ]
+
+
+async def test_three_models_share_one_pool_of_threads():
+    async with trinn.open_runtime(backends=["cpu"], threads=3) as runtime:
+        x = sample()
+        for model in [await runtime.load(chain(2), granularity="op") for _ in range(3)]:
+            x = (await model.run(x))["y"]
+        assert sum(thread.name.startswith("trinn-cpu") for thread in threading.enumerate()) == 3
+        assert runtime.statistics().models == 3
+
+
+async def test_beyond_max_waiting_a_call_is_refused(nursery):
+    device = Puppet()
+    async with trinn.open_runtime(backends=[device]) as runtime:
+        model = await runtime.load(chain(1), max_waiting=2)
+        calls = [Call(nursery, model.run, sample()) for _ in range(9)]
+        await settle()
+        assert runtime.statistics().requests_waiting == 2
+        await device.drain()
+        assert (
+            sorted(type(call.error).__name__ for call in calls) == ["NoneType"] * 6 + ["OverloadedError"] * 3
+        )
+
+
+async def test_run_sync_keeps_to_the_thread_budget(nursery):
+    inside, release = threading.Semaphore(0), threading.Event()
+
+    def block(number):
+        inside.release()
+        assert release.wait(60)
+        return number + 1
+
+    async with trinn.open_runtime(backends=["reference"], threads=2) as runtime:
+        calls = [Call(nursery, runtime.run_sync, block, number) for number in range(4)]
+        for _ in range(2):
+            await trio.to_thread.run_sync(inside.acquire)
+        await settle()
+        assert not inside.acquire(blocking=False)
+        release.set()
+        while not all(call.done for call in calls):
+            await trio.sleep(0.001)
+    assert [call.result for call in calls] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "max 100000"}, 8),
+        ({"pod/cpu.max": "250000 100000", "pod/box/cpu.max": "max 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_usable_cores_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, files, expected):
+    for name, text in (files | {"membership": "0::/pod/box\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    assert cores.usable_cores() == expected
+
+
+def test_importing_trinn_loads_no_heavy_library():
+    code = "import sys, trinn; print({'numba', 'onnx', 'pyopencl', 'tflite'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

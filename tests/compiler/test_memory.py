@@ -1,0 +1,38 @@
+"""The memory planner, and the validator that checks it."""
+
+import numpy as np
+import pytest
+
+from tests.compiler.plans import accesses, loaded
+from tests.doubles import Eager, chain, dense, sample
+from trinn import graph as g
+from trinn.compiler import memory
+
+TENSOR = 64 * 4 * 4
+
+
+def branches(count):
+    x = g.placeholder("x", np.float32, [64, 4])
+    ends = [g.reduce(dense(dense(x, f"a{n}", n), f"b{n}", n + 50), "max", [0]) for n in range(count)]
+    return g.Graph([x], {f"y{n}": end for n, end in enumerate(ends)})
+
+
+async def test_a_chain_needs_two_tensors_however_long_it_is():
+    async with loaded(chain(30, shape=(64, 4)), [Eager()], granularity="op") as model:
+        assert model.explain().memory["puppet"].arena == 2 * TENSOR
+
+
+@pytest.mark.parametrize(("executor", "tensors"), [("linear", 3), ("dataflow", 9), ("parallel", 9)])
+async def test_branches_share_bytes_only_where_their_order_is_fixed(executor, tensors):
+    async with loaded(branches(4), [Eager()], granularity="op", executor=executor) as model:
+        assert model.explain().memory["puppet"].arena // TENSOR == tensors
+        (await accesses(model, {"x": sample(64, 4)})).assert_safe()
+
+
+async def test_the_validator_catches_a_sequential_plan_under_dataflow_order(monkeypatch):
+    monkeypatch.setattr(
+        memory._Moment, "precedes", lambda one, other: one.operation.index < other.operation.index
+    )
+    async with loaded(branches(4), [Eager()], granularity="op") as model:
+        with pytest.raises(AssertionError, match="live bytes are overwritten"):
+            (await accesses(model, {"x": sample(64, 4)})).assert_safe()

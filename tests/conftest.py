@@ -1,0 +1,30 @@
+"""Fixtures that every part's tests share."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def opencl_device():
+    from trinn.backends.opencl import list_devices
+
+    if devices := list_devices():
+        return devices[0]
+    if os.environ.get("CI") == "true":
+        pytest.fail("there is no OpenCL device, and CI must have one")
+    pytest.skip("there is no OpenCL device")
+
+
+@pytest.fixture(autouse=True)
+def _require_opencl(request):
+    if request.node.get_closest_marker("opencl"):
+        request.getfixturevalue("opencl_device")
+
+
+@pytest.fixture(scope="session")
+def models_folder():
+    if not os.environ.get("TRINN_MODELS"):
+        pytest.fail("set TRINN_MODELS to the folder that holds the real models, or should download them")
+    return Path(os.environ["TRINN_MODELS"])
