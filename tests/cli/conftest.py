@@ -3,6 +3,7 @@ from typing import NamedTuple
 import onnx
 import pytest
 
+from tests.support import install_backends
 from trinn.cli import main
 
 MODELS = {
@@ -11,6 +12,15 @@ MODELS = {
         { total = Add(a, b) }""",
     "lookup": """(int64[batch] index) => (float[batch] found) <float[2] table = {10, 20}>
         { found = Gather(table, index) }""",
+    "convolution": """(float[1, 1, 4, 4] x) => (float[] y) <float[2, 1, 1, 1] w = {2, -1}> {
+        t = Transpose <perm = [0, 1, 3, 2]> (x)
+        c = Conv(t, w)
+        r = Relu(c)
+        p = MaxPool <kernel_shape = [2, 2]> (r)
+        y = Softmax(p) }""",
+    "branch": """(float[3, 3] x, bool wanted) => (float[] y) { y = If(wanted) <
+        then_branch = yes () => (float[] r) { m = MatMul(x, x) r = Relu(m) },
+        else_branch = no () => (float[] n) { n = Neg(x) }> }""",
 }
 
 
@@ -28,6 +38,12 @@ def folder(tmp_path, monkeypatch):
         model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {name} {text}')
         onnx.save(model, f"{name}.onnx")
     return tmp_path
+
+
+@pytest.fixture
+def plugins(monkeypatch, folder):
+    names = ("Twin", "Skewed", "Unplugged", "Absent")
+    install_backends(monkeypatch, folder, {name.lower(): f"tests.cli.plugins:{name}" for name in names})
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def test_help_imports_no_compiler_or_parser():
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.split()[-1] for line in log.splitlines()}
     assert "typer" in imported
-    assert imported.isdisjoint({"numba", "onnx", "pyopencl", "tflite"})
+    assert imported.isdisjoint({"matplotlib", "numba", "onnx", "pyopencl", "tflite"})
 
 
 def test_even_a_bug_gets_one_line(command, monkeypatch):

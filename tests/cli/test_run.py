@@ -71,6 +71,12 @@ def test_the_seed_decides_the_random_inputs(run):
     assert not np.array_equal(first, other)
 
 
+def test_the_placement_options_reach_the_model(run, plugins):
+    out = run("convolution.onnx --backend twin --pin Softmax=reference --executor linear --explain").out
+    assert "linear" in out
+    assert 'pinned by "Softmax"' in out
+
+
 def test_explain_adds_the_plan(run):
     assert run("double.onnx --explain").out.count("reference") > run("double.onnx").out.count("reference") > 0
 
@@ -99,6 +105,10 @@ def test_explain_adds_the_plan(run):
         ("double.onnx --granularity fine", 2, "--granularity"),
         ("double.onnx --save absent/out.npz", 2, "no folder absent"),
         ("double.onnx --save .", 2, "not a regular file"),
+        ("double.onnx --pin Add", 2, "Conv=opencl"),
+        ("double.onnx --pin Add=cpu --pin Add=reference", 2, "two backends"),
+        ("double.onnx --pin Ad=reference", 1, 'did you mean "Add"'),
+        ("double.onnx --pin Add=abacus", 1, "abacus"),
         ("double.onnx --frobnicate", 2, "--frobnicate"),
     ],
 )

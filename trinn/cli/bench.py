@@ -1,7 +1,6 @@
 """`trinn bench`: latency and throughput under every combination of some settings."""
 
 import json
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, astuple, dataclass
@@ -173,18 +172,18 @@ async def measure(model: trinn.Model, feeds: Feeds, callers: int, seconds: float
 
     async def call_repeatedly() -> None:
         while True:
-            sent = time.perf_counter()
+            sent = trio.current_time()
             await model.run(feeds)
-            answered = time.perf_counter()
+            answered = trio.current_time()
             latencies.append(answered - sent)
             if not answered - started < seconds:
                 return
 
-    started = time.perf_counter()
+    started = trio.current_time()
     async with trio.open_nursery() as nursery:
         for _ in range(callers):
             nursery.start_soon(call_repeatedly)
-    rate = len(latencies) / (time.perf_counter() - started)
+    rate = len(latencies) / (trio.current_time() - started)
     median, p95 = np.percentile(latencies, [50, 95]) * 1e3
     return Result(callers, len(latencies), rate, float(median), float(p95))
 

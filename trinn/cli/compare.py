@@ -34,7 +34,7 @@ class Difference:
 
     what: str
     source: str
-    backends: str
+    backends: tuple[str, ...]
     result: str
     error: float
 
@@ -74,7 +74,7 @@ def compare(
         with compilation_progress():
             models = await _load_on_both(runtime, graph, sides)
         with request.feeding(models[0].inputs) as feeds, compilation_progress():
-            of_outputs = await _compare_outputs(models, feeds, f"{tested}, {standard}")
+            of_outputs = await _compare_outputs(models, feeds, (tested, standard))
             return await _compare_operations(runtime, graph, sides, feeds) + of_outputs
 
     differences = with_runtime(measure, list(backends.values()), threads)
@@ -107,7 +107,7 @@ async def _run_once(models: Sequence[trinn.Model], feeds: Mapping[str, np.ndarra
 
 
 async def _compare_outputs(
-    models: Sequence[trinn.Model], feeds: Mapping[str, np.ndarray], backends: str
+    models: Sequence[trinn.Model], feeds: Mapping[str, np.ndarray], backends: tuple[str, str]
 ) -> list[Difference]:
     """Of the model as it is normally planned, with memory reused and sub-tensors shared."""
     return [
@@ -124,13 +124,13 @@ async def _compare_operations(
     return [
         Difference(
             node.op.name,
-            " + ".join(map(str, node.sources[:3])) + " + ..." * (len(node.sources) > 3),
-            ", ".join(_backend_of(node, side).id for side in sides),
+            _sources_of(node),
+            tuple(_backend_of(node, side).id for side in sides),
             _type_of(expected),
             error_of(actual, expected),
         )
         for node, actual, expected in zip(producers, *results, strict=False)
-        if expected is not None and actual is not None  # or else it is in a branch that is not taken
+        if expected.size or actual.size  # a branch that is not taken has empty results
     ]
 
 
@@ -146,6 +146,11 @@ def expose(graph: Graph, preferences: Preferences) -> tuple[Graph, list[Node]]:
         graph.inputs, outputs | analysis.graph.outputs, name=graph.name, variables=graph.variables
     )
     return exposed, [node for node, _ in results]
+
+
+def _sources_of(node: Node) -> str:
+    named, others = node.sources[:3], node.sources[3:]
+    return " + ".join([*map(str, named), *[f"{len(others)} more"] * bool(others)])
 
 
 def _backend_of(node: Node, side: Preferences) -> Backend:
@@ -173,7 +178,7 @@ def _cells(difference: Difference) -> tuple[str, ...]:
     return (
         difference.what,
         difference.source,
-        difference.backends,
+        ", ".join(difference.backends),
         difference.result,
         f"{difference.error:.1e}",
     )
@@ -187,12 +192,14 @@ def _conclude(differences: Sequence[Difference], pair: str, tolerance: float) ->
             f"{pair} agree on all {len(differences)} results, to within {tolerance:g}.",
             f"The largest error is {worst.error:.1e}, at {worst.source or worst.what}.",
         )
+        if unchecked := sum(len(set(each.backends)) == 1 for each in differences):
+            terminal.say(f"{unchecked} of them came from one backend on both sides, after a fall-back.")
         return
     first = parted[0]
     terminal.say(
         f"{pair} first part at {first.source or first.what}:",
         f"  operation: {first.what}, which gives {first.result}",
-        f"  backends:  {first.backends}",
+        f"  backends:  {', '.join(first.backends)}",
         f"  error:     {first.error:.1e} of the largest value, where {tolerance:g} is allowed",
         f"In all, {len(parted)} of {len(differences)} results differ.",
     )

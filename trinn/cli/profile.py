@@ -39,6 +39,10 @@ class Cost:
     flops_by_firing: dict[int, int] = field(default_factory=dict)
 
     @property
+    def flops(self) -> int:
+        return sum(self.flops_by_firing.values())
+
+    @property
     def seconds(self) -> float:
         """For how long any worker was on it."""
         total = reached = 0.0
@@ -99,7 +103,7 @@ def profile(
             for event in events:
                 write(event)
     if timeline is not None:
-        title = f"{Path(source).name}: one request, {terminal.duration(seconds)} with tracing"
+        title = f"{Path(source).name}: the kernels of one request"
         plots.draw_timeline(timeline, title, _bars(typical, events))
 
 
@@ -121,7 +125,7 @@ def _report(runs: Sequence[dict[Operation, Cost]], latency: float, top: int | No
     seconds = {
         operation: statistics.median(run[operation].seconds for run in runs) for operation in [*runs[0]]
     }
-    flops = {operation: sum(runs[0][operation].flops_by_firing.values()) for operation in seconds}
+    flops = {operation: runs[0][operation].flops for operation in seconds}
     total = sum(seconds.values())
 
     def figures(operations: Sequence[Operation]) -> tuple[str, ...]:
