@@ -55,8 +55,8 @@ class Feeder:
     """
 
     def __init__(self, name: str, side_queue: cl.CommandQueue, doorbell: socket.socket, traced: bool) -> None:
-        timing = cl.command_queue_properties.PROFILING_ENABLE if traced else cl.command_queue_properties(0)
-        self._queue = cl.CommandQueue(side_queue.context, properties=timing)
+        timing = cl.command_queue_properties.PROFILING_ENABLE if traced else 0
+        self._queue = cl.CommandQueue(side_queue.context, properties=timing)  # type: ignore[arg-type]
         self._traced = traced
         self._side_queue = side_queue
         self._doorbell = doorbell
