@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tests.backends.quantized_cases import quantized_cases
 from trinn import graph
 from trinn.graph import builder, ops
 from trinn.graph.ir import apply_all
@@ -490,4 +491,5 @@ CASES = [
     *_fused_cases(_ANCHORS),
     *_pool_cases(),
     *_resize_cases(),
+    *quantized_cases(Case, Constant, expression),
 ]

@@ -6,7 +6,7 @@ from trinn import graph
 from trinn.graph import ops
 from trinn.graph.tflite.quantized.numbers import FixedPoint
 
-INT8, UINT8, INT32, FLOAT32 = map(np.dtype, (np.int8, np.uint8, np.int32, np.float32))
+INT8, UINT8, INT16, INT32, FLOAT32 = map(np.dtype, (np.int8, np.uint8, np.int16, np.int32, np.float32))
 MATMUL = ops.MatMul()
 
 _generator = np.random.default_rng(1)
@@ -101,12 +101,12 @@ def _fused_cases(case, constant, expression):
 
 def _conversion_cases(case, expression):
     x = np.arange(-700, 705, dtype=FLOAT32).reshape(5, 281) / 8
-    for dtype in (INT8, UINT8):
+    for dtype in (INT8, UINT8, INT16):
         yield case(f"quantize-{dtype}", ops.Quantize.to(dtype), [x, np.float32(0.25), np.float32(7)])
         scales = _generator.uniform(0.1, 1, (5, 1)).astype(FLOAT32)
         inputs = [levels(dtype, 5, 281), scales, levels(dtype, 281)]
         yield case(f"dequantize-{dtype}", ops.Dequantize.of(dtype, FLOAT32), inputs)
-    for dtype in (INT8, INT32):
+    for dtype in (INT8, INT16, INT32):
         yield case(f"truncate-{dtype}", expression(lambda y, to=dtype: graph.cast(y, to), FLOAT32), [x])
     indices = _generator.integers(-256, 256, (3, 1001), INT32)
     yield case("look-up", ops.Gather(0), [levels(INT8, 256), indices])

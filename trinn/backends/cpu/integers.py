@@ -138,12 +138,12 @@ def to_integers(x: Vector) -> Vector:
     return each(lambda floats: code().bitcast(code().fptosi(floats, INTEGER_REGISTER), FLOAT_REGISTER), x)
 
 
-def wrapped(x: Vector, *, is_signed: bool) -> Vector:
-    """Floats, after a cast to eight bits and back."""
+def wrapped(x: Vector, *, bits: int, is_signed: bool) -> Vector:
+    """Floats, after a cast to so many bits and back."""
     extend = code().sext if is_signed else code().zext
-    narrow = ir.VectorType(_INT8, LANES)
+    narrow = ir.VectorType(ir.IntType(bits), LANES)
     result: Vector = to_floats(
-        _on_integers(lambda bits: extend(code().trunc(bits, narrow), INTEGER_REGISTER), to_integers(x))
+        _on_integers(lambda whole: extend(code().trunc(whole, narrow), INTEGER_REGISTER), to_integers(x))
     )
     return result
 

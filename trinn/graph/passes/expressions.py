@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from trinn.graph import ops
 from trinn.graph.ir import Node, Value
 from trinn.graph.passes.patterns import scalar
-from trinn.graph.types import BOOL, EIGHT_BITS, FLOAT32, INT32
+from trinn.graph.types import BOOL, EIGHT_BITS, FLOAT32, INT16, INT32
 
 
 class Expression:
@@ -75,7 +75,7 @@ def is_float_work(op: ops.Map) -> bool:
     def fits(step: ops.Step) -> bool:
         if step.primitive == "cast" and step.dtype == FLOAT32:
             return op.steps[step.arguments[0]].dtype.kind != "f" or is_float(op.steps[step.arguments[0]])
-        if step.primitive == "cast" and step.dtype in (*EIGHT_BITS, INT32):
+        if step.primitive == "cast" and step.dtype in (*EIGHT_BITS, INT16, INT32):
             return op.steps[step.arguments[0]].dtype == FLOAT32
         return is_float(step) and all(is_float(op.steps[position]) for position in step.arguments)
 

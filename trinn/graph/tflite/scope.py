@@ -9,6 +9,7 @@ from typing import TypeAlias
 from trinn.errors import Error, ModelError, UnsupportedError
 from trinn.graph.builder import placeholder
 from trinn.graph.ir import Source, Value, attributed_to, constant
+from trinn.graph.tflite.quantized import Call, lower_quantized
 from trinn.graph.tflite.reader import Operator, Subgraph, Tensor
 from trinn.graph.tflite.registry import find_lowering
 from trinn.graph.tflite.variables import State
@@ -32,7 +33,9 @@ def call(subgraph: Subgraph, arguments: Sequence[Value], state: State) -> list[V
 
 
 def placeholder_for(tensor: Tensor) -> Value:
-    return placeholder(tensor.name, tensor.dtype, tensor.signature)
+    value = placeholder(tensor.name, tensor.dtype, tensor.signature)
+    value.quantization = tensor.quantization
+    return value
 
 
 class Scope:
@@ -71,10 +74,11 @@ class Scope:
 
     def _lower(self, operator: Operator) -> None:
         lowering = find_lowering(operator)
-        if any(tensor and tensor.is_quantised for tensor in [*operator.inputs, *operator.outputs]):
-            raise UnsupportedError("quantised tensors are not supported")
         inputs = [self.value(tensor) if tensor else None for tensor in operator.inputs]
-        results = lowering(operator, inputs, self._state)
+        if any(tensor and tensor.is_quantised for tensor in [*operator.inputs, *operator.outputs]):
+            results = lower_quantized(Call(operator, inputs, lowering, self._state))
+        else:
+            results = lowering(operator, inputs, self._state)
         variables = [_variable(operator, position) for position in lowering.updates]
         if (count := len(results) - len(variables)) != len(operator.outputs):
             raise ModelError(f"it gives {count} output(s), but the file lists {len(operator.outputs)}")
@@ -85,6 +89,7 @@ class Scope:
         if value.dtype != tensor.dtype:
             raise ModelError(f'it gives {value.dtype}, but "{tensor.name}" is declared as {tensor.dtype}')
         value.name = value.name or tensor.name
+        value.quantization = value.quantization or tensor.quantization
         if tensor in self._state:
             self._state[tensor] = value
         else:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trinn.graph.ops import Map, Step
-from trinn.graph.types import BOOL, EIGHT_BITS, FLOAT32, INT32
+from trinn.graph.types import BOOL, EIGHT_BITS, FLOAT32, INT16, INT32
 
-READABLE = tuple(map(np.dtype, ("float32", "bool", "uint8", "int8", "int32", "int64")))
+READABLE = tuple(map(np.dtype, ("float32", "bool", "uint8", "int8", "int16", "int32", "int64")))
 """The dtypes of the inputs that can be read as floats."""
 
-_WRITABLE = (*EIGHT_BITS, INT32)
+_WRITABLE = (*EIGHT_BITS, INT16, INT32)
 """The integers that floats can be cast to. They stay floats until they are stored."""
 
 MAX_STEPS = 100

@@ -63,8 +63,8 @@ _WIDE_ROW = 128
 FREE_SCRATCH = SCRATCH_BYTES - (1 << 18)
 """A kernel with an epilogue may use this much scratch memory. The interpreter has the rest."""
 
-_FLOAT32, _BOOL, _UINT8, _INT8, _INT32, _INT64 = range(len(READABLE))
-_INT8S, _INT32S = PointerType(types.int8), PointerType(types.int32)
+_FLOAT32, _BOOL, _UINT8, _INT8, _INT16, _INT32, _INT64 = range(len(READABLE))
+_INT8S, _INT16S, _INT32S = map(PointerType, (types.int8, types.int16, types.int32))
 
 
 def _test(relation: str, a: Vector, b: Vector | float) -> Vector:
@@ -105,8 +105,9 @@ _OPERATIONS = {
     **{name: _Operation(partial(lanewise, name)) for name in ("sqrt", "sin", "cos", "floor", "ceil")},
     **{name: _Operation(getattr(maths, name)) for name in ("exp", "log", "erf", "tanh", "sigmoid", "gelu")},
     "atan": _Operation(maths.atan),
-    "to_int8": _Operation(partial(wrapped, is_signed=True)),
-    "to_uint8": _Operation(partial(wrapped, is_signed=False)),
+    "to_int8": _Operation(partial(wrapped, bits=8, is_signed=True)),
+    "to_uint8": _Operation(partial(wrapped, bits=8, is_signed=False)),
+    "to_int16": _Operation(partial(wrapped, bits=16, is_signed=True)),
     "to_int32": _Operation(partial(lanewise, "trunc")),
     "equal": _Operation(partial(_test, "=="), 2),
     "differ": _Operation(partial(_test, "!="), 2),
@@ -210,6 +211,8 @@ def _integer(operand: Operand, index: int) -> Any:
         return pointer(operand.address, WORDS)[index]
     if operand.dtype == _INT32:
         return pointer(operand.address, _INT32S)[index]
+    if operand.dtype == _INT16:
+        return pointer(operand.address, _INT16S)[index]
     if operand.dtype == _INT8:
         return pointer(operand.address, _INT8S)[index]
     return operand.address[index]
@@ -251,6 +254,9 @@ def _scatter(results: Floats, operand: Operand, start: int, rows: int, columns: 
             target = pointer(operand.address, FLOATS) + first
             for column in range(0, columns, LANES):
                 store_part(target + column, to_integers(load(source + column)), columns - column)
+        elif operand.dtype == _INT16:
+            for column in range(columns):
+                pointer(operand.address, _INT16S)[first + column] = int(source[column])
         else:
             levels = pointer(operand.address, BYTES) + first
             for column in range(0, columns, LANES):

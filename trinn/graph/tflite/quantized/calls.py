@@ -1,0 +1,112 @@
+"""An operator with quantised tensors, and the ways to lower it that suit any kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import builder
+from trinn.graph.ir import Value
+from trinn.graph.tflite.options import Option
+from trinn.graph.tflite.quantized.numbers import Encoding, round_half_away
+from trinn.graph.tflite.reader import Operator, Tensor
+from trinn.graph.tflite.registry import Lowering
+from trinn.graph.tflite.variables import State
+from trinn.graph.types import EIGHT_BITS, FLOAT32
+
+_ACTIVATION = "fused_activation_function"
+
+
+@dataclass(frozen=True)
+class Call:
+    """`lowering` is the operator's own, which knows nothing of scales."""
+
+    operator: Operator
+    inputs: Sequence[Value | None]
+    lowering: Lowering
+    state: State
+
+    def input(self, position: int) -> Value:
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if value is None:
+            raise ModelError(f"input {position} is missing")
+        return value
+
+    def tensor(self, position: int) -> Tensor:
+        self.input(position)
+        tensor = self.operator.inputs[position]
+        assert tensor is not None
+        return tensor
+
+    def encoding(self, position: int) -> Encoding:
+        return Encoding.of(self.tensor(position))
+
+    @property
+    def output(self) -> Encoding:
+        if not self.operator.outputs:
+            raise ModelError("it has no outputs")
+        return Encoding.of(self.operator.outputs[0])
+
+    @property
+    def activation(self) -> str:
+        return str(self.operator.options.get(_ACTIVATION, Option("NONE", is_default=True)).value)
+
+    def option(self, name: str) -> Any:
+        if name not in self.operator.options:
+            raise ModelError(f"the option {name} is missing")
+        return self.operator.options[name].value
+
+    def has_eight_bits(self, *positions: int, output: bool = True) -> bool:
+        """Whether these inputs, and perhaps the outputs, are all quantised to eight bits."""
+        tensors = [*map(self.tensor, positions), *self.operator.outputs * output]
+        return all(tensor.is_quantised and tensor.dtype in EIGHT_BITS for tensor in tensors)
+
+    def lower(self, inputs: Sequence[Value | None]) -> list[Value]:
+        return self.lowering(self.operator, inputs, self.state)
+
+    def lower_without_activation(self, inputs: Sequence[Value | None]) -> Value:
+        options = dict(self.operator.options)
+        if _ACTIVATION in options:
+            options[_ACTIVATION] = Option("NONE", is_default=True)
+        return self.lowering(replace(self.operator, options=options), inputs, self.state)[0]
+
+
+Method: TypeAlias = Callable[[Call], list[Value] | None]
+"""Gives an operator's results, or None where its tensors are not of the types that it serves."""
+
+
+def on_integers(call: Call) -> list[Value]:
+    """For operators that move or choose elements, and never look at the scales."""
+    return call.lower(call.inputs)
+
+
+def on_levels(call: Call) -> list[Value] | None:
+    """For maxima and averages of the integers as they are. Floats hold those exactly, and have kernels."""
+    if not call.tensor(0).is_quantised or call.input(0).dtype.itemsize > 2:
+        return None
+    pairs = zip(call.operator.inputs, call.inputs, strict=True)
+    levels = [builder.cast(x, FLOAT32) if x and tensor and tensor.is_quantised else x for tensor, x in pairs]
+    result = call.lower_without_activation(levels)
+    return [
+        call.output.saturate(round_half_away(result), call.activation) if result.dtype == FLOAT32 else result
+    ]
+
+
+def in_floats(call: Call) -> list[Value]:
+    """Dequantise, compute and quantise, which is within one step of what any 8-bit kernel gives."""
+    tensors = call.operator.inputs
+    if any(tensor and tensor.is_variable and tensor.is_quantised for tensor in tensors):
+        raise UnsupportedError("quantised state is not supported")
+    results = call.lower(
+        [x and tensor and real(x, tensor) for tensor, x in zip(tensors, call.inputs, strict=True)]
+    )
+    for position, tensor in enumerate(call.operator.outputs[: len(results)]):
+        if tensor.is_quantised:
+            results[position] = Encoding.of(tensor).quantize(builder.cast(results[position], FLOAT32))
+    return results
+
+
+def real(x: Value, tensor: Tensor) -> Value:
+    return Encoding.of(tensor).dequantize(x) if tensor.is_quantised else x
