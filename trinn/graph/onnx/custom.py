@@ -23,4 +23,4 @@ class CustomLowering(CustomOperator):
 
 def custom_for(node: onnx.NodeProto) -> CustomLowering | None:
     custom = None if node.domain in STANDARD_DOMAINS else find_custom(node.op_type)
-    return custom and CustomLowering(custom.name, custom.function, custom.rule)
+    return None if custom is None else CustomLowering(custom.name, custom.function, custom.rule)

@@ -1,0 +1,23 @@
+"""Single-node cases, which every backend must compute as the reference does, or else refuse."""
+
+from trinn.testing.cases.algebra import matmul_cases, reduce_cases, row_cases
+from trinn.testing.cases.elementwise import map_cases
+from trinn.testing.cases.epilogues import fused_cases
+from trinn.testing.cases.movement import movement_cases, view_cases
+from trinn.testing.cases.quantized import quantized_cases
+from trinn.testing.cases.windows import filter_cases, pool_cases, resize_cases
+
+_ANCHORS = [*matmul_cases(), *filter_cases()]
+
+CASES = [
+    *map_cases(),
+    *view_cases(),
+    *movement_cases(),
+    *reduce_cases(),
+    *row_cases(),
+    *_ANCHORS,
+    *fused_cases(_ANCHORS),
+    *pool_cases(),
+    *resize_cases(),
+    *quantized_cases(),
+]
