@@ -5,6 +5,10 @@ async with trinn.open_runtime() as runtime:
     outputs = await model.run({"pixel_values": image})
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
+from trinn.actors.batcher import Batch
 from trinn.actors.request import Firing
 from trinn.api.model import Model
 from trinn.api.runtime import Runtime, open_runtime
@@ -22,6 +26,7 @@ from trinn.errors import (
 )
 
 __all__ = [
+    "Batch",
     "ClosedError",
     "DeviceError",
     "Error",
@@ -37,3 +42,15 @@ __all__ = [
     "map",
     "open_runtime",
 ]
+
+if TYPE_CHECKING:
+    from trinn import aio as aio
+    from trinn import ray as ray
+    from trinn import sync as sync
+else:
+
+    def __getattr__(name: str) -> object:
+        """The bridges are imported on first use."""
+        if name in ("aio", "ray", "sync"):
+            return importlib.import_module(f"trinn.{name}")
+        raise AttributeError(f"module 'trinn' has no attribute {name!r}")
