@@ -125,7 +125,7 @@ def _checked(indices: Array, size: int) -> Array:
 
 def _scatter(op: ops.Scatter, x: Array, indices: Array, updates: Array) -> Array:
     result = x.copy()
-    where = (*[slice(None)] * (op.axis % x.ndim), _checked(indices, x.shape[op.axis]))
+    where: Any = (*[slice(None)] * (op.axis % x.ndim), _checked(indices, x.shape[op.axis]))
     if op.combination == "replace":
         result[where] = updates
     else:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import onnx
 
 from trinn.errors import UnsupportedError
 from trinn.graph.custom import CustomOperator, find_custom
+from trinn.graph.ir import Value
 from trinn.graph.onnx.registry import STANDARD_DOMAINS
+from trinn.graph.onnx.sequences import Item, Tensors
 
 _PLAIN_ATTRIBUTES = {
     onnx.AttributeProto.AttributeType.Value(name)
@@ -19,6 +24,14 @@ class CustomLowering(CustomOperator):
         for attribute in node.attribute:
             if attribute.type not in _PLAIN_ATTRIBUTES:
                 raise UnsupportedError(f'attribute "{attribute.name}" must hold numbers, strings or a tensor')
+
+    def __call__(
+        self, inputs: Sequence[Item], attributes: Mapping[str, Any], output_count: int
+    ) -> tuple[Value, ...]:
+        tensors = [item for item in inputs if not isinstance(item, Tensors)]
+        if len(tensors) != len(inputs):
+            raise UnsupportedError("a custom operator cannot take a sequence")
+        return super().__call__(tensors, attributes, output_count)
 
 
 def custom_for(node: onnx.NodeProto) -> CustomLowering | None:

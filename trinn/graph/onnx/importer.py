@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
 
 from trinn.errors import Error, ModelError, UnsupportedError
 from trinn.graph.builder import placeholder
-from trinn.graph.ir import Graph, Value
+from trinn.graph.ir import Graph, Source, Value
 from trinn.graph.onnx.custom import custom_for
+from trinn.graph.onnx.functions import body_of, find_definition
 from trinn.graph.onnx.ordering import needed_nodes, output_names, tensor_names, with_subgraphs
-from trinn.graph.onnx.registry import NEWEST_OPSET, STANDARD_DOMAINS, find_lowering
-from trinn.graph.onnx.scope import Context, Scope, initializers, outermost
+from trinn.graph.onnx.registry import STANDARD_DOMAINS, find_lowering
+from trinn.graph.onnx.scope import Context, FunctionKey, Scope, initializers, outermost, standard_opset
+from trinn.graph.onnx.sequences import Item
 from trinn.graph.onnx.tensors import dtype_of
 
 
@@ -57,26 +59,29 @@ def _import(
     model: onnx.ModelProto, context: Context, outputs: Sequence[str] | None
 ) -> tuple[list[Value], dict[str, Value]]:
     graph = model.graph
-    context.opset = _standard_opset(model)
+    if not model.opset_import:
+        raise ModelError("it declares no opset, so it may be cut short")
+    context.opset = standard_opset(model.opset_import)
+    context.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     names = _chosen_outputs(graph, outputs)
     nodes = needed_nodes(graph, names)
-    _refuse_unsupported(nodes, context.opset)
+    if missing := ", ".join(sorted(set(_unsupported(nodes, context, {})))):
+        raise UnsupportedError(f"unsupported operators at opset {context.opset}: {missing}")
     inputs = _placeholders(graph, context)
     for info in graph.output:
         if info.name in names and info.type.WhichOneof("value"):
             with context.at(f'output "{info.name}"'):
                 _require_tensor(info.type)
     scope = Scope(context, graph, outermost({value.name: value for value in inputs}))
-    return inputs, dict(zip(names, scope.lower(nodes, names), strict=True))
+    results = zip(names, scope.lower(nodes, names), strict=True)
+    return inputs, {name: _output(name, item) for name, item in results}
 
 
-def _standard_opset(model: onnx.ModelProto) -> int:
-    if not model.opset_import:
-        raise ModelError("it declares no opset, so it may be cut short")
-    opset = max((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), default=0)
-    if opset > NEWEST_OPSET:
-        raise UnsupportedError(f"opset {opset} is not supported; the newest is {NEWEST_OPSET}")
-    return int(opset)
+def _output(name: str, item: Item) -> Value:
+    if not isinstance(item, Value):
+        noun = "optional" if item is None else "sequence"
+        raise UnsupportedError(f'output "{name}": {noun}s are not supported, only tensors')
+    return item
 
 
 def _chosen_outputs(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
@@ -91,14 +96,22 @@ def _chosen_outputs(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> li
     return names
 
 
-def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
-    missing = {
-        node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in with_subgraphs(nodes)
-        if not (custom_for(node) or find_lowering(node.domain, node.op_type, opset))
-    }
-    if missing:
-        raise UnsupportedError(f"unsupported operators at opset {opset}: {', '.join(sorted(missing))}")
+def _unsupported(
+    nodes: Sequence[onnx.NodeProto], context: Context, finished: dict[FunctionKey, bool]
+) -> Iterator[str]:
+    """The operators that have no meaning here. `finished` holds the functions that have been entered."""
+    for node in with_subgraphs(nodes):
+        key, operator = (node.domain, node.op_type, node.overload), (node.domain, node.op_type, context.opset)
+        if (function := context.function_for(node)) is None:
+            if not (custom_for(node) or find_lowering(*operator) or find_definition(*operator)):
+                yield node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        elif key not in finished:
+            finished[key] = False
+            with context.inside(function, Source(node.op_type, node.name)):
+                yield from _unsupported(needed_nodes(body_of(function), function.output), context, finished)
+            finished[key] = True
+        elif not finished[key]:
+            raise ModelError(f'the function "{function.name}" calls itself')
 
 
 def _placeholders(graph: onnx.GraphProto, context: Context) -> list[Value]:

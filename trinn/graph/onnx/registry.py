@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import onnx
@@ -13,9 +13,10 @@ from onnx.defs import OpSchema
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.ir import Value
+from trinn.graph.onnx.sequences import Item, Tensors
 from trinn.graph.onnx.tensors import schema_name
 
-Function: TypeAlias = Callable[..., Value | Sequence[Value]]
+Function: TypeAlias = Callable[..., Value | Tensors | Sequence[Item]]
 F = TypeVar("F", bound=Function)
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -46,22 +47,20 @@ def find_lowering(domain: str, operator: str, opset: int) -> Lowering | None:
     return Lowering(_functions[operator][max(versions)], onnx.defs.get_schema(operator, opset))
 
 
-class Lowering:
-    """An operator at one opset. Its function sees only nodes that fit the operator's schema."""
+def lowered_operators() -> dict[str, int]:
+    """Each operator that has a function here, with the first opset that it covers."""
+    return {operator: min(versions) for operator, versions in _functions.items()}
 
-    def __init__(self, function: Function, schema: OpSchema) -> None:
-        self._function = function
+
+class Schema:
+    """What a node of one operator must fit. Only the `understood` attributes are supported."""
+
+    def __init__(self, schema: OpSchema, understood: Container[str], omissible: Container[int]) -> None:
         self._schema = schema
         self._formal_inputs = schema.inputs
         self._formal_attributes: Mapping[str, Any] = schema.attributes
-        parameters = inspect.signature(function).parameters.values()
-        self._keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-        # The function decides, since exporters leave out Resize's roi even where the schema requires it.
-        self._optional = {
-            position
-            for position, each in enumerate(parameters)
-            if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is None
-        }
+        self._understood = understood
+        self._omissible = omissible
 
     def check(self, node: onnx.NodeProto) -> None:
         """Refuse a node with the wrong number of inputs or outputs, or with the wrong attributes."""
@@ -77,17 +76,22 @@ class Lowering:
             if formal.required and name not in given:
                 raise ModelError(f'attribute "{name}" is missing')
 
-    def __call__(
-        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int
-    ) -> Sequence[Value]:
-        for position, value in enumerate(inputs):
-            self._check_input(position, value)
-        context = {"output_count": output_count} if "output_count" in self._keywords else {}
-        results = self._function(*inputs, **attributes, **context)
-        return [results] if isinstance(results, Value) else results
+    def check_inputs(self, inputs: Sequence[Item]) -> None:
+        for position, item in enumerate(inputs):
+            formal = self._formal_inputs[min(position, len(self._formal_inputs) - 1)]
+            if item is None:
+                if position not in self._omissible:
+                    raise ModelError(f'input "{formal.name}" is missing')
+                continue
+            is_tensor = isinstance(item, Value)
+            name = schema_name(item.dtype) if is_tensor else f"seq({schema_name(item.dtype)})"
+            if name not in formal.types and f"optional({name})" not in formal.types:
+                raise ModelError(
+                    f'input "{formal.name}" cannot be {"a sequence of " * (not is_tensor)}{item.dtype}'
+                )
 
     def _check_attribute(self, attribute: onnx.AttributeProto) -> None:
-        if attribute.name not in self._keywords:
+        if attribute.name not in self._understood:
             raise UnsupportedError(f'attribute "{attribute.name}" is not supported')
         formal = self._formal_attributes.get(attribute.name)
         if formal is None:
@@ -95,9 +99,27 @@ class Lowering:
         if attribute.type != int(formal.type):
             raise ModelError(f'attribute "{attribute.name}" must be of type {formal.type.name}')
 
-    def _check_input(self, position: int, value: Value | None) -> None:
-        formal = self._formal_inputs[min(position, len(self._formal_inputs) - 1)]
-        if value is None and position not in self._optional:
-            raise ModelError(f'input "{formal.name}" is missing')
-        if value is not None and schema_name(value.dtype) not in formal.types:
-            raise ModelError(f'input "{formal.name}" cannot be {value.dtype}')
+
+class Lowering(Schema):
+    """An operator at one opset. Its function sees only nodes that fit the operator's schema."""
+
+    def __init__(self, function: Function, schema: OpSchema) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        # The function decides, since exporters leave out Resize's roi even where the schema requires it.
+        omissible = {
+            position
+            for position, each in enumerate(parameters)
+            if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is None
+        }
+        super().__init__(
+            schema, {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}, omissible
+        )
+        self._function = function
+
+    def __call__(
+        self, inputs: Sequence[Item], attributes: Mapping[str, Any], output_count: int
+    ) -> Sequence[Item]:
+        self.check_inputs(inputs)
+        context = {"output_count": output_count} if "output_count" in self._understood else {}
+        results = self._function(*inputs, **attributes, **context)
+        return [results] if isinstance(results, Value | Tensors) else results

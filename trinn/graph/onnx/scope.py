@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from trinn.errors import ModelError, UnsupportedError
+from trinn.graph.control import Enter
 from trinn.graph.ir import Source, Value, attributed_to, constant
 from trinn.graph.onnx.custom import custom_for
+from trinn.graph.onnx.functions import body_of, find_definition
 from trinn.graph.onnx.ordering import needed_nodes, output_names
-from trinn.graph.onnx.registry import find_lowering
+from trinn.graph.onnx.registry import NEWEST_OPSET, STANDARD_DOMAINS, find_lowering
+from trinn.graph.onnx.sequences import Item, entered
 from trinn.graph.onnx.tensors import read_tensor
+
+FunctionKey: TypeAlias = tuple[str, str, str]
+"""A domain, a name and an overload."""
 
 
 @dataclass
 class Context:
-    """What all the graphs of one model share."""
+    """What all the graphs of one model share. `calls` are the nodes whose functions are being lowered."""
 
     folder: Path | None
     opset: int = 0
+    functions: Mapping[FunctionKey, FunctionProto] = field(default_factory=dict)
     places: list[str] = field(default_factory=list)
+    calls: list[Source] = field(default_factory=list)
 
     @contextmanager
     def at(self, place: str) -> Iterator[None]:
@@ -34,17 +43,32 @@ class Context:
         yield
         self.places.pop()
 
+    @contextmanager
+    def inside(self, function: FunctionProto, call: Source) -> Iterator[None]:
+        """A function has an opset of its own."""
+        outer, self.opset = self.opset, standard_opset(function.opset_import) or self.opset
+        self.calls.append(call)
+        yield
+        self.calls.pop()
+        self.opset = outer
+
+    def function_for(self, node: NodeProto) -> FunctionProto | None:
+        """The model's own definition of the node's operator, unless there is a better one here."""
+        if custom_for(node) or find_lowering(node.domain, node.op_type, self.opset):
+            return None
+        return self.functions.get((node.domain, node.op_type, node.overload))
+
 
 class Scope:
-    """The tensors of one graph. `outer` gives those that it does not define."""
+    """The tensors of one graph. `outer` gives its inputs, and whatever else it does not define."""
 
-    def __init__(self, context: Context, graph: GraphProto, outer: Callable[[str], Value]) -> None:
+    def __init__(self, context: Context, graph: GraphProto, outer: Callable[[str], Item]) -> None:
         self._context = context
         self._outer = outer
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, Item] = {}
         self._initializers = initializers(graph)
 
-    def lookup(self, name: str) -> Value:
+    def lookup(self, name: str) -> Item:
         if name not in self._values:
             if name in self._initializers:
                 with self._context.at(f'initializer "{name}"'):
@@ -53,32 +77,49 @@ class Scope:
                 self._define(name, self._outer(name))
         return self._values[name]
 
-    def lower(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Value]:
+    def lower(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Item]:
         """The values of `outputs`, given the nodes that they need in order."""
         for node in nodes:
             source = Source(node.op_type, node.name or next(filter(None, node.output)))
-            with self._context.at(str(source)), attributed_to(source):
-                self._lower_node(node)
+            with self._context.at(str(source)), attributed_to(*self._context.calls, source):
+                for name, item in zip(node.output, self._results(node, source), strict=False):
+                    if name:
+                        self._define(name, item)
         return [self.lookup(name) for name in outputs]
 
-    def _lower_node(self, node: NodeProto) -> None:
-        lowering = custom_for(node) or find_lowering(node.domain, node.op_type, self._context.opset)
-        if lowering is None:
-            raise UnsupportedError("the operator is not supported")
-        lowering.check(node)
+    def _results(self, node: NodeProto, source: Source) -> Sequence[Item]:
+        operator = node.domain, node.op_type, self._context.opset
+        lowering = custom_for(node) or find_lowering(*operator)
+        if lowering is not None:
+            lowering.check(node)
         inputs = [self.lookup(name) if name else None for name in node.input]
+        if function := self._context.function_for(node):
+            return self._call(function, node, source, inputs)
+        if lowering is None:
+            if definition := find_definition(*operator):
+                return self._call(definition.function(node, inputs), node, source, inputs)
+            raise UnsupportedError("the operator is not supported")
         attributes = {attribute.name: self._decode(attribute) for attribute in node.attribute}
         count = max(position + 1 for position, name in enumerate(node.output) if name)
         results = lowering(inputs, attributes, output_count=count)
         if len(results) < count:
             raise UnsupportedError(f"output {len(results) + 1} is not supported")
-        for name, value in zip(node.output, results, strict=False):
-            if name:
-                self._define(name, value)
+        return results
 
-    def _define(self, name: str, value: Value) -> None:
-        value.name = value.name or name
-        self._values[name] = value
+    def _call(
+        self, function: FunctionProto, node: NodeProto, source: Source, inputs: list[Item]
+    ) -> list[Item]:
+        body = body_of(function, node)
+        wanted = [inner for inner, outer in zip(function.output, node.output, strict=False) if outer]
+        scope = Scope(self._context, body, outermost(dict(itertools.zip_longest(function.input, inputs))))
+        with self._context.inside(function, source):
+            results = iter(scope.lower(needed_nodes(body, wanted), wanted))
+        return [next(results) if name else None for name in node.output]
+
+    def _define(self, name: str, item: Item) -> None:
+        if isinstance(item, Value):
+            item.name = item.name or name
+        self._values[name] = item
 
     def _decode(self, attribute: AttributeProto) -> Any:
         contents = onnx.helper.get_attribute_value(attribute)
@@ -102,11 +143,26 @@ class Subgraph:
     graph: GraphProto
     parent: Scope
 
-    def inline(self, enter: Callable[[Value], Value] = lambda value: value) -> list[Value]:
-        """Its outputs. Each outer tensor that it reads goes through `enter`, once."""
-        scope = Scope(self.context, self.graph, lambda name: enter(self.parent.lookup(name)))
+    def inline(self, inputs: Sequence[Item] = (), enter: Enter = lambda value: value) -> list[Item]:
+        """Its outputs, given its inputs. Each outer tensor that it reads goes through `enter`."""
+        names = [info.name for info in self.graph.input if info.name not in initializers(self.graph)]
+        if len(names) != len(inputs):
+            raise ModelError(f"its graph must have {len(inputs)} input(s), but has {len(names)}")
+        given = dict(zip(names, inputs, strict=True))
+
+        def outer(name: str) -> Item:
+            return given[name] if name in given else entered(self.parent.lookup(name), enter)
+
         outputs = output_names(self.graph)
-        return scope.lower(needed_nodes(self.graph, outputs), outputs)
+        return Scope(self.context, self.graph, outer).lower(needed_nodes(self.graph, outputs), outputs)
+
+
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    """The version of the standard domain, or 0 if it is not imported."""
+    opset = max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)
+    if opset > NEWEST_OPSET:
+        raise UnsupportedError(f"opset {opset} is not supported; the newest is {NEWEST_OPSET}")
+    return int(opset)
 
 
 def initializers(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
@@ -114,10 +170,10 @@ def initializers(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseT
     return {**dense, **{tensor.values.name: tensor for tensor in graph.sparse_initializer}}
 
 
-def outermost(inputs: Mapping[str, Value]) -> Callable[[str], Value]:
-    """What lies outside a model's main graph: its inputs, and nothing else."""
+def outermost(inputs: Mapping[str, Item]) -> Callable[[str], Item]:
+    """What lies outside a model's main graph, or a function: its inputs, and nothing else."""
 
-    def lookup(name: str) -> Value:
+    def lookup(name: str) -> Item:
         if name not in inputs:
             raise ModelError(f'nothing defines "{name}"')
         return inputs[name]

@@ -61,14 +61,19 @@ class Pad(Op):
                 continue
             if isinstance(size, int):
                 kept = size + min(before, 0) + min(after, 0)
-                if kept < 0 or (kept == 0 and self.mode != "constant" and max(before, after) > 0):
+                has_no_source = self.mode != "constant" and kept <= 0 and max(before, after) > 0
+                if size + before + after < 0 or has_no_source:
                     raise ModelError(f"cannot pad {show(x.shape)} by {show(flat)} in mode {self.mode}")
             dims.append(size + (before + after))
         return (tuple(dims),)
 
     def widths(self, inputs: Types) -> list[tuple[int, int]]:
-        flat = inputs[1].integers()
-        return list(zip(flat[::2], flat[1::2], strict=True))
+        """For the static types of a binding. Cropping more than there is takes from the other end's fill."""
+        flat, pairs = inputs[1].integers(), []
+        for size, before, after in zip(inputs[0].sizes, flat[::2], flat[1::2], strict=True):
+            shift = max(-size - before, 0) - max(-size - after, 0)
+            pairs.append((before + shift, after - shift))
+        return pairs
 
 
 @dataclass(frozen=True)

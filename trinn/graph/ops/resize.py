@@ -15,7 +15,13 @@ from trinn.graph.types import Array, TensorType
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 Coordinates: TypeAlias = Literal[
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "pixel_centers"
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "pixel_centers",
+    "region",
 ]
 Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
@@ -30,6 +36,9 @@ class Taps(NamedTuple):
 @dataclass(frozen=True)
 class Resize(Op):
     """Inputs: x, and for each of `axes` its new size (integers) or its scale (floats).
+
+    Where those do not follow from each other, each axis has a row of floats: its size, its scale, and
+    the fractions of the input at which the corners lie if the coordinates are "region".
 
     `coordinates` says where an output position lies in the input; "pixel_centers" is "half_pixel"
     without its final shift by a half. With `float32_steps` a position is a float32 multiple of a float32
@@ -48,7 +57,7 @@ class Resize(Op):
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         x, target = inputs
-        if target.is_static and target.sizes != (len(self.axes),):
+        if target.is_static and target.sizes not in ((len(self.axes),), (len(self.axes), 4)):
             raise ModelError(f"{len(self.axes)} sizes or scales are needed, got {target}")
         dims = list(x.shape)
         for position, axis in enumerate(normalize_axes(self.axes, x.rank)):
@@ -64,8 +73,14 @@ class Resize(Op):
         tables = []
         for position, axis in enumerate(self.axes):
             size, output = x.sizes[axis], nominal(_new_size(x.sizes[axis], target, position))
-            scale = target.array[position] if target.dtype.kind == "f" else None
-            tables.append(self._taps(self._centres(size, output, scale), size, float(scale or output / size)))
+            row = target.array[position]
+            scale = row[1] if row.ndim else row if target.dtype.kind == "f" else None
+            if self.coordinates == "region":
+                fractions = np.linspace(*row[2:], output) if output > 1 else row[2:].mean(keepdims=True)
+                centres = np.clip(fractions, 0, 1) * (size - 1)
+            else:
+                centres = self._centres(size, output, scale)
+            tables.append(self._taps(centres, size, float(scale or output / size)))
         return tables
 
     def _centres(self, size: int, output: int, scale: np.floating | None) -> Array:
@@ -128,6 +143,10 @@ def _new_size(size: Dim, target: TensorType, position: int) -> Dim:
         return unknown(nominal(size)) if wanted is None else wanted
     if target.value is None:
         return unknown(nominal(size))
+    if target.value.ndim == 2:
+        if not np.isfinite(row := target.value[position]).all():
+            raise ModelError(f"a size, a scale and a region must be finite, got {show(row)}")
+        return int(row[0])
     scale = target.value[position]
     if not 0 < scale < 2**31:
         raise ModelError(f"a scale must be positive and finite, got {scale}")

@@ -21,6 +21,7 @@ _PRIMITIVES = {
     "Abs": ("abs", 6),
     "Add": ("add", 7),
     "And": ("and", 7),
+    "Atan": ("atan", 7),
     "BitwiseAnd": ("and", 18),
     "BitwiseNot": ("not", 18),
     "BitwiseOr": ("or", 18),
@@ -61,6 +62,11 @@ def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Val
 @lowers("CastLike", since=15)
 def cast_like(x: Value, target: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return builder.cast(x, target.dtype)
+
+
+@lowers("BitCast", since=26)
+def bit_cast(x: Value, *, to: int) -> Value:
+    return builder.bit_cast(x, dtype_of(to))
 
 
 @lowers("Greater", since=7)
@@ -188,6 +194,18 @@ def log1p(x: Value) -> Value:
 @in_floats
 def tan(x: Value) -> Value:
     return elementwise("sin", x) / elementwise("cos", x)
+
+
+@lowers("Asin", since=7)
+@in_floats
+def asin(x: Value) -> Value:
+    return elementwise("atan", x / elementwise("sqrt", (1 - x) * (1 + x)))
+
+
+@lowers("Acos", since=7)
+@in_floats
+def acos(x: Value) -> Value:
+    return elementwise("atan", elementwise("sqrt", (1 - x) / (1 + x))) * 2
 
 
 @lowers("Cosh", since=9)

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph import builder, ops
-from trinn.graph.dims import normalize_axis
-from trinn.graph.ir import Operand, Value, apply, as_value, constant
+from trinn.graph import builder, control, ops
+from trinn.graph.control import Enter, Turn
+from trinn.graph.dims import normalize_axis, show
+from trinn.graph.ir import Operand, Value, apply, as_value, constant, elementwise
 from trinn.graph.types import FLOAT32, INT64
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ Size: TypeAlias = int | Value
 """A number if it is known at load, or else an int64 scalar."""
 
 LOWEST = -(2**63)
+MOST_UNROLLED = 8
 
 
 def size_of(x: Value, axis: int) -> Size:
@@ -31,6 +33,15 @@ def size_of(x: Value, axis: int) -> Size:
 
 def sizes_of(x: Value) -> list[Size]:
     return [size_of(x, axis) for axis in range(x.rank)]
+
+
+def scalar(x: Value) -> Value:
+    """The one element of `x`, as an int64."""
+    return builder.reshape(builder.cast(x, INT64), [])
+
+
+def size_from(x: Value) -> Size:
+    return x.type.array.astype(INT64).item() if x.is_constant and x.type.array.size == 1 else scalar(x)
 
 
 def entries(vector: Value) -> list[Size]:
@@ -80,6 +91,51 @@ def along(vector: Value, axis: int, rank: int) -> Value:
 def positions(size: Size) -> Value:
     """0, 1, 2 and so on, up to `size`."""
     return apply(ops.Range(), *(as_value(bound, INT64) for bound in (0, size, 1)))
+
+
+def around(x: Value, axis: Value) -> tuple[Value, Value]:
+    """x as [before, `axis`, after], for an axis that only a request may tell, and a flag for each axis."""
+    sizes, every = builder.shape_of(x), positions(x.rank)
+    chosen = builder.gather(every, scalar(axis))
+    groups = (
+        elementwise("less", every, chosen),
+        elementwise("equal", every, chosen),
+        elementwise("less", chosen, every),
+    )
+    merged = (builder.reduce(elementwise("where", flags, sizes, 1), "prod", [0]) for flags in groups)
+    return reshaped(x, *merged), groups[1]
+
+
+def stacked(parts: Sequence[Value], axis: int) -> Value:
+    return builder.concat([builder.unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def where_less(a: Operand, b: Operand, if_less: Operand, otherwise: Operand) -> Value:
+    return elementwise("where", elementwise("less", a, b), if_less, otherwise)
+
+
+def repeat(
+    body: Callable[[Value, list[Value], Enter], Turn], first: Sequence[Value], count: Size
+) -> list[Value]:
+    """`control.loop` for exactly `count` turns. A few are laid end to end, which is far quicker to run."""
+    if isinstance(count, int) and 0 < count <= MOST_UNROLLED:
+        carried, scanned = list(first), []
+        for number in range(count):
+            turn = body(constant(number, INT64), carried, lambda value: value)
+            carried = list(turn.carried)
+            scanned.append(turn.scanned)
+        return [*carried, *(stacked(each, 0) for each in zip(*scanned, strict=True))]
+    results = control.loop(body, first, limit=count)
+    stacks = [
+        x if x.type.dims is None else reshaped(x, count, *sizes_of(x)[1:]) for x in results[len(first) :]
+    ]
+    return results[: len(first)] + stacks
+
+
+def per_axis(attribute: str, given: Sequence[int], count: int, default: int) -> Sequence[int]:
+    if given and len(given) != count:
+        raise ModelError(f"{attribute} must have {count} element(s), got {show(given)}")
+    return given or [default] * count
 
 
 def diagonals(x: Value) -> Value:

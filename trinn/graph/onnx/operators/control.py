@@ -1,42 +1,174 @@
-"""Operators that choose what runs, or pass a tensor on."""
+"""Operators that choose what runs, and how often."""
 
 from __future__ import annotations
 
-from trinn.errors import ModelError, UnsupportedError
-from trinn.graph import builder
-from trinn.graph.control import branch
+from collections.abc import Sequence
+
+from trinn.errors import ModelError
+from trinn.graph import builder, control
+from trinn.graph.control import Arm, Enter, Turn
 from trinn.graph.ir import Value, constant
-from trinn.graph.onnx.operators.common import is_zero
+from trinn.graph.onnx.operators.common import (
+    Size,
+    as_vector,
+    flip,
+    per_axis,
+    repeat,
+    reshaped,
+    scalar,
+    size_of,
+    sizes_of,
+)
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.scope import Subgraph
-
-
-@lowers("If", since=1)
-def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, output_count: int) -> list[Value]:
-    if not output_count <= len(then_branch.graph.output) == len(else_branch.graph.output):
-        raise ModelError("each branch must have as many outputs as the node")
-    return branch(condition, then_branch.inline, else_branch.inline)
+from trinn.graph.onnx.sequences import Item, Packed, either, flattened, packed, rebuilt
 
 
 @lowers("Identity", since=1)
-def identity(x: Value) -> Value:
-    return x
+def identity(x: Item = None) -> list[Item]:
+    return [x]
 
 
-@lowers("Dropout", since=7)
-def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    return x, builder.expand(constant(1, x.dtype), builder.shape_of(x))
+@lowers("If", since=1)
+def if_(
+    condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, output_count: int
+) -> Sequence[Item]:
+    if not output_count <= len(then_branch.graph.output) == len(else_branch.graph.output):
+        raise ModelError("each branch must have as many outputs as the node")
+    if condition.is_constant:
+        if condition.type.array.size != 1:
+            raise ModelError(f"a condition must have one element, got {condition.type}")
+        return (then_branch if condition.type.array.item() else else_branch).inline()
+    outcomes: list[list[Value | Packed]] = []
+
+    def arm(graph: Subgraph) -> Arm:
+        def lower(enter: Enter) -> list[Value]:
+            outcomes.append([packed(item) for item in graph.inline((), enter)])
+            return flattened(outcomes[-1])
+
+        return lower
+
+    merged = control.branch(condition, arm(then_branch), arm(else_branch))
+    return rebuilt(merged, list(map(either, *outcomes)))
 
 
-@lowers("Dropout", since=10)
-def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    return dropout(x)
+@lowers("Loop", since=1)
+def loop(
+    limit: Value | None = None, condition: Value | None = None, *first: Item, body: Subgraph
+) -> Sequence[Item]:
+    """Without a first condition, the body's own is ignored."""
+    initial = [packed(item) for item in first]
+    like = list(initial)
+    if len(body.graph.output) <= len(initial):
+        raise ModelError(f"its body must give a condition and {len(initial)} carried value(s)")
+
+    def turn(number: Value, carried: list[Value], enter: Enter) -> Turn:
+        counters = [_as_declared(body, 0, number), _as_declared(body, 1, constant(True))]
+        again, *results = body.inline([*counters, *rebuilt(carried, like)], enter)
+        following = [packed(item) for item in results[: len(like)]]
+        like[:] = map(either, like, following)
+        again, *scanned = _tensors([again, *results[len(like) :]])
+        return Turn(flattened(following), scanned, True if condition is None else again)
+
+    bounds = {
+        name: bound for name, bound in [("limit", limit), ("condition", condition)] if bound is not None
+    }
+    while True:
+        # A body that puts a tensor of another rank into a sequence has to be lowered again.
+        assumed = list(like)
+        results = control.loop(turn, flattened(initial), **bounds)
+        if like == assumed:
+            return [*rebuilt(results, like), *results[len(flattened(like)) :]]
 
 
-@lowers("Dropout", since=12)
-def dropout(
-    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
-) -> tuple[Value, Value]:
-    if not (training_mode is None or is_zero(training_mode) or (ratio is not None and is_zero(ratio))):
-        raise UnsupportedError("training mode is not supported")
-    return x, builder.expand(constant(True), builder.shape_of(x))
+def _as_declared(body: Subgraph, position: int, counter: Value) -> Value:
+    """Exporters declare the turn's number and the condition as scalars, or as vectors of one."""
+    ranks = [len(info.type.tensor_type.shape.dim) for info in body.graph.input]
+    return builder.unsqueeze(counter, [0]) if ranks[position : position + 1] == [1] else counter
+
+
+def _tensors(items: Sequence[Item]) -> list[Value]:
+    tensors = [item for item in items if isinstance(item, Value)]
+    if len(tensors) != len(items):
+        raise ModelError("its body gives a sequence or an optional in place of a tensor")
+    return tensors
+
+
+@lowers("Scan", since=8)
+def scan_8(
+    lengths: Value | None = None,
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> list[Value]:
+    """Everything has a batch axis, and each sample is scanned by itself."""
+    states = _state_count(inputs, num_scan_inputs)
+    backwards = per_axis("directions", directions, num_scan_inputs, 0)
+
+    def sample(number: Value, carried: list[Value], enter: Enter) -> Turn:
+        own = [builder.gather(enter(x), number) for x in inputs]
+        if lengths is None:
+            return Turn([], _scan(body, own[:states], own[states:], backwards, enter))
+        length = scalar(builder.gather(enter(lengths), number))
+        valid = [builder.slice_(x, [0], as_vector([length]), [0]) for x in own[states:]]
+        results = _scan(body, own[:states], valid, backwards, enter)
+        missing = size_of(own[-1], 0) - length
+        return Turn([], results[:states] + [_extended(x, missing) for x in results[states:]])
+
+    return repeat(sample, [], size_of(inputs[-1], 0))
+
+
+def _extended(x: Value, rows: Size) -> Value:
+    return builder.pad(x, reshaped(as_vector([0, rows] + [0, 0] * (x.rank - 1)), x.rank, 2))
+
+
+@lowers("Scan", since=9)
+def scan(
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Value]:
+    states = _state_count(inputs, num_scan_inputs)
+    axes = per_axis("scan_input_axes", scan_input_axes, num_scan_inputs, 0)
+    series = [builder.move_axis(x, axis, 0) for x, axis in zip(inputs[states:], axes, strict=True)]
+    backwards = per_axis("scan_input_directions", scan_input_directions, num_scan_inputs, 0)
+    results = _scan(body, inputs[:states], series, backwards, lambda value: value)
+    stacks = zip(
+        results[states:],
+        per_axis("scan_output_axes", scan_output_axes, len(results) - states, 0),
+        per_axis("scan_output_directions", scan_output_directions, len(results) - states, 0),
+        strict=True,
+    )
+    return results[:states] + [
+        builder.move_axis(flip(x, 0) if flipped else x, 0, axis) for x, axis, flipped in stacks
+    ]
+
+
+def _state_count(inputs: Sequence[Value], scanned: int) -> int:
+    if not 1 <= scanned <= len(inputs):
+        raise ModelError(f"num_scan_inputs must be from 1 to {len(inputs)}, got {scanned}")
+    return len(inputs) - scanned
+
+
+def _scan(
+    body: Subgraph, states: Sequence[Value], series: Sequence[Value], backwards: Sequence[int], outer: Enter
+) -> list[Value]:
+    """Along the first axes. `outer` leads from the graph of the node to wherever this is called."""
+    length = size_of(series[0], 0)
+    # The reshape fails for a series of another length.
+    series = [reshaped(x, length, *sizes_of(x)[1:]) for x in series]
+    series = [flip(x, 0) if flipped else x for x, flipped in zip(series, backwards, strict=True)]
+
+    def turn(number: Value, carried: list[Value], enter: Enter) -> Turn:
+        elements = [builder.gather(enter(x), number) for x in series]
+        results = _tensors(body.inline([*carried, *elements], lambda value: enter(outer(value))))
+        if len(results) < len(states):
+            raise ModelError(f"its body must give {len(states)} state(s)")
+        return Turn(results[: len(states)], results[len(states) :])
+
+    return repeat(turn, states, length)

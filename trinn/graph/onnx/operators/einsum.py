@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from trinn.errors import ModelError, UnsupportedError
+from trinn.errors import ModelError
 from trinn.graph import builder
 from trinn.graph.ir import Value
-from trinn.graph.onnx.operators.common import reshaped, sizes_of, total
+from trinn.graph.onnx.operators.common import positions, reshaped, sizes_of, total
 from trinn.graph.onnx.registry import lowers
 
 _SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
@@ -24,6 +24,18 @@ class Term(NamedTuple):
 
     def arranged(self, labels: list[str]) -> Value:
         return builder.transpose(self.value, [self.labels.index(label) for label in labels])
+
+    def without_repeats(self) -> Term:
+        """The diagonal of any axes that share a label."""
+        label = next((label for label in self.labels if self.labels.count(label) > 1), None)
+        if label is None:
+            return self
+        pair = [axis for axis, each in enumerate(self.labels) if each == label][:2]
+        others = [axis for axis in range(len(self.labels)) if axis not in pair]
+        squares = builder.transpose(self.value, others + pair)
+        *outer, side, _ = sizes_of(squares)
+        diagonal = builder.gather(reshaped(squares, *outer, side * side), positions(side) * (side + 1), -1)
+        return Term(diagonal, [*(self.labels[axis] for axis in others), label]).without_repeats()
 
     def keeping(self, wanted: Collection[str]) -> Term:
         """Summed over the axes that are not wanted."""
@@ -64,8 +76,6 @@ def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Term], list[str
     if sources.count(",") + 1 != len(inputs):
         raise ModelError(f'"{equation}" does not have {len(inputs)} input(s)')
     terms = [Term(x, _labels(text, x.rank)) for x, text in zip(inputs, sources.split(","), strict=True)]
-    if any(len(set(term.labels)) != len(term.labels) for term in terms):
-        raise UnsupportedError("diagonals are not supported")
     counts = Counter(label for term in terms for label in term.labels)
     if not arrow:
         target = "..." + "".join(sorted(label for label in counts if label.isalpha() and counts[label] == 1))
@@ -73,7 +83,7 @@ def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[Term], list[str
     output = _labels(target, len(target.replace("...", "")) + unnamed)
     if len(set(output)) != len(output) or not counts.keys() >= set(output):
         raise ModelError(f'each output label of "{equation}" must be used once, and by an input too')
-    return terms, output
+    return [term.without_repeats() for term in terms], output
 
 
 def _labels(subscripts: str, rank: int) -> list[str]:

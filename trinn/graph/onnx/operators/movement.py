@@ -74,7 +74,7 @@ def split_2(x: Value, *, axis: int = 0, split: list[int] | None = None, output_c
 @lowers("Split", since=13)
 def split_13(x: Value, split: Value | None = None, *, axis: int = 0, output_count: int) -> list[Value]:
     lengths = [quotient(size_of(x, axis), output_count)] * output_count if split is None else entries(split)
-    return _split(x, axis, lengths, output_count)
+    return split_into(x, axis, lengths, output_count)
 
 
 @lowers("Split", since=18)
@@ -82,30 +82,38 @@ def split_18(
     x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
 ) -> list[Value]:
     if split is not None and num_outputs is None:
-        return _split(x, axis, entries(split), output_count)
+        return split_into(x, axis, entries(split), output_count)
     if split is not None or num_outputs != output_count:
         raise ModelError(f"it needs either the lengths or a num_outputs of {output_count}")
     size = size_of(x, axis)
     length = quotient(size + (output_count - 1), output_count)
-    return _split(x, axis, [length] * (output_count - 1) + [size - length * (output_count - 1)], output_count)
+    return split_into(
+        x, axis, [length] * (output_count - 1) + [size - length * (output_count - 1)], output_count
+    )
 
 
-def _split(x: Value, axis: int, lengths: Sequence[Size], count: int) -> list[Value]:
+def split_into(x: Value, axis: int, lengths: Sequence[Size], count: int) -> list[Value]:
     if len(lengths) != count or any(isinstance(length, int) and length < 0 for length in lengths):
         raise ModelError(f"cannot split {show(x.shape)} into {count} parts of lengths {show(lengths)}")
     bounds = [0, *itertools.accumulate(lengths)]
     size, end = size_of(x, axis), bounds[-1]
     if isinstance(size, Value) or isinstance(end, Value):
         # A slice would clamp, but this fails for a request whose size is not the sum of the lengths.
-        sizes = sizes_of(x)
-        sizes[axis] = end
-        x = reshaped(x, *sizes)
+        x = builder.reshape(x, _with_size(x, axis, end))
     elif size != end:
         raise ModelError(f"cannot split a size of {size} into lengths {show(lengths)}")
     return [
         builder.slice_(x, as_vector([start]), as_vector([stop]), [axis])
         for start, stop in itertools.pairwise(bounds)
     ]
+
+
+def _with_size(x: Value, axis: int, size: Size) -> Value:
+    if x.type.dims is None:
+        return builder.scatter(builder.shape_of(x), axis, size)
+    sizes = sizes_of(x)
+    sizes[axis] = size
+    return as_vector(sizes)
 
 
 @lowers("Pad", since=2)

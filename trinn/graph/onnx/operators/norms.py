@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trinn.errors import ModelError, UnsupportedError
+import numpy as np
+
+from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.dims import differ, normalize_axis
 from trinn.graph.ir import Value, apply, elementwise
@@ -25,10 +27,10 @@ from trinn.graph.onnx.operators.reductions import reduce_l1, reduce_l2
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
 from trinn.graph.ops.base import require_rank
+from trinn.graph.types import FLOAT32
 
 
 @lowers("BatchNormalization", since=7)
-@in_floats
 def batch_normalization(
     x: Value,
     scale: Value,
@@ -41,10 +43,26 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
     output_count: int,
-) -> Value:
+) -> list[Value]:
     """Unless `spatial`, the statistics have the shape of a whole sample, and broadcast just the same."""
-    if training_mode or output_count > 1:
-        raise UnsupportedError("training mode is not supported")
+    if not training_mode and output_count == 1:
+        return [_with_statistics(x, scale, bias, mean, variance, epsilon=epsilon)]
+    wide = builder.cast(x, np.promote_types(x.dtype, FLOAT32))
+    axes = [0, *range(2, x.rank)] if spatial else [0]
+    own_mean = builder.reduce(wide, "mean", axes)
+    deviation = wide - along(own_mean, 1, x.rank)
+    own_variance = builder.reduce(deviation * deviation, "mean", axes)
+    running = [
+        old * momentum + builder.cast(new, old.dtype) * (1 - momentum)
+        for old, new in [(mean, own_mean), (variance, own_variance)]
+    ]
+    return [_with_statistics(x, scale, bias, own_mean, own_variance, epsilon=epsilon), *running]
+
+
+@in_floats
+def _with_statistics(
+    x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float
+) -> Value:
     factor = scale / elementwise("sqrt", variance + epsilon)
     return _per_channel(x, factor, bias - mean * factor)
 

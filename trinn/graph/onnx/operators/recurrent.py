@@ -1,19 +1,210 @@
-"""LSTM."""
+"""RNN, GRU and LSTM. The usual LSTM is one core op, and everything else is a loop over its cell."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from trinn.errors import ModelError, UnsupportedError
+from trinn.errors import ModelError
 from trinn.graph import builder, ops
+from trinn.graph.control import Enter, Turn
 from trinn.graph.dims import differ, show
-from trinn.graph.ir import Value, apply_all
-from trinn.graph.onnx.operators.common import choice, filled, flip, is_zero, reshaped, size_of, sizes_of
+from trinn.graph.ir import Value, apply_all, elementwise
+from trinn.graph.onnx.operators import activations as known
+from trinn.graph.onnx.operators.common import (
+    along,
+    choice,
+    filled,
+    flip,
+    is_zero,
+    positions,
+    repeat,
+    reshaped,
+    size_of,
+    sizes_of,
+    stacked,
+)
+from trinn.graph.onnx.operators.movement import split_13
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.types import INT64
+
+Activation: TypeAlias = Callable[[Value], Value]
 
 _RUNS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_ACTIVATIONS = ["sigmoid", "tanh", "tanh"]
+_USUAL_LSTM = ["sigmoid", "tanh", "tanh"]
+_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "elu": known.elu,
+    "hardsigmoid": known.hard_sigmoid,
+    "leakyrelu": known.leaky_relu,
+    "relu": known.relu,
+    "scaledtanh": lambda x, alpha=1.0, beta=1.0: elementwise("tanh", x * beta) * alpha,
+    "sigmoid": functools.partial(elementwise, "sigmoid"),
+    "softplus": known.softplus,
+    "softsign": known.softsign,
+    "tanh": functools.partial(elementwise, "tanh"),
+    "thresholdedrelu": known.thresholded_relu,
+}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One direction of a layer. Its `inputs` [steps, batch, depth] are in the order in which they are taken.
+
+    The weights are [gates * units, depth], and the biases are those of the inputs and of the hidden state.
+    `is_active` [steps, batch, 1] is false beyond a sample's length.
+    """
+
+    index: int
+    inputs: Value
+    weights: Value
+    recurrence: Value
+    biases: tuple[Value, Value]
+    states: list[Value]
+    is_active: Value | None
+    activations: Sequence[Activation]
+
+    def run(self, cell: Callable[[Value, list[Value], Enter], list[Value]], bias: Value) -> list[Value]:
+        """Every hidden state, and then the last states. `cell` is given the inputs' part of the gates."""
+        gates = builder.matmul(self.inputs, _transposed(self.weights), bias)
+
+        def step(turn: Value, old: list[Value], enter: Enter) -> Turn:
+            new = cell(builder.gather(enter(gates), turn), old, enter)
+            if self.is_active is None:
+                return Turn(new, new[:1])
+            choose = functools.partial(elementwise, "where", builder.gather(enter(self.is_active), turn))
+            return Turn(list(map(choose, new, old)), [choose(new[0], 0)])
+
+        *last, every = repeat(step, self.states, size_of(gates, 0))
+        return [every, *last]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The attributes that the three operators share."""
+
+    activations: list[Activation]
+    direction: str
+    units: int | None
+    layout: int
+
+    def run(
+        self,
+        one_way: Callable[[Pass], list[Value]],
+        gates: int,
+        tensors: tuple[Value, Value, Value],
+        biases: Value | None,
+        lengths: Value | None,
+        *states: Value | None,
+    ) -> list[Value]:
+        x, weights, recurrence = tensors
+        directions = choice("direction", self.direction, _RUNS_BACKWARDS)
+        batch_axis = choice("layout", self.layout, {0: 1, 1: 0})
+        x = builder.move_axis(x, batch_axis, 1)
+        _check_shapes(x, weights, recurrence, (len(directions), gates, self.units))
+        count, width, units = sizes_of(recurrence)
+        biases = filled(0, x, count, 2, width) if biases is None else reshaped(biases, count, 2, width)
+        shape = count, size_of(x, 1), units
+        first = [
+            filled(0, x, *shape)
+            if state is None
+            else reshaped(builder.move_axis(state, batch_axis, 1), *shape)
+            for state in states
+        ]
+        is_active, share, runs = _activity(x, lengths), len(self.activations) // len(directions), []
+        for index, backwards in enumerate(directions):
+            own_weights, own_recurrence, own_biases, *own_states = (
+                builder.gather(each, index) for each in (weights, recurrence, biases, *first)
+            )
+            every, *last = one_way(
+                Pass(
+                    index,
+                    _in_order(x, backwards),
+                    own_weights,
+                    own_recurrence,
+                    (builder.gather(own_biases, 0), builder.gather(own_biases, 1)),
+                    own_states,
+                    None if is_active is None else _in_order(is_active, backwards),
+                    self.activations[index * share :][:share],
+                )
+            )
+            runs.append([_in_order(every, backwards), *last])
+        results = [stacked(parts, -3) for parts in zip(*runs, strict=True)]
+        return [builder.move_axis(each, -2, 0) for each in results] if self.layout else results
+
+
+@lowers("RNN", since=7)
+def rnn(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    biases: Value | None = None,
+    lengths: Value | None = None,
+    hidden: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float = math.inf,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Value]:
+    def one_way(own: Pass) -> list[Value]:
+        matrix = _transposed(own.recurrence)
+
+        def cell(gates: Value, states: list[Value], enter: Enter) -> list[Value]:
+            return [own.activations[0](_clipped(builder.matmul(states[0], enter(matrix)) + gates, clip))]
+
+        return own.run(cell, own.biases[0] + own.biases[1])
+
+    # The schema's default names two activations even for one direction.
+    names = _names(activations[:1] if direction != "bidirectional" else activations, ["tanh"], direction)
+    layer = Layer(_activations(names, activation_alpha, activation_beta), direction, hidden_size, layout)
+    return layer.run(one_way, 1, (x, weights, recurrence), biases, lengths, hidden)
+
+
+@lowers("GRU", since=7)
+def gru(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    biases: Value | None = None,
+    lengths: Value | None = None,
+    hidden: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float = math.inf,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> list[Value]:
+    def one_way(own: Pass) -> list[Value]:
+        gate, squash = own.activations
+        matrices, offsets = _parts(_transposed(own.recurrence), 3), _parts(own.biases[1], 3)
+
+        def cell(gates: Value, states: list[Value], enter: Enter) -> list[Value]:
+            def recur(state: Value, part: int) -> Value:
+                return builder.matmul(state, enter(matrices[part]), enter(offsets[part]))
+
+            (state,), given = states, _parts(gates, 3)
+            update, reset = (gate(_clipped(recur(state, part) + given[part], clip)) for part in (0, 1))
+            memory = reset * recur(state, 2) if linear_before_reset else recur(reset * state, 2)
+            return [(1 - update) * squash(_clipped(memory + given[2], clip)) + update * state]
+
+        return own.run(cell, own.biases[0])
+
+    names = _names(activations, ["sigmoid", "tanh"], direction)
+    layer = Layer(_activations(names, activation_alpha, activation_beta), direction, hidden_size, layout)
+    return layer.run(one_way, 3, (x, weights, recurrence), biases, lengths, hidden)
 
 
 @lowers("LSTM", since=7)
@@ -27,41 +218,33 @@ def lstm(
     cell: Value | None = None,
     peepholes: Value | None = None,
     *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
     activations: Sequence[str] = (),
+    clip: float = math.inf,
     direction: str = "forward",
     hidden_size: int | None = None,
     input_forget: int = 0,
     layout: int = 0,
 ) -> list[Value]:
-    directions = choice("direction", direction, _RUNS_BACKWARDS)
-    batch_axis = choice("layout", layout, {0: 1, 1: 0})
-    x = builder.move_axis(x, batch_axis, 1)
-    _check_shapes(x, weights, recurrence, len(directions), hidden_size)
-    _refuse_variants(x, lengths, peepholes, [name.lower() for name in activations], input_forget)
-    zeros = filled(0, x, len(directions), size_of(x, 1), size_of(recurrence, 2))
-    states = [zeros if state is None else builder.move_axis(state, batch_axis, 1) for state in (hidden, cell)]
-    bias = filled(0, x, *sizes_of(recurrence)[:2]) if biases is None else _summed(biases, recurrence)
-    runs = [
-        _run(x, backwards, *(builder.gather(each, index) for each in (weights, recurrence, bias, *states)))
-        for index, backwards in enumerate(directions)
-    ]
-    return [_stacked(parts, batch_first=bool(layout)) for parts in zip(*runs, strict=True)]
+    names = _names(activations, _USUAL_LSTM, direction)
+    peepholes = None if peepholes is None or is_zero(peepholes) else peepholes
+    is_usual = names in (_USUAL_LSTM, _USUAL_LSTM * 2) and not (peepholes or input_forget or clip < math.inf)
+
+    def one_way(own: Pass) -> list[Value]:
+        if is_usual and own.is_active is None:
+            return _usual_lstm(own)
+        own_peepholes = None if peepholes is None else _parts(builder.gather(peepholes, own.index), 3)
+        return _general_lstm(own, own_peepholes, clip, is_coupled=bool(input_forget))
+
+    layer = Layer(_activations(names, activation_alpha, activation_beta), direction, hidden_size, layout)
+    return layer.run(one_way, 4, (x, weights, recurrence), biases, lengths, hidden, cell)
 
 
-def _stacked(directions: Sequence[Value], *, batch_first: bool) -> Value:
-    """From each direction's [..., batch, units] to [..., directions, batch, units]."""
-    result = builder.concat([builder.unsqueeze(each, [-3]) for each in directions], -3)
-    return builder.move_axis(result, -2, 0) if batch_first else result
-
-
-def _run(
-    x: Value, backwards: bool, weights: Value, recurrence: Value, bias: Value, hidden: Value, cell: Value
-) -> tuple[Value, Value, Value]:
-    """One direction: every hidden state, and the last hidden and cell states."""
-    weights, recurrence = (builder.transpose(_reordered(each), (1, 0)) for each in (weights, recurrence))
-    gates = builder.matmul(flip(x, 0) if backwards else x, weights, _reordered(bias))
-    every, hidden, cell = apply_all(ops.Recurrent(), gates, recurrence, hidden, cell)
-    return flip(every, 0) if backwards else every, hidden, cell
+def _usual_lstm(own: Pass) -> list[Value]:
+    weights, recurrence = (_transposed(_reordered(each)) for each in (own.weights, own.recurrence))
+    gates = builder.matmul(own.inputs, weights, _reordered(own.biases[0] + own.biases[1]))
+    return list(apply_all(ops.Recurrent(), gates, recurrence, *own.states))
 
 
 def _reordered(gates: Value) -> Value:
@@ -70,29 +253,77 @@ def _reordered(gates: Value) -> Value:
     return reshaped(builder.gather(reshaped(gates, 4, -1), [0, 2, 3, 1]), *sizes)
 
 
-def _summed(biases: Value, recurrence: Value) -> Value:
-    """The inputs' biases plus the hidden state's."""
-    directions, width, _ = sizes_of(recurrence)
-    return builder.reduce(reshaped(biases, directions, 2, width), "sum", [1])
+def _general_lstm(own: Pass, peepholes: list[Value] | None, clip: float, *, is_coupled: bool) -> list[Value]:
+    (gate, squash, squash_output), matrix = own.activations, _transposed(own.recurrence)
+
+    def cell(gates: Value, states: list[Value], enter: Enter) -> list[Value]:
+        hidden, memory = states
+        sums = _parts(builder.matmul(hidden, enter(matrix)) + gates, 4)
+
+        def opening(part: int, seen: Value) -> Value:
+            return gate(
+                _clipped(sums[part] + enter(peepholes[part]) * seen if peepholes else sums[part], clip)
+            )
+
+        admit = opening(0, memory)
+        keep = 1 - admit if is_coupled else opening(2, memory)
+        memory = keep * memory + admit * squash(_clipped(sums[3], clip))
+        return [opening(1, memory) * squash_output(memory), memory]
+
+    return own.run(cell, own.biases[0] + own.biases[1])
 
 
-def _check_shapes(x: Value, weights: Value, recurrence: Value, directions: int, units: int | None) -> None:
+def _names(given: Sequence[str], default: list[str], direction: str) -> list[str]:
+    defaults = default * len(choice("direction", direction, _RUNS_BACKWARDS))
+    if given and len(given) != len(defaults):
+        raise ModelError(f"it needs {len(defaults)} activation(s), got {show(given)}")
+    return [name.lower() for name in given] or defaults
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+    """Each function that has an alpha or a beta takes the next one, while they last."""
+    supplies: dict[str, Iterator[float]] = {"alpha": iter(alphas), "beta": iter(betas)}
+    functions: list[Activation] = []
+    for name in names:
+        function = choice("an activation", name, _ACTIVATIONS)
+        taken = {
+            key: next(supplies[key], None)
+            for key in inspect.signature(function).parameters
+            if key in supplies
+        }
+        functions.append(functools.partial(function, **{key: x for key, x in taken.items() if x is not None}))
+    return functions
+
+
+def _activity(x: Value, lengths: Value | None) -> Value | None:
+    """Which steps of which samples count, unless they are all known to."""
+    if lengths is None or (lengths.type.is_small and set(lengths.type.elements()) <= {x.shape[0]}):
+        return None
+    ends = reshaped(builder.cast(lengths, INT64), size_of(x, 1), 1)
+    return elementwise("less", along(positions(size_of(x, 0)), 0, 3), ends)
+
+
+def _in_order(series: Value, backwards: bool) -> Value:
+    return flip(series, 0) if backwards else series
+
+
+def _transposed(matrix: Value) -> Value:
+    return builder.transpose(matrix, (1, 0))
+
+
+def _parts(x: Value, count: int) -> list[Value]:
+    return split_13(x, axis=-1, output_count=count)
+
+
+def _clipped(x: Value, limit: float) -> Value:
+    return x if limit == math.inf else builder.clip(x, -limit, limit)
+
+
+def _check_shapes(x: Value, weights: Value, recurrence: Value, layout: tuple[int, int, int | None]) -> None:
     for tensor in (x, weights, recurrence):
         require_rank(tensor.type, 3, "each of X, W and R")
+    directions, gates, units = layout
     size = recurrence.shape[2] if units is None else units
     for name, tensor, depth in [("W", weights, x.shape[2]), ("R", recurrence, size)]:
-        if any(map(differ, tensor.shape, wanted := (directions, size * 4, depth))):
+        if any(map(differ, tensor.shape, wanted := (directions, size * gates, depth))):
             raise ModelError(f"{name} must be {show(wanted)}, got {show(tensor.shape)}")
-
-
-def _refuse_variants(
-    x: Value, lengths: Value | None, peepholes: Value | None, activations: list[str], input_forget: int
-) -> None:
-    if lengths is not None and any(length != x.shape[0] for length in lengths.type.elements()):
-        raise UnsupportedError("sequence_lens is supported only where it is known to cover every step")
-    if peepholes is not None and not is_zero(peepholes):
-        raise UnsupportedError("peepholes are not supported")
-    if activations not in ([], _ACTIVATIONS, _ACTIVATIONS * 2):
-        raise UnsupportedError(f"the activations {show(activations)} are not supported")
-    if input_forget:
-        raise UnsupportedError("coupled input and forget gates are not supported")

@@ -9,9 +9,9 @@ from typing import TypeAlias
 from trinn.graph import builder
 from trinn.graph.builder import Integers
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import flip, in_floats, positions, size_of
+from trinn.graph.onnx.operators.common import around, flip, in_floats, positions, size_from, size_of
 from trinn.graph.onnx.registry import lowers
-from trinn.graph.ops.algebra import Reduction
+from trinn.graph.ops.algebra import Accumulation, Reduction
 
 Reducer: TypeAlias = Callable[..., Value]
 """Takes x, and `axes` and `keep` by keyword."""
@@ -99,3 +99,25 @@ def _best_position(kind: Reduction, x: Value, axis: int, *, keep: bool, last: bo
     if not last:
         return builder.reduce(x, kind, [axis], keep_axes=keep)
     return size_of(x, axis) - 1 - builder.reduce(flip(x, axis), kind, [axis], keep_axes=keep)
+
+
+@lowers("CumSum", since=11)
+def cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return _cumulative("sum", x, axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@lowers("CumProd", since=26)
+def cumulative_product(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return _cumulative("prod", x, axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@lowers("LogCumSumExp", since=29)
+def cumulative_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    return builder.cumulative(x, "log_sum_exp", axis)
+
+
+def _cumulative(kind: Accumulation, x: Value, axis: Value, **options: bool) -> Value:
+    if isinstance(known := size_from(axis), int):
+        return builder.cumulative(x, kind, known, **options)
+    grouped, _ = around(x, axis)
+    return builder.reshape(builder.cumulative(grouped, kind, 1, **options), builder.shape_of(x))

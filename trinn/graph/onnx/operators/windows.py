@@ -11,7 +11,7 @@ from trinn.graph import builder
 from trinn.graph.builder import Widths
 from trinn.graph.dims import differ, show
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import choice, in_floats, quotient, reshaped, sizes_of
+from trinn.graph.onnx.operators.common import choice, in_floats, per_axis, quotient, reshaped, sizes_of
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
 
@@ -36,14 +36,14 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    rank = _spatial_rank(weights, kernel_shape)
+    rank = spatial_rank(weights, kernel_shape)
     result = builder.conv(
         _channels_last(x, rank),
         _channels_last(weights, rank),
         bias,
         strides=strides or 1,
         dilations=dilations or 1,
-        padding=_padding(auto_pad, pads, rank),
+        padding=padding_of(auto_pad, pads, rank),
         groups=group,
     )
     return _channels_first(result, rank)
@@ -64,11 +64,11 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    rank = _spatial_rank(weights, kernel_shape)
-    x, padding = _channels_last(x, rank), _padding(auto_pad, pads, rank)
-    strides, dilations = _per_axis("strides", strides, rank, 1), _per_axis("dilations", dilations, rank, 1)
-    extras = _per_axis("output_padding", output_padding, rank, 0)
-    sizes = _per_axis("output_shape", output_shape[-rank:], rank, 0) if output_shape else None
+    rank = spatial_rank(weights, kernel_shape)
+    x, padding = _channels_last(x, rank), padding_of(auto_pad, pads, rank)
+    strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    sizes = per_axis("output_shape", output_shape[-rank:], rank, 0) if output_shape else None
     if sizes is not None and padding != "same_upper":
         padding = "same_lower"
     if any(extras):
@@ -122,22 +122,6 @@ def _outputs_first(weights: Value, groups: int) -> Value:
     return reshaped(moved, outputs * groups, *window, depth)
 
 
-@lowers("MaxPool", since=1)
-def max_pool(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    storage_order: int = 0,
-    strides: Sequence[int] = (),
-) -> Value:
-    """`storage_order` matters only to the second output, the indices, which is not supported."""
-    return _pool(x, "max", kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-
-
 @lowers("AveragePool", since=7)
 def average_pool(
     x: Value,
@@ -150,7 +134,9 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    return _pool(x, "average", kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, count_include_pad)
+    return pooled(
+        x, "average", kernel_shape, auto_pad, pads, strides, dilations, ceil_mode, count_include_pad
+    )
 
 
 @lowers("LpPool", since=2)
@@ -166,13 +152,20 @@ def lp_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    if ceil_mode:
-        raise UnsupportedError("ceil_mode is not supported")
-    means = _pool(_powers(x, p), "average", kernel_shape, auto_pad, pads, strides, dilations, 0, 1)
+    """A mean that counts the padding is a sum, so a last window's overhang is made into padding."""
+    rank = len(kernel_shape)
+    if ceil_mode and auto_pad == "NOTSET":
+        pads = list(per_axis("pads", pads, 2 * rank, 0))
+        steps = zip(
+            per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1), strict=True
+        )
+        for axis, (stride, dilation) in enumerate(steps):
+            pads[rank + axis] = min(pads[rank + axis] + stride - 1, (kernel_shape[axis] - 1) * dilation)
+    means = pooled(_powers(x, p), "average", kernel_shape, auto_pad, pads, strides, dilations, 0, 1)
     return elementwise("pow", means * math.prod(kernel_shape), 1 / p)
 
 
-def _pool(
+def pooled(
     x: Value,
     kind: Literal["max", "average"],
     kernel: Sequence[int],
@@ -190,7 +183,7 @@ def _pool(
         kernel,
         strides=strides or 1,
         dilations=dilations or 1,
-        padding=_padding(auto_pad, pads, rank),
+        padding=padding_of(auto_pad, pads, rank),
         ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",
         count_padding=bool(count_padding),
     )
@@ -227,7 +220,7 @@ def _channels_first(x: Value, rank: int) -> Value:
     return builder.transpose(x, (0, rank + 1, *range(1, rank + 1)))
 
 
-def _spatial_rank(weights: Value, kernel_shape: Sequence[int]) -> int:
+def spatial_rank(weights: Value, kernel_shape: Sequence[int]) -> int:
     require_rank(weights.type, 3, "the weights", or_more=True)
     window = weights.shape[2:]
     if kernel_shape and (len(kernel_shape) != len(window) or any(map(differ, kernel_shape, window))):
@@ -235,15 +228,9 @@ def _spatial_rank(weights: Value, kernel_shape: Sequence[int]) -> int:
     return len(window)
 
 
-def _per_axis(attribute: str, given: Sequence[int], count: int, default: int) -> Sequence[int]:
-    if given and len(given) != count:
-        raise ModelError(f"{attribute} must have {count} element(s), got {show(given)}")
-    return given or [default] * count
-
-
-def _padding(auto_pad: str, pads: Sequence[int], rank: int) -> Widths:
+def padding_of(auto_pad: str, pads: Sequence[int], rank: int) -> Widths:
     automatic = choice("auto_pad", auto_pad or "NOTSET", _AUTO_PADS)
-    pads = _per_axis("pads", pads, 2 * rank, 0)
+    pads = per_axis("pads", pads, 2 * rank, 0)
     if automatic is None:
         return list(zip(pads[:rank], pads[rank:], strict=True))
     if any(pads):

@@ -1,0 +1,92 @@
+"""Operators that are defined by other operators: a model's own functions, and those of the standard."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+
+from trinn.errors import ModelError
+from trinn.graph.ir import Value
+from trinn.graph.onnx.registry import STANDARD_DOMAINS, Schema
+from trinn.graph.onnx.sequences import Item
+
+
+@functools.lru_cache(maxsize=1024)
+def find_definition(domain: str, operator: str, opset: int) -> Definition | None:
+    if domain not in STANDARD_DOMAINS or not onnx.defs.has(operator, opset):
+        return None
+    schema: Any = onnx.defs.get_schema(operator, opset)
+    return Definition(schema, opset) if schema.has_function or schema.has_context_dependent_function else None
+
+
+class Definition(Schema):
+    """A standard operator whose schema gives its meaning as a function."""
+
+    def __init__(self, schema: onnx.defs.OpSchema, opset: int) -> None:
+        optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+        omissible = {position for position, formal in enumerate(schema.inputs) if formal.option == optional}
+        super().__init__(schema, set(schema.attributes), omissible)
+        self._opset = opset
+
+    def function(self, node: NodeProto, inputs: Sequence[Item]) -> FunctionProto:
+        """The function for this very node, since it may depend on the attributes and the inputs' types."""
+        self.check(node)
+        self.check_inputs(inputs)
+        schema: Any = self._schema
+        if schema.has_function:
+            serialized = schema.get_function_with_opset_version(self._version(schema.function_opset_versions))
+        else:
+            serialized = schema.get_context_dependent_function_with_opset_version(
+                self._version(schema.context_dependent_function_opset_versions),
+                node.SerializeToString(),
+                [_declared(item).SerializeToString() for item in inputs],
+            )
+        function: FunctionProto = FunctionProto.FromString(serialized)
+        if not function.node:
+            raise ModelError("its attributes and inputs do not fit together")
+        defaults = (formal.default_value for formal in schema.attributes.values())
+        function.attribute_proto.extend(default for default in defaults if default.name)
+        return function
+
+    def _version(self, versions: Sequence[int]) -> int:
+        return max((version for version in versions if version <= self._opset), default=min(versions))
+
+
+def _declared(item: Item) -> onnx.TypeProto:
+    if item is None:
+        return onnx.TypeProto()
+    dims = item.type.dims if isinstance(item, Value) else None
+    sizes = None if dims is None else [dim if isinstance(dim, int) else None for dim in dims]
+    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(item.dtype), sizes)
+    return tensor if isinstance(item, Value) else helper.make_sequence_type_proto(tensor)
+
+
+def body_of(function: FunctionProto, call: NodeProto | None = None) -> GraphProto:
+    """The function as a graph. With a `call`, references to attributes are replaced by their values."""
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in names]
+        for names in (function.input, function.output)
+    )
+    body = helper.make_graph(function.node, function.name, inputs, outputs)
+    if call is not None:
+        if len(call.input) > len(inputs) or len(call.output) > len(outputs):
+            raise ModelError(f"its function has only {len(inputs)} input(s) and {len(outputs)} output(s)")
+        _substitute(body.node, {each.name: each for each in [*function.attribute_proto, *call.attribute]})
+    return body
+
+
+def _substitute(nodes: Iterable[NodeProto], given: Mapping[str, AttributeProto]) -> None:
+    for node in nodes:
+        for place, attribute in reversed(list(enumerate(node.attribute))):
+            if not attribute.ref_attr_name:
+                _substitute(attribute.g.node, given)
+            elif attribute.ref_attr_name in given:
+                name = attribute.name
+                attribute.CopyFrom(given[attribute.ref_attr_name])
+                attribute.name = name
+            else:
+                del node.attribute[place]

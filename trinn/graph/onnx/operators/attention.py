@@ -1,0 +1,160 @@
+"""Attention, with its masks, caches and shared heads."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from trinn.errors import ModelError
+from trinn.graph import builder, ops
+from trinn.graph.ir import Value, apply, as_value, constant, elementwise
+from trinn.graph.onnx.operators.common import (
+    Size,
+    along,
+    as_vector,
+    choice,
+    merge_from,
+    positions,
+    quotient,
+    reshaped,
+    size_of,
+    sizes_of,
+)
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.ops.base import require_rank
+from trinn.graph.types import FLOAT32, INT64, DType
+
+_SWAP = (0, 2, 1, 3)
+"""Between [batch, heads, positions, depth], as ONNX has it, and [batch, positions, heads, depth]."""
+
+
+def _attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_k: Value | None = None,
+    past_v: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = TensorProto.FLOAT,
+    output_count: int,
+    pads_mask: bool,
+) -> list[Value]:
+    if (past_k is None) != (past_v is None):
+        raise ModelError("it needs both past keys and past values, or neither")
+    dtype, is_flat = q.dtype, q.rank == 3
+    wide = np.promote_types(dtype, np.float64 if softmax_precision == TensorProto.DOUBLE else FLOAT32)
+    q, k, v = _by_head(q, q_num_heads), _by_head(k, kv_num_heads, past_k), _by_head(v, kv_num_heads, past_v)
+    queries, keys = size_of(q, 2), size_of(k, 2)
+
+    biases = [] if mask is None else [_as_bias(_padded(mask, keys) if pads_mask else mask, wide)]
+    reach = left_window_size, 0 if is_causal else right_window_size
+    limits = _limits(queries, keys, 0 if past_k is None else size_of(past_k, 2), lengths, reach)
+    biases += [_as_bias(allowed, wide) for allowed in limits]
+    bias = functools.reduce(Value.__add__, biases) if biases else None
+    may_see_nothing = mask is not None or lengths is not None or left_window_size >= 0
+
+    operands = [builder.cast(each, wide) for each in (q, _shared(k, q), _shared(v, q))]
+    operands[0], scale = _scaled(operands[0], scale)
+    if softcap or output_count > 3:
+        stages = _stages(operands[0], operands[1], bias, scale, softcap)
+        stages[3] = _zero_if_blind(stages[3], bias if may_see_nothing else None)
+        y = builder.matmul(stages[3], operands[2])
+        extras = [builder.cast(choice("qk_matmul_output_mode", qk_matmul_output_mode, stages), dtype)]
+    else:
+        inputs = [builder.transpose(each, _SWAP) for each in operands] + ([] if bias is None else [bias])
+        y = builder.transpose(apply(ops.Attention(scale), *inputs), _SWAP)
+        y, extras = _zero_if_blind(y, bias if may_see_nothing else None), []
+    y = merge_from(builder.transpose(y, _SWAP), 2) if is_flat else y
+    return [builder.cast(y, dtype), k, v, *extras]
+
+
+lowers("Attention", since=23)(functools.partial(_attention, pads_mask=False))
+lowers("Attention", since=24)(functools.partial(_attention, pads_mask=True))
+
+
+def _by_head(x: Value, heads: int, past: Value | None = None) -> Value:
+    """[batch, heads, positions, depth], with the past positions first."""
+    if x.rank == 3:
+        if heads < 1:
+            raise ModelError("inputs of rank 3 need q_num_heads and kv_num_heads")
+        *leading, width = sizes_of(x)
+        x = builder.transpose(reshaped(x, *leading, heads, quotient(width, heads)), _SWAP)
+    require_rank(x.type, 4, "each of Q, K and V")
+    return x if past is None else builder.concat([past, x], 2)
+
+
+def _shared(x: Value, q: Value) -> Value:
+    """Keys or values, with each head repeated for the query heads that share it."""
+    if x.shape[1] == q.shape[1]:
+        return x
+    batch, heads, *rest = sizes_of(x)
+    repeats = as_value(size_of(q, 1), INT64) / heads
+    repeated = builder.expand(builder.unsqueeze(x, [2]), as_vector([repeats, 1, 1]))
+    return reshaped(repeated, batch, size_of(q, 1), *rest)
+
+
+def _scaled(q: Value, scale: float | None) -> tuple[Value, float]:
+    """The default scale goes into the queries if only a request tells their depth."""
+    if scale is not None:
+        return q, scale
+    if isinstance(depth := size_of(q, 3), int):
+        return q, 1 / math.sqrt(max(depth, 1))
+    return q / elementwise("sqrt", builder.cast(depth, q.dtype)), 1.0
+
+
+def _padded(mask: Value, keys: Size) -> Value:
+    """A mask that is too short hides the keys beyond it."""
+    missing = builder.relu(as_value(keys, INT64) - size_of(mask, -1))
+    widths = reshaped(as_vector([0, 0] * (mask.rank - 1) + [0, missing]), mask.rank, 2)
+    padded = builder.pad(mask, widths, fill=-math.inf if mask.dtype.kind == "f" else 0)
+    return reshaped(padded, *sizes_of(mask)[:-1], keys)
+
+
+def _as_bias(mask: Value, dtype: DType) -> Value:
+    if mask.dtype.kind == "b":
+        return elementwise("where", mask, constant(0, dtype), -math.inf)
+    return builder.cast(mask, dtype)
+
+
+def _limits(
+    queries: Size, keys: Size, past: Size, lengths: Value | None, reach: tuple[int, int]
+) -> list[Value]:
+    """Whether a query may see a key, by each rule that applies. A negative reach is no limit."""
+    columns, rows = positions(keys), along(positions(queries), 0, 2)
+    limits = [] if lengths is None else [elementwise("less", columns, along(lengths, 0, 4))]
+    own = rows + (past if lengths is None else along(lengths, 0, 4) - queries)
+    behind, ahead = reach
+    if behind >= 0:
+        limits.append(elementwise("less_equal", own - behind, columns))
+    if ahead >= 0:
+        limits.append(elementwise("less_equal", columns - ahead, own))
+    return limits
+
+
+def _stages(q: Value, k: Value, bias: Value | None, scale: float, softcap: float) -> dict[int, Value]:
+    """The scores at each step, by the mode that asks for them."""
+    products = builder.matmul(q * scale, builder.transpose(k, (0, 1, 3, 2)))
+    capped = elementwise("tanh", products / softcap) * softcap if softcap else products
+    biased = capped if bias is None else capped + bias
+    return dict(enumerate([products, capped, biased, builder.softmax(biased)]))
+
+
+def _zero_if_blind(rows: Value, bias: Value | None) -> Value:
+    """A query that may see no key gives zeros, where the softmax gives NaN."""
+    if bias is None:
+        return rows
+    is_blind = elementwise("equal", builder.reduce(bias, "max", [-1], keep_axes=True), -math.inf)
+    return elementwise("where", is_blind, 0, rows)

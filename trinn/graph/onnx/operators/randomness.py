@@ -1,0 +1,111 @@
+"""Operators that draw random numbers. The standard does not say which numbers a seed gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from trinn.graph import builder
+from trinn.graph.ir import Value, constant, elementwise
+from trinn.graph.onnx.operators.common import as_vector, is_zero, size_of
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.ops.base import require_rank
+from trinn.graph.types import FLOAT32, INT64, DType
+
+
+@lowers("RandomUniform", since=1)
+def random_uniform(
+    *,
+    shape: Sequence[int],
+    dtype: int = TensorProto.FLOAT,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return builder.random("uniform", shape, dtype_of(dtype), (low, high), seed=_bits(seed))
+
+
+@lowers("RandomNormal", since=1)
+def random_normal(
+    *,
+    shape: Sequence[int],
+    dtype: int = TensorProto.FLOAT,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return builder.random("normal", shape, dtype_of(dtype), (mean, scale), seed=_bits(seed))
+
+
+@lowers("RandomUniformLike", since=1)
+def random_uniform_like(
+    x: Value, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
+) -> Value:
+    return builder.random(
+        "uniform", builder.shape_of(x), _or_that_of(dtype, x), (low, high), seed=_bits(seed)
+    )
+
+
+@lowers("RandomNormalLike", since=1)
+def random_normal_like(
+    x: Value, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Value:
+    return builder.random(
+        "normal", builder.shape_of(x), _or_that_of(dtype, x), (mean, scale), seed=_bits(seed)
+    )
+
+
+@lowers("Bernoulli", since=15)
+def bernoulli(chances: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
+    wide = builder.cast(chances, np.promote_types(chances.dtype, FLOAT32))
+    successes = elementwise("less", random_uniform_like(wide, seed=seed), wide)
+    return builder.cast(successes, _or_that_of(dtype, chances))
+
+
+@lowers("Multinomial", since=7)
+def multinomial(
+    logits: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    """Each sample is the first class at which the running total of the chances passes a uniform draw."""
+    require_rank(logits.type, 2, "the input")
+    totals = builder.cumulative(builder.softmax(builder.cast(logits, FLOAT32)), "sum", 1)
+    fractions = builder.unsqueeze(totals / builder.gather(totals, [-1], 1), [1])
+    draws = builder.random(
+        "uniform", as_vector([size_of(logits, 0), sample_size, 1]), FLOAT32, seed=_bits(seed)
+    )
+    passed = builder.cast(elementwise("less_equal", fractions, draws), INT64)
+    return builder.cast(builder.reduce(passed, "sum", [2]), dtype_of(dtype))
+
+
+@lowers("Dropout", since=7)
+def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return x, builder.expand(constant(1, x.dtype), builder.shape_of(x))
+
+
+@lowers("Dropout", since=10)
+def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return dropout(x)
+
+
+@lowers("Dropout", since=12)
+def dropout(
+    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int | None = None
+) -> tuple[Value, Value]:
+    if training_mode is None or is_zero(training_mode) or (ratio is not None and is_zero(ratio)):
+        return x, builder.expand(constant(True), builder.shape_of(x))
+    ratio = constant(0.5, FLOAT32) if ratio is None else builder.cast(ratio, FLOAT32)
+    ratio = builder.reshape(elementwise("where", training_mode, ratio, 0), [])
+    draws = builder.random("uniform", builder.shape_of(x), FLOAT32, seed=_bits(seed))
+    is_kept = elementwise("less_equal", ratio, draws)
+    return x * builder.cast(builder.cast(is_kept, FLOAT32) / (1 - ratio), x.dtype), is_kept
+
+
+def _bits(seed: float | None) -> int | None:
+    return None if seed is None else int(np.float64(seed).view(np.uint64))
+
+
+def _or_that_of(element_type: int | None, x: Value) -> DType:
+    return x.dtype if element_type is None else dtype_of(element_type)

@@ -1,0 +1,110 @@
+"""Sequences and optionals, which may be used inside a graph but not at a model's boundary."""
+
+from __future__ import annotations
+
+import onnx
+
+from trinn.errors import ModelError
+from trinn.graph import builder, control
+from trinn.graph.control import Enter, Turn
+from trinn.graph.ir import Value, as_value, constant
+from trinn.graph.onnx.operators.common import as_vector, entries, positions, repeat, scalar, size_of, stacked
+from trinn.graph.onnx.operators.movement import split_into
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.onnx.sequences import Computed, Item, Listed, Tensors
+from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.ops.base import same_dtype
+from trinn.graph.types import INT64, SMALL
+
+
+@lowers("SequenceEmpty", since=11)
+def sequence_empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Tensors:
+    return Listed(dtype_of(dtype), ())
+
+
+@lowers("SequenceConstruct", since=11)
+def sequence_construct(*tensors: Value) -> Tensors:
+    return Listed(same_dtype([x.type for x in tensors]), tensors)
+
+
+@lowers("SequenceLength", since=11)
+def sequence_length(sequence: Tensors) -> Value:
+    return sequence.length
+
+
+@lowers("SequenceAt", since=11)
+def sequence_at(sequence: Tensors, position: Value) -> Value:
+    return sequence.at(scalar(position))
+
+
+@lowers("SequenceInsert", since=11)
+def sequence_insert(sequence: Tensors, x: Value, position: Value | None = None) -> Tensors:
+    if x.dtype != sequence.dtype:
+        raise ModelError(f"a sequence of {sequence.dtype} cannot hold {x.dtype}")
+    return sequence.with_inserted(x, None if position is None else scalar(position))
+
+
+@lowers("SequenceErase", since=11)
+def sequence_erase(sequence: Tensors, position: Value | None = None) -> Tensors:
+    return sequence.without(constant(-1, INT64) if position is None else scalar(position))
+
+
+@lowers("SplitToSequence", since=11)
+def split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
+    """`split` is the length of every piece but perhaps the last, or a vector of all their lengths."""
+    size = as_value(size_of(x, axis), INT64)
+    if split is not None and split.rank == 1 and split.type.is_static:
+        return Listed(x.dtype, tuple(split_into(x, axis, entries(split), split.type.sizes[0])))
+    if split is not None and split.rank == 1:
+        ends = builder.cumulative(builder.cast(split, INT64), "sum", 0)
+        starts = ends - builder.cast(split, INT64)
+    else:
+        length = constant(1, INT64) if split is None else scalar(split)
+        starts = positions((size + length - 1) / length) * length
+        ends = starts + length
+
+    def piece(position: Value, x: Value, starts: Value, ends: Value) -> Value:
+        start, end = builder.gather(starts, position), builder.gather(ends, position)
+        if split is None:
+            return builder.gather(x, as_vector([start]) if keepdims else start, axis)
+        return builder.slice_(x, as_vector([start]), as_vector([end]), [axis])
+
+    count = size_of(starts, 0)
+    if isinstance(count, int) and count <= SMALL:
+        return Listed(
+            x.dtype, tuple(piece(constant(index, INT64), x, starts, ends) for index in range(count))
+        )
+    return Computed(x.dtype, (as_value(count, INT64), x, starts, ends), piece)
+
+
+@lowers("ConcatFromSequence", since=11)
+def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Value:
+    if isinstance(sequence, Listed):
+        return stacked(sequence.parts, axis) if new_axis else builder.concat(sequence.parts, axis)
+
+    def element(position: Value, enter: Enter) -> Value:
+        return sequence.through(enter).at(position)
+
+    if new_axis:
+        (stack,) = repeat(lambda turn, _, enter: Turn([], [element(turn, enter)]), [], sequence.length)
+        return builder.move_axis(stack, 0, axis)
+
+    def append(turn: Value, joined: list[Value], enter: Enter) -> Turn:
+        return Turn([builder.concat([*joined, element(turn + 1, enter)], axis)])
+
+    return control.loop(append, [sequence.at(constant(0, INT64))], limit=sequence.length - 1)[0]
+
+
+@lowers("Optional", since=15)
+def optional(element: Item = None, *, type: onnx.TypeProto | None = None) -> list[Item]:
+    return [element]
+
+
+@lowers("OptionalHasElement", since=15)
+def optional_has_element(element: Item = None) -> Value:
+    return constant(element is not None)
+
+
+@lowers("OptionalGetElement", since=15)
+def optional_get_element(element: Value | Tensors) -> Value | Tensors:
+    return element
