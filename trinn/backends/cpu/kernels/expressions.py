@@ -20,8 +20,8 @@ READABLE = tuple(map(np.dtype, ("float32", "bool", "uint8", "int8", "int16", "in
 _WRITABLE = (*EIGHT_BITS, INT16, INT32)
 """The integers that floats can be cast to. They stay floats until they are stored."""
 
-MAX_STEPS = 100
-"""Each step has a block of scratch memory to itself."""
+MAX_STEPS = 60
+"""A step becomes at most two terms, each of which has a block of scratch memory to itself."""
 
 _ON_BOOLEANS = {"and": "mul", "or": "max", "xor": "differ"}
 _ACTIVATIONS = "gate", "gelu", "swish"
@@ -68,7 +68,8 @@ class Expression:
         return sorted(found)
 
     def _add(self, operation: str, *arguments: int, constants: tuple[float, ...] = ()) -> int:
-        term = Term(operation, arguments, constants)
+        with np.errstate(over="ignore"):
+            term = Term(operation, arguments, tuple(np.array(constants, np.float32).tolist()))
         for position, known in enumerate(self.terms):
             if known == term and repr(known) == repr(term):  # 0.0 is not -0.0
                 return position

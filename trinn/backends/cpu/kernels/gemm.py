@@ -183,4 +183,9 @@ def tiling(
     affordable = max(budget // (depth * columns), 9 * ROWS if depth * columns > _SWEEP_FLOATS else ROWS)
     tile_rows = min(even_block(rows, min(fitting, affordable, most_rows), ROWS), most_rows)
     tile_columns = even_block(columns, max(budget // (depth * min(tile_rows, rows)), PANEL), PANEL)
-    return Tiling(tile_rows, tile_columns, ceil_div(rows, tile_rows), ceil_div(columns, tile_columns))
+    across = ceil_div(columns, tile_columns)
+    if tile_rows * tile_columns * depth > budget:  # deep panels, of which there may be too few to go round
+        tile_rows = min(
+            tile_rows, even_block(rows, max(rows * matrices * across // (2 * threads), ROWS), ROWS)
+        )
+    return Tiling(tile_rows, tile_columns, ceil_div(rows, tile_rows), across)

@@ -63,6 +63,9 @@ _WIDE_ROW = 128
 FREE_SCRATCH = SCRATCH_BYTES - (1 << 18)
 """A kernel with an epilogue may use this much scratch memory. The interpreter has the rest."""
 
+_SLOTS_START = 8 * 2 * MAX_STEPS
+assert FREE_SCRATCH + _SLOTS_START + 4 * _SLOT * 2 * MAX_STEPS <= SCRATCH_BYTES
+
 _FLOAT32, _BOOL, _UINT8, _INT8, _INT16, _INT32, _INT64 = range(len(READABLE))
 _INT8S, _INT16S, _INT32S = map(PointerType, (types.int8, types.int16, types.int32))
 
@@ -169,7 +172,6 @@ class Region(NamedTuple):
 def assemble(expression: Expression, *, given: int | None = None) -> tuple[Array, int]:
     """Packed instructions, and their number. Input 0 stands in for the term `given`."""
     needed = expression.needed(given=given)
-    assert len(needed) <= MAX_STEPS
     instructions = []
     for position in needed:
         term = Term("input", (), (0,)) if position == given else expression.terms[position]
@@ -277,7 +279,7 @@ def _start(operand: Operand, matrix: int, row: int, column: int) -> int:
 def _run_block(region: Region, row: int, rows: int, column: int, columns: int, scratch: int) -> None:
     program, count = region.program, rows * columns
     values = pointer(scratch, TABLE)  # where each instruction's block is
-    slots = pointer(scratch + 1024, FLOATS)
+    slots = pointer(scratch + _SLOTS_START, FLOATS)
     start = _start(program.target, region.matrix, row, column)
     destination = pointer(program.target.address, FLOATS) + start
     is_direct = _is_flat(program.target, rows, columns) and count % LINE == 0
