@@ -8,12 +8,13 @@ import pytest
 
 from tests.backends.cpu.support import around, built, check, noise, run
 from trinn import graph
-from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS
+from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, tiling
 from trinn.backends.cpu.kernels.winograd import Winograd
 from trinn.backends.cpu.simd import LINE
 from trinn.backends.cpu.staging import LANES
+from trinn.backends.reference import evaluate
 from trinn.graph import ops
-from trinn.graph.ir import apply
+from trinn.graph.ir import apply, apply_all
 
 
 @pytest.mark.parametrize("columns", around(2, PANEL // 2, PANEL, 3 * PANEL))
@@ -21,6 +22,25 @@ def test_matmul(cpu, columns):
     for rows in [*range(1, 2 * ROWS + 3), *around(MAX_TILE_ROWS)]:
         check(cpu, partial(graph.matmul, b=noise(7, columns), bias=noise(columns)), noise(rows, 7))
     check(cpu, graph.matmul, noise(2, 1, 11, 5), noise(3, 5, columns))
+
+
+@pytest.mark.parametrize("threads", [2, 16])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(49, 512, 4608), (196, 256, 1024), (3136, 64, 64)])
+def test_every_worker_gets_a_tile(rows, columns, depth, threads):
+    tiles = tiling(1, rows, columns, depth, threads, row_size=depth, most_rows=MAX_TILE_ROWS)
+    assert tiles.down * tiles.across >= threads
+
+
+def test_sums_over_nothing(cpu):
+    for build, arrays in [
+        (graph.matmul, [noise(3, 0), noise(0, 5)]),
+        (partial(graph.matmul, b=noise(0, 5), bias=noise(5)), [noise(3, 0)]),
+        (partial(graph.conv, weights=noise(4, 3, 3, 0), bias=noise(4)), [noise(1, 5, 5, 0)]),
+        (partial(graph.conv, weights=noise(4, 1, 1, 2), bias=noise(4), padding=1), [noise(1, 0, 5, 2)]),
+        (partial(graph.reduce, kind="max", axes=[1]), [noise(3, 0, 2)]),
+        (attention, [noise(1, 3, 2, 4), noise(1, 0, 2, 4), noise(1, 0, 2, 5)]),
+    ]:
+        np.testing.assert_array_equal(*run(cpu, built(build, *arrays), *arrays), strict=True)
 
 
 def test_matmul_of_many_tiles(cpu):
@@ -92,6 +112,23 @@ def test_pooling(cpu, kind, channels):
         options = {"ceil_mode": ceil_mode, "count_padding": count_padding, "dilations": dilations}
         build = partial(graph.pool, kind=kind, kernel=(3, 2), strides=2, padding=1, **options)
         check(cpu, build, noise(2, 30, 41, channels))
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch", "units", "clip"), [(0, 2, 3, 1), (4, 1, 1, np.inf), (5, 2 * ROWS + 1, LINE + 1, 0.5)]
+)
+def test_recurrence(cpu, steps, batch, units, clip):
+    weights, op = noise(units, 4 * units) / 4, ops.Recurrent(clip)
+    feeds = {
+        "gates": noise(steps, batch, 4 * units),
+        "hidden": noise(batch, units),
+        "cell": noise(batch, units),
+    }
+    gates, *states = (graph.placeholder(name, x.dtype, x.shape) for name, x in feeds.items())
+    results = cpu.run(apply_all(op, gates, graph.constant(weights), *states)[0].producer, feeds)
+    expected = evaluate(op, [feeds["gates"], weights, feeds["hidden"], feeds["cell"]])
+    for pair in zip(results, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-5, strict=True)
 
 
 def attention(*inputs):

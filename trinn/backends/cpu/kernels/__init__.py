@@ -16,6 +16,7 @@ from trinn.backends.cpu.kernels.lookup import Lookup
 from trinn.backends.cpu.kernels.matmul import MatMul
 from trinn.backends.cpu.kernels.normalization import Normalize, Softmax
 from trinn.backends.cpu.kernels.pooling import Pooling
+from trinn.backends.cpu.kernels.recurrent import Recurrent
 from trinn.backends.cpu.kernels.reduction import Reduction
 from trinn.backends.cpu.kernels.resize import Resize
 from trinn.backends.cpu.kernels.winograd import Winograd
@@ -38,6 +39,7 @@ _KERNELS: list[tuple[type[ops.Op], type[CpuKernel[Any]]]] = [
     (ops.Normalize, Normalize),
     (ops.Pad, Pad),
     (ops.Pool, Pooling),
+    (ops.Recurrent, Recurrent),
     (ops.Reduce, Reduction),
     (ops.Resize, Resize),
     (ops.Softmax, Softmax),
