@@ -7,7 +7,7 @@ from ai_edge_litert.interpreter import OpResolverType
 from numpy import bool_, float16, float32, int32, int64
 
 from tests.graph.tflite import indexing_cases, recurrent_cases
-from tests.graph.tflite.harness import Case, Fed, computed, fed, floats, ints
+from tests.graph.tflite.harness import Case, Fed, cases_of, computed, fed, floats, ints
 from tests.graph.tflite.writer import options
 
 ACTIVATIONS = ["NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
@@ -289,4 +289,5 @@ FAMILIES = [
     *indexing_cases.FAMILIES,
     *recurrent_cases.FAMILIES,
 ]
-CASES = [case for family in FAMILIES for case in family()]
+CASES = [case for family in FAMILIES for case in cases_of(family)]
+ONE_OF_EACH_KIND = {case.kind: case for case in CASES}

@@ -86,6 +86,12 @@ class Variable(NamedTuple):
     shape: tuple
 
 
+def cases_of(family):
+    """A family's numbers do not depend on what was drawn before it."""
+    _rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    return list(family())
+
+
 def floats(*shape, low=-2.0, high=2.0):
     return _rng.uniform(low, high, shape).astype(np.float32)
 

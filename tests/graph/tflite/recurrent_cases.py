@@ -83,9 +83,10 @@ def two_way_case(kind, operands, time_major, merge, **fields):
 
 
 def bidirectional_lstms():
+    """With merged outputs that are batch major, LiteRT reads past the end of the hidden states."""
     for features, time_major, merge in [
         ("", True, False),
-        ("coupled peepholes projection bias", False, True),
+        ("coupled peepholes projection bias", False, False),
         ("auxiliary", False, False),
         ("auxiliary joined", True, True),
     ]:

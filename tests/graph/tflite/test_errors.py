@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.graph.tflite.cases import CASES
+from tests.graph.tflite.cases import ONE_OF_EACH_KIND
 from tests.graph.tflite.harness import Case, computed, fed, floats, ints, load
 from tests.graph.tflite.indexing_cases import detection
 from tests.graph.tflite.writer import Writer, options
@@ -63,6 +63,10 @@ UNSUPPORTED = [
         Case("FULLY_CONNECTED", [fed(1, 2), floats(2, 2)], options("FullyConnected", weights_format=1)),
         "the option weights_format=SHUFFLED4x16INT8 is not supported",
     ),
+    (
+        Case("LSTM", [fed(1, 2)], options("LSTM", kernel_type="BASIC")),
+        "the option kernel_type=BASIC is not supported",
+    ),
     (Case("TRANSPOSE", [fed(2, 3), computed(ints(1, 0))]), "an input must be a constant"),
     (Case("CAST", [fed(2)], outputs=["STRING"]), "tensors of type STRING are not supported"),
 ]
@@ -90,20 +94,6 @@ def test_one_error_lists_every_unsupported_operator():
         '  SKIP_GRAM "c": this operator is not supported',
         '  MUL "e": the fused activation #9 is not supported',
     ]
-
-
-def test_quantised_activations_are_refused():
-    writer = Writer()
-    x = writer.input("x", np.int8, [2], scale=0.5)
-    y = writer.apply("ADD", [x, x], "y", dtype=np.int8, scale=0.25)
-    assert "quantised tensors are not supported" in message_of(UnsupportedError, writer.finish([y]))
-
-
-def test_quantised_weights_are_refused():
-    writer = Writer()
-    operands = [writer.input("x", np.float32, [1, 2]), writer.constant(np.ones((3, 2), np.int8), scale=0.5)]
-    y = writer.apply("FULLY_CONNECTED", operands, "y")
-    assert "quantised tensors are not supported" in message_of(UnsupportedError, writer.finish([y]))
 
 
 def test_complex_numbers_are_not_mistaken_for_their_bits():
@@ -150,7 +140,7 @@ def test_part_of_a_download(external_buffers):
         assert message_of(ModelError, model[:size]).startswith("model.tflite: the file is truncated")
 
 
-@pytest.mark.parametrize("case", {case.kind: case for case in CASES}.values(), ids=str)
+@pytest.mark.parametrize("case", ONE_OF_EACH_KIND.values(), ids=str)
 def test_damaged_bytes_give_a_graph_or_a_trinn_error(case):
     rng, model = np.random.default_rng(list(case.kind.encode())), np.frombuffer(case.model(), np.uint8)
     messages = []

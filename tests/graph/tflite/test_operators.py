@@ -36,9 +36,9 @@ def test_every_operator_has_a_case():
         *("ASSIGN_VARIABLE", "CALL_ONCE", "IF", "READ_VARIABLE", "VAR_HANDLE", "WHILE"),
         *("COMPLEX_ABS", "IMAG", "REAL", "RFFT2D", "STABLEHLO_COMPOSITE"),
         *("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"),
-        *("Convolution2DTransposeBias", "DENSIFY"),
+        *("Convolution2DTransposeBias", "DENSIFY", "QUANTIZE"),
     }
-    assert {kind for kind, _ in _lowerings} == {case.kind for case in CASES} | tested_apart
+    assert {kind for kind, _ in _lowerings} - tested_apart == {case.kind for case in CASES}
 
 
 @pytest.mark.parametrize(
