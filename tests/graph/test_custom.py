@@ -7,6 +7,7 @@ from flatbuffers import flexbuffers
 
 import trinn
 from tests.graph.tflite.writer import Writer
+from trinn.backends.reference import ReferenceBackend
 from trinn.graph import custom_operator
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
@@ -88,6 +89,18 @@ async def test_results_that_are_folded_at_load_do_not_share_the_functions_buffer
 async def test_quantised_tensors_arrive_as_floats():
     custom_operator("Op")(lambda x: x + 1)
     assert await run(tflite_model(dtype=np.int8, scale=0.25), X.astype(np.int8)) == [(X + 4).tolist()]
+
+
+async def test_measured_placement_feeds_the_function_no_made_up_inputs(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRINN_CACHE", str(tmp_path))
+    calls = []
+    custom_operator("Op")(lambda x: calls.append(x) or x)
+    rivals = ReferenceBackend(), ReferenceBackend()
+    rivals[0].id, rivals[1].id = "first", "second"
+    async with trinn.open_runtime(backends=rivals) as runtime:
+        model = await runtime.load(onnx_model("a = my.Op(x) y = Neg(a)"), placement="measured")
+        assert not calls
+        assert (await model.run(X))["y"].tolist() == (-X).tolist()
 
 
 async def test_a_standard_operator_cannot_be_replaced():

@@ -75,10 +75,12 @@ def bench(
         typer.Option(min=1, metavar="N", help="CPU threads. Repeatable.", show_default="the usable cores"),
     ] = None,
     executors: Annotated[
-        list[Executor] | None, typer.Option("--executor", help="Repeatable.", show_default="all")
+        list[Executor] | None,
+        typer.Option("--executor", metavar="|".join(Executor), help="Repeatable.", show_default="all"),
     ] = None,
     granularities: Annotated[
-        list[Granularity] | None, typer.Option("--granularity", help="Repeatable.", show_default="both")
+        list[Granularity] | None,
+        typer.Option("--granularity", metavar="|".join(Granularity), help="Repeatable.", show_default="both"),
     ] = None,
     in_flight: Annotated[
         list[int] | None,

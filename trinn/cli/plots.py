@@ -48,6 +48,7 @@ def draw_timeline(path: Path, title: str, bars: Sequence[Bar]) -> None:
     totals = {
         kind: sum(bar.length for bar in bars if bar.kind == kind) for kind in {bar.kind for bar in bars}
     }
+    thin = max((bar.start for bar in bars), default=0) / 300  # a white outline would hide such a bar
     kinds = sorted(totals, key=totals.__getitem__, reverse=True)
     with _drawing(path, title, (12, max(1.6 + 0.4 * len(lanes), 1 + 0.22 * len(kinds)))) as axes:
         for kind, (hatch, colour) in zip(kinds, product(["", "///", "...", "xxx"], _COLOURS), strict=False):
@@ -58,8 +59,8 @@ def draw_timeline(path: Path, title: str, bars: Sequence[Bar]) -> None:
                 left=[bar.start for bar in own],
                 color=colour,
                 hatch=hatch,
-                edgecolor="white",
-                linewidth=0.3,
+                edgecolor=["white" if bar.length > thin else colour for bar in own],
+                linewidth=0.6,
                 label=kind,
             )
         axes.set_yticks(range(len(lanes)), map(printable, lanes))
