@@ -14,7 +14,7 @@ import numpy as np
 import platformdirs
 
 from benchmarks.pictures import Painter, page, pixels, portrait, scene
-from benchmarks.sources import Arrays, Checkpoint, GitHub, HuggingFace, Source, Wheel
+from benchmarks.sources import Arrays, Checkpoint, DecoderCheckpoint, GitHub, HuggingFace, Source, Wheel
 
 Recipe = Callable[[np.random.Generator], np.ndarray]
 
@@ -41,9 +41,20 @@ def _noise(shape: tuple[int, ...]) -> Recipe:
     return lambda rng: rng.uniform(-1, 1, shape).astype(np.float32)
 
 
+def _int8(recipe: Recipe) -> Recipe:
+    """From numbers between -1 and 1."""
+    return lambda rng: (recipe(rng) * 127).astype(np.int8)
+
+
 def _filled(shape: tuple[int, ...], value: int, dtype: type[np.generic]) -> Recipe:
     return lambda rng: np.full(shape, value, dtype)
 
+
+_SENTENCE = {
+    "input_ids": _tokens((1, 128)),
+    "attention_mask": _filled((1, 128), 1, np.int64),
+    "token_type_ids": _filled((1, 128), 0, np.int64),
+}
 
 _CATALOGUE = (
     Model(
@@ -66,10 +77,19 @@ _CATALOGUE = (
             "onnx/model.onnx",
             sha256="759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e",
         ),
+        _SENTENCE,
+    ),
+    Model(
+        "distilgpt2.onnx",
+        "Apache-2.0",
+        DecoderCheckpoint("distilbert/distilgpt2"),
         {
-            "input_ids": _tokens((1, 128)),
-            "attention_mask": _filled((1, 128), 1, np.int64),
-            "token_type_ids": _filled((1, 128), 0, np.int64),
+            "input_ids": _tokens((1, 4)),
+            **{
+                f"past.{layer}.{kind}": _noise((1, 12, 16, 64))
+                for layer in range(6)
+                for kind in ("key", "value")
+            },
         },
     ),
     Model(
@@ -191,7 +211,104 @@ _CATALOGUE = (
     ),
 )
 
-MODELS = {Path(model.file).stem: model for model in _CATALOGUE}
+_TINY = "mlcommons/tiny", "1afd2c9820f795965a6134facd0b4dfae41ef23f"
+_MICRO = "tensorflow/tflite-micro", "90b983c2b3f1480642e040bbd2ddb37b998f3424"
+_QUANTIZED = (
+    Model(
+        "mobilenet_v2_int8.tflite",
+        "Apache-2.0",
+        GitHub(
+            *_MICRO,
+            "third_party/xtensa/examples/pytorch_to_tflite/mobilenet_v2_quantized_1x3x224x224.tflite",
+            sha256="2778683128d56fe4a3da6b8cdbbb00ec12663553f30a9b4fe927747ba637bb2f",
+        ),
+        {"input.5": _int8(_picture(scene, 224, 224, channels_first=True))},
+    ),
+    Model(
+        "minilm_l6_int8.onnx",
+        "Apache-2.0",
+        HuggingFace(
+            "Xenova/all-MiniLM-L6-v2",
+            "onnx/model_quantized.onnx",
+            sha256="afdb6f1a0e45b715d0bb9b11772f032c399babd23bfc31fed1c170afc848bdb1",
+        ),
+        _SENTENCE,
+    ),
+    Model(
+        "kws_int8.tflite",
+        "Apache-2.0",
+        GitHub(
+            *_TINY,
+            "benchmark/training/keyword_spotting/trained_models/kws_ref_model.tflite",
+            sha256="aeea436800704fce17b17292e4412630ad856e9d777c044c64ef748a880bd0ae",
+        ),
+        {"input_1": _int8(_noise((1, 49, 10, 1)))},
+    ),
+    Model(
+        "vww_int8.tflite",
+        "Apache-2.0",
+        GitHub(
+            *_TINY,
+            "benchmark/training/visual_wake_words/trained_models/vww_96_int8.tflite",
+            sha256="597a384c8c2c8a1276f04702f25013b7838f2f814f1ca7c174d295b73e3d6b7b",
+        ),
+        {"input_1_int8": _int8(_picture(portrait, 96, 96))},
+    ),
+    Model(
+        "resnet8_int8.tflite",
+        "Apache-2.0",
+        GitHub(
+            *_TINY,
+            "benchmark/training/image_classification/trained_models/pretrainedResnet_quant.tflite",
+            sha256="3c002613d1b2475eb51dd78dfb85a546c8ae658dee71cf6ade43b022fe205415",
+        ),
+        {"input_1_int8": _int8(_picture(scene, 32, 32))},
+    ),
+    Model(
+        "anomaly_int8.tflite",
+        "MIT",
+        GitHub(
+            *_TINY,
+            "benchmark/training/anomaly_detection/trained_models/ad01_int8.tflite",
+            sha256="87cf24194ef93d1d9b11a591d805526b98008e351655d29883c825c9c106ba24",
+        ),
+        {"input_1": _int8(_noise((1, 640)))},
+    ),
+    Model(
+        "mnist_lstm_int8.tflite",
+        "Apache-2.0",
+        GitHub(
+            *_MICRO,
+            "tensorflow/lite/micro/examples/mnist_lstm/trained_lstm_int8.tflite",
+            sha256="a44e4d8a6c051db582414915ee28ee0462bd47e9f150e4a095fb5a126b88d885",
+        ),
+        {"serving_default_fixed_input:0": _int8(_noise((1, 28, 28)))},
+    ),
+    Model(
+        "dtln_int8.tflite",
+        "Apache-2.0",
+        GitHub(
+            *_MICRO,
+            "tensorflow/lite/micro/examples/dtln/dtln_noise_suppression.tflite",
+            sha256="91e94316d1a4747dd3bddcf58423927e97213913a9b4210edca3f9402b2ff0fe",
+        ),
+        {"serving_default_input_7:0": _int8(_noise((1, 1, 257)))},
+    ),
+    Model(
+        "kws_float.tflite",
+        "Apache-2.0",
+        GitHub(
+            *_TINY,
+            "benchmark/training/keyword_spotting/trained_models/kws_ref_model_float32.tflite",
+            sha256="e5004c6f1012246e33fa068d8488325538e0444073cd361f5a7edb40c73f12d2",
+        ),
+        {"input_1": _noise((1, 49, 10, 1))},
+    ),
+)
+
+MODELS = {Path(model.file).stem: model for model in (*_CATALOGUE, *_QUANTIZED)}
+
+QUANTIZED_SET = tuple(Path(model.file).stem for model in _QUANTIZED)
 
 # The models whose times make up the headline figures.
 FLOAT_SET = (

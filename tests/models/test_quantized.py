@@ -1,0 +1,81 @@
+"""Real quantised models against their peers."""
+
+import functools
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnxruntime import quantization
+
+import trinn
+from benchmarks import corpus
+from tests.graph.tflite.harness import run_litert
+from tests.support import relative_error
+
+pytestmark = pytest.mark.models
+
+BACKENDS = ["cpu", pytest.param("opencl", marks=pytest.mark.opencl)]
+
+# How many steps an integer output, or what relative error a float one, may be from the peer's.
+# Each dynamic quantisation in minilm_l6_int8 amplifies the last bits of the floats before it.
+TOLERANCES = dict.fromkeys(corpus.QUANTIZED_SET, 1) | {
+    "mnist_lstm_int8": 4,
+    "dtln_int8": 4,
+    "minilm_l6_int8": 0.25,
+    "kws_float": 0.05,
+}
+
+
+@functools.cache
+def peers_outputs(path, name):
+    if path.suffix == ".tflite":
+        return run_litert(path.read_bytes(), corpus.feeds(name))
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or else its sums saturate on AVX2
+    session = onnxruntime.InferenceSession(path, options)
+    results = session.run(None, corpus.feeds(name))
+    return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
+
+
+async def run_alone_on(backend, path, name):
+    """With no other backend to fall back to."""
+    async with trinn.open_runtime(backends=[backend]) as runtime:
+        return await (await runtime.load(path)).run(corpus.feeds(name))
+
+
+def distance(actual, expected):
+    if expected.dtype.kind == "f":
+        return relative_error(actual, expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    return np.abs(actual.astype(int) - expected).max()
+
+
+@pytest.mark.parametrize("name", corpus.QUANTIZED_SET)
+@pytest.mark.parametrize("backend", BACKENDS)
+async def test_a_model_agrees_with_its_peer(backend, name, models_folder):
+    path = corpus.get(name, models_folder)
+    actual, expected = await run_alone_on(backend, path, name), peers_outputs(path, name)
+    assert list(actual) == list(expected)
+    for output, array in expected.items():
+        assert distance(actual[output], array) <= TOLERANCES[name]
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self):
+        self._samples = (corpus.feeds("resnet50", seed) for seed in (0, 1))
+
+    def get_next(self):
+        return next(self._samples, None)
+
+
+@pytest.fixture(scope="module")
+def resnet50_qdq(models_folder, tmp_path_factory):
+    path = tmp_path_factory.mktemp("qdq") / "resnet50_qdq.onnx"
+    quantization.quantize_static(corpus.get("resnet50", models_folder), path, Calibration())
+    return path
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+async def test_resnet50_in_qdq_form_agrees_with_onnx_runtime(backend, resnet50_qdq):
+    actual = await run_alone_on(backend, resnet50_qdq, "resnet50")
+    assert relative_error(actual["logits"], peers_outputs(resnet50_qdq, "resnet50")["logits"]) <= 0.05
