@@ -34,7 +34,7 @@ async def test_results_keep_their_order_while_items_overlap(autojump_clock):
         await trio.sleep(5 - item)
         return item * 10
 
-    async with trinn.map(later_is_quicker, range(5), in_flight=5) as results:
+    async with trinn.map(later_is_quicker, [*range(5)], in_flight=5) as results:
         assert [pair async for pair in results.with_inputs()] == [(n, n * 10) for n in range(5)]
         assert [each async for each in results] == []
     assert trio.current_time() == 5

@@ -103,15 +103,18 @@ class Frame:
         return [view if view is None or at in skip else view.copy() for at, view in enumerate(self._outputs)]
 
     def tensor(self, value: Value) -> Tensor:
-        unknown = []
-        while value not in self._tensors and value in self._plan.within:
-            unknown.append(value)
-            value = self._plan.within[value].parent
-        if value not in self._tensors:
-            self._tensors[value] = self._whole(value)
-        for inner in reversed(unknown):
+        if value in self._tensors:
+            return self._tensors[value]
+        if value not in self._plan.within:
+            tensor = self._tensors[value] = self._whole(value)
+            return tensor
+        nested = [value]  # in a loop, since Concats may nest deeper than Python recurses
+        while (
+            parent := self._plan.within[nested[-1]].parent
+        ) in self._plan.within and parent not in self._tensors:
+            nested.append(parent)
+        for inner in reversed(nested):
             self._tensors[inner] = self._inside(inner, self._plan.within[inner])
-            value = inner
         return self._tensors[value]
 
     def workspace(self, instruction: Instruction) -> Tensor:
@@ -128,7 +131,7 @@ class Frame:
         return self._at(value, self._buffers[memory], offset)
 
     def _inside(self, value: Value, within: Within) -> Tensor:
-        parent = self._tensors[within.parent]
+        parent = self.tensor(within.parent)
         if within.axis is None or 0 in self.binding.type_of(value).sizes:
             return self._at(value, parent.buffer, parent.offset)
         offset = parent.offset + self.binding.start_of(within, parent.pitch) * parent.dtype.itemsize

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from trinn.backends.reference import evaluate
 from trinn.compiler.costs import estimate
 from trinn.compiler.memory import lay_out
-from trinn.compiler.plan import Block, Instruction, Operation, Plan, Within
+from trinn.compiler.plan import Block, Instruction, Operation, Plan, Rule, Within
 from trinn.errors import Error, InputError
 from trinn.graph import ops
 from trinn.graph.ir import Node, Value
@@ -23,8 +23,8 @@ Arrays: TypeAlias = Sequence[Array | None]
 
 def decisive_inputs(plan: Plan) -> list[bool]:
     """Which inputs a binding depends on by their contents, and not just their shapes."""
-    read = {value for node in plan.rules for value in node.parameters}
-    read.update(value for node in plan.host for value in node.operands)
+    read = {value for rule in plan.rules for value in rule.node.parameters}
+    read.update(value for rule in plan.rules if rule.evaluated for value in rule.node.operands)
     return [value in read for value in plan.inputs]
 
 
@@ -35,12 +35,26 @@ def binding_key(arrays: Arrays, decisive: Sequence[bool]) -> Hashable:
     )
 
 
+class _Outcome(NamedTuple):
+    """What follows from a rule's input types. With no `outputs`, they are absent."""
+
+    outputs: tuple[TensorType, ...] = ()
+    has_work: bool = False
+    workspace: int = 0
+    seconds: float = 0.0
+
+
 class Binding:
-    """Raises `InputError` if the inputs break a shape rule."""
+    """Raises `InputError` if the inputs break a shape rule.
+
+    Equal types are one object here, so that a repeated layer finds its outcome already worked out.
+    """
 
     def __init__(self, plan: Plan, arrays: Arrays, decisive: Sequence[bool]) -> None:
-        self._types: dict[Value, TensorType] = {}
         self.absent: set[Value] = set()
+        self._types: dict[Value, TensorType] = {}
+        self._distinct: dict[Hashable, TensorType] = {}
+        self._outcomes: dict[Instruction, _Outcome] = {}
         for value, array, matters in zip(plan.inputs, arrays, decisive, strict=True):
             if array is None:
                 self._omit([value])
@@ -48,14 +62,7 @@ class Binding:
                 self._types[value] = TensorType(
                     value.dtype, array.shape, array.astype(value.dtype) if matters else None
                 )
-        for node in plan.rules:
-            try:
-                self._apply(node, evaluated=node in plan.host)
-            except Error as error:
-                raise InputError(f"{node}: {error}") from None
-
-        self._workspaces: dict[Instruction, int] = {}
-        self._seconds: dict[Operation, float] = {}
+        self._apply(plan.rules)
         offsets, self.arena_bytes = lay_out(plan.blocks, self._nbytes)
         self.places = {block.holder: (block.memory, offset) for block, offset in offsets.items()}
 
@@ -66,15 +73,13 @@ class Binding:
         return [self._types.get(value) or value.type for value in values]
 
     def has_work(self, instruction: Instruction) -> bool:
-        return any(0 not in tensor.sizes for tensor in self.types_of(instruction.node.outputs))
+        return self._outcomes[instruction].has_work
 
     def workspace_bytes(self, instruction: Instruction) -> int:
-        return self._workspaces.get(instruction, 0)
+        return self._outcomes[instruction].workspace
 
     def seconds(self, operation: Operation) -> float:
-        if operation not in self._seconds:
-            self._seconds[operation] = sum(map(self._estimate, operation.instructions))
-        return self._seconds[operation]
+        return sum([self._outcomes[instruction].seconds for instruction in operation.instructions])
 
     def start_of(self, part: Within, pitch: int) -> int:
         """How many elements into its parent, whose rows are `pitch` apart, a part starts."""
@@ -83,33 +88,42 @@ class Binding:
         start = part.start + sum(tensor.sizes[part.axis] for tensor in self.types_of(part.behind))
         return start if part.axis == len(sizes) - 1 else start * math.prod(sizes[part.axis + 1 : -1]) * pitch
 
-    def _estimate(self, instruction: Instruction) -> float:
-        node = instruction.node
-        if not self.has_work(instruction):
-            return 0.0
-        return estimate(
-            node.op, self.types_of(node.inputs), self.types_of(node.outputs), instruction.backend.config
-        )
-
     def _nbytes(self, block: Block) -> int:
-        if isinstance(block.holder, Value):
-            return self.type_of(block.holder).nbytes
-        instruction, node = block.holder, block.holder.node
-        if self.has_work(instruction):
-            inputs, outputs = self.types_of(node.inputs), self.types_of(node.outputs)
-            self._workspaces[instruction] = instruction.kernel.workspace(inputs, outputs)
-        return self.workspace_bytes(instruction)
+        holder = block.holder
+        return self._types[holder].nbytes if isinstance(holder, Value) else self._outcomes[holder].workspace
 
-    def _apply(self, node: Node, *, evaluated: bool) -> None:
-        op, inputs = node.op, self.types_of(node.inputs)
-        if self.absent and self._lacks_input(node, inputs):
-            return self._omit(node.outputs)
+    def _apply(self, rules: Sequence[Rule]) -> None:
+        known: dict[Hashable, _Outcome] = {}
+        for rule in rules:
+            key = (rule.kind, *map(self._types.__getitem__, rule.varying))
+            if rule.evaluated or key not in known:
+                try:
+                    known[key] = self._work_out(rule)
+                except Error as error:
+                    raise InputError(f"{rule.node}: {error}") from None
+            if outputs := known[key].outputs:
+                self._types.update(zip(rule.node.outputs, outputs, strict=True))
+            else:
+                self._omit(rule.node.outputs)
+            if rule.instruction is not None:
+                self._outcomes[rule.instruction] = known[key]
+
+    def _work_out(self, rule: Rule) -> _Outcome:
+        op, inputs = rule.node.op, self.types_of(rule.node.inputs)
+        if self.absent and self._lacks_input(rule.node, inputs):
+            return _Outcome()
         outputs = op.infer(inputs)
         if isinstance(op, ops.Switch) and not op.is_open(inputs):
-            return self._omit(node.outputs)
-        if evaluated:
-            outputs = tuple(map(TensorType.of, _evaluate(op, inputs)))
-        return self._types.update(zip(node.outputs, outputs, strict=True))
+            return _Outcome()
+        if rule.evaluated:
+            return _Outcome(tuple(map(TensorType.of, _evaluate(op, inputs))))
+        outputs = tuple([self._distinct.setdefault((each.dtype, each.dims), each) for each in outputs])
+        if rule.instruction is None or all(0 in tensor.sizes for tensor in outputs):
+            return _Outcome(outputs)
+        kernel, config = rule.instruction.kernel, rule.instruction.backend.config
+        return _Outcome(
+            outputs, True, kernel.workspace(inputs, outputs), estimate(op, inputs, outputs, config)
+        )
 
     def _lacks_input(self, node: Node, inputs: ops.Types) -> bool:
         if isinstance(node.op, ops.Merge) and node.inputs[0] not in self.absent:
@@ -117,7 +131,7 @@ class Binding:
         return not self.absent.isdisjoint(node.inputs)
 
     def _omit(self, values: Sequence[Value]) -> None:
-        """An absent value passes for an empty one, so its instruction has no work."""
+        """An absent value passes for an empty one wherever a kernel is handed it."""
         self.absent.update(values)
         self._types.update((value, TensorType.of(np.empty(0, value.dtype))) for value in values)
 

@@ -80,6 +80,20 @@ class Block:
     below: list[Block] = field(default_factory=list)
 
 
+class Rule(NamedTuple):
+    """A node for binding to apply, and if `evaluated`, to work out on the host too.
+
+    Rules of one `kind` have the same op, backend and constants but for weights, as a network's repeated
+    layers do. Where their `varying` inputs have the same types, so has all that follows from them.
+    """
+
+    node: Node
+    instruction: Instruction | None
+    evaluated: bool
+    kind: int
+    varying: tuple[Value, ...]
+
+
 class Constant(NamedTuple):
     memory: Backend
     array: Array
@@ -91,11 +105,8 @@ class Plan:
     outputs: list[Value]
     operations: list[Operation]
 
-    rules: list[Node]
-    """The nodes whose output types a request decides, in topological order."""
-
-    host: set[Node]
-    """Those of them that binding also evaluates."""
+    rules: list[Rule]
+    """One for each node, in topological order."""
 
     fed: list[Value]
     """The inputs and host results that are copied into each request's arena."""

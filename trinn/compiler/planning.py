@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from trinn.backends.interface import Backend
 from trinn.compiler.costs import estimate
 from trinn.compiler.memory import plan_blocks, root_of
 from trinn.compiler.placement import Placement
-from trinn.compiler.plan import Constant, Instruction, Plan
+from trinn.compiler.plan import Constant, Instruction, Plan, Rule
 from trinn.compiler.sequences import group
 from trinn.compiler.stages import Stage
 from trinn.compiler.subtensors import Sharing
@@ -52,8 +52,7 @@ def plan_stage(
         inputs=located.inputs,
         outputs=located.outputs,
         operations=operations,
-        rules=_rules(located),
-        host=located.host,
+        rules=_rules(located, instructions),
         fed=fed,
         within=sharing.within,
         channels_first={value for value, location in located.locations.items() if location.channels_first},
@@ -104,13 +103,18 @@ def _link(live: list[Node], instructions: Mapping[Node, Instruction]) -> None:
         writers |= dict.fromkeys(node.outputs, [instructions[node]] if node in instructions else list(needs))
 
 
-def _rules(stage: Located) -> list[Node]:
-    varying = set(stage.inputs)
+def _rules(stage: Located, instructions: Mapping[Node, Instruction]) -> list[Rule]:
+    kinds: dict[Hashable, int] = {}
     rules = []
     for node in stage.nodes:
-        if node in stage.host or not varying.isdisjoint(node.inputs):
-            rules.append(node)
-            varying.update(node.outputs)
+        instruction = instructions.get(node)
+        inputs = [(value.dtype, value.type.dims, value.is_constant) for value in node.inputs]
+        parameters = [value.type.array.tobytes() for value in node.parameters if value.is_constant]
+        kind = kinds.setdefault(
+            (node.op, instruction and instruction.backend, *inputs, *parameters), len(kinds)
+        )
+        varying = tuple(value for value in node.inputs if not value.is_constant)
+        rules.append(Rule(node, instruction, node in stage.host, kind, varying))
     return rules
 
 
