@@ -6,7 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import trio
@@ -17,6 +17,9 @@ from trinn.errors import ClosedError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+SIGNAL_CHECK_SECONDS = 0.1
+"""A signal that comes just before a wait begins does not interrupt it, and on Windows none does."""
 
 
 class _Errand:
@@ -58,16 +61,22 @@ def call(portal: Portal, function: Callable[[], Awaitable[Result]], *, cancellab
     try:
         with errand.covering(portal, pending):
             portal.submit(pending)
-            ended.get()
+            _wait(pending, ended)
     except BaseException:
         if cancellable:
             portal.cancel(pending)
-        if pending.begun and not pending.ended:
-            ended.get()
+        if pending.begun:
+            _wait(pending, ended)
         raise
     if pending.stopped and errand.cancelled:
         raise ClosedError("the stream that called this function is closed")
     return pending.result()
+
+
+def _wait(pending: Call[Any], ended: SimpleQueue[None]) -> None:
+    while not pending.ended:
+        with suppress(Empty):
+            ended.get(timeout=SIGNAL_CHECK_SECONDS)
 
 
 def close(portal: Portal, function: Callable[[], Awaitable[None]]) -> None:
@@ -90,7 +99,10 @@ async def in_thread(function: Callable[[Item], Result], item: Item) -> Result:
     _errand.set(errand := _Errand())
     async with open_plain_nursery() as nursery:
         nursery.start_soon(errand.pass_on_cancellation)
-        # The caller bounds the threads. trio's shared limit would cap that, and starve the source.
-        result = await trio.to_thread.run_sync(function, item, limiter=trio.CapacityLimiter(math.inf))
+        try:
+            # The caller bounds the threads. trio's shared limit would cap that, and starve the source.
+            result = await trio.to_thread.run_sync(function, item, limiter=trio.CapacityLimiter(math.inf))
+        finally:
+            await trio.lowlevel.checkpoint_if_cancelled()  # what cancelling made it raise is no error
         nursery.cancel_scope.cancel()
     return result

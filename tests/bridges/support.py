@@ -1,0 +1,63 @@
+"""Graphs that a test can hold up from another thread, and the samples in the docs."""
+
+import re
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from trinn import graph as g
+from trinn.graph import ops
+from trinn.graph.ir import apply_all
+
+PATIENCE = 60
+"""Seconds after which a wait that should have ended fails the test."""
+
+ONES = np.ones((1, 4), np.float32)
+
+
+def doubler():
+    x = g.placeholder("x", np.float32, ["rows", 4])
+    return g.Graph([x], {"y": x * 2}, name="doubler")
+
+
+def accumulator():
+    """Appends a digit to its state, so the total shows the order of the steps."""
+    x, state = (g.placeholder(name, np.int64, [1]) for name in ("x", "state"))
+    total = state * 10 + x
+    return g.Graph([x, state], {"total": total + 0, "next": total}, name="accumulator")
+
+
+def endless():
+    """Counts up to its input, one request to the loop's actors for each turn."""
+    turn, count = g.placeholder("turn", np.int64, []), g.placeholder("count", np.float32, [1])
+    body = g.Graph([turn, count], {"go": g.constant(True), "count": count + 1})
+    limit = g.placeholder("limit", np.int64, [])
+    (total,) = apply_all(ops.Loop(body, 1), limit, g.constant(True), g.constant([0], np.float32))
+    return g.Graph([limit], {"total": total}, name="endless")
+
+
+class Witness:
+    """A scheduling policy that tells other threads when a model has begun to run."""
+
+    def __init__(self):
+        self.fired = threading.Event()
+
+    def __call__(self, firing):
+        self.fired.set()
+        return firing.request
+
+    def wait(self):
+        assert self.fired.wait(PATIENCE)
+
+
+def loops():
+    return [thread for thread in threading.enumerate() if thread.name == "trinn loop"]
+
+
+def samples(page):
+    """The Python code of a page of the docs, by the heading that it stands under."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    sections = [section.split("\n", 1) for section in re.split(r"^#+ ", text, flags=re.MULTILINE)[1:]]
+    blocks = {title: re.findall(r"```python\n(.*?)```", body, re.DOTALL) for title, body in sections}
+    return {title: "".join(code) for title, code in blocks.items() if code}
