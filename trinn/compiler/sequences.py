@@ -35,12 +35,14 @@ def group(instructions: list[Instruction], *, join: bool, chain: bool) -> list[O
     handed_over = {other for one in order for other in one.needs if other.backend is not one.backend}
     owners: dict[Instruction, Operation] = {}
     operations: list[Operation] = []
-    position, seconds = 0, 0.0
+    position, seconds, remaining = 0, 0.0, sum(instruction.seconds for instruction in order)
     while position < len(order):
         joined: list[Instruction] = []
         if join and operations and order[position - 1] not in handed_over:
             upcoming = (order[index] for index in range(position, len(order)))
-            joined = _joinable(operations[-1], upcoming, owners, SEQUENCE_SECONDS - seconds)
+            # A light tail is not worth an actor of its own.
+            room = SEQUENCE_SECONDS * (1.5 if seconds + remaining < 1.5 * SEQUENCE_SECONDS else 1) - seconds
+            joined = _joinable(operations[-1], upcoming, owners, room)
         if not joined:
             operations.append(Operation(len(operations), []))
             joined, seconds = [order[position]], 0.0
@@ -48,7 +50,7 @@ def group(instructions: list[Instruction], *, join: bool, chain: bool) -> list[O
                 operations[-1].wait_for(operations[-2], [])
         for instruction in joined:
             _add(operations[-1], instruction, owners)
-            seconds += instruction.seconds
+            seconds, remaining = seconds + instruction.seconds, remaining - instruction.seconds
         position += len(joined)
     _measure_critical_paths(operations)
     return operations
