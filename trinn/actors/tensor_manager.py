@@ -224,7 +224,9 @@ class TensorManager:
             for memory, nbytes in binding.arena_bytes.items():
                 # Sizes that have grown once tend to grow again, as a decoder's cache does.
                 with _allocating(memory, nbytes):
-                    arena.buffers[memory] = memory.allocate(nbytes + (nbytes // 4 if outgrown else 0))
+                    arena.buffers[memory] = _allocate(
+                        binding, memory, nbytes + (nbytes // 4 if outgrown else 0)
+                    )
                 self.usage[memory].change(pooled=arena.buffers[memory].nbytes)
         except Error:
             self._free_arena(account, arena)
@@ -255,6 +257,15 @@ class TensorManager:
             memory.free(buffer)
         self._accounts.discard(account)
         account.closed.set()
+
+
+def _allocate(binding: Binding, memory: Backend, nbytes: int) -> Buffer:
+    """An arena's buffer. Where a plain host buffer would do, a device that copies from it may supply it."""
+    if type(memory).allocate is Backend.allocate:
+        for device in binding.arena_bytes:
+            if not device.config.host_memory and (staging := device.allocate_staging(nbytes)):
+                return staging
+    return memory.allocate(nbytes)
 
 
 def _best_fit(pool: list[Arena], binding: Binding) -> Arena | None:

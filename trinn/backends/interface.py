@@ -148,6 +148,10 @@ class Backend(ABC):
         """Raises `MemoryError` if there is no room. `nbytes` may be 0."""
         return host_buffer(nbytes)
 
+    def allocate_staging(self, nbytes: int) -> Buffer | None:
+        """Host memory that it copies faster than any other, if it has such. Dropping the buffer frees it."""
+        return None
+
     def store(self, array: Array) -> Buffer:
         """A new buffer that holds `array` in row-major order."""
         buffer = host_buffer(array.nbytes)

@@ -25,8 +25,12 @@ class Buffer:
 
 
 def host_buffer(nbytes: int) -> Buffer:
-    raw = np.empty(nbytes + 2 * ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
+    return aligned_buffer(np.empty(nbytes + 2 * ALIGNMENT, np.uint8))
+
+
+def aligned_buffer(raw: Array) -> Buffer:
+    """A host buffer inside an array of bytes that is two cache lines longer."""
+    start, nbytes = -raw.ctypes.data % ALIGNMENT, raw.size - 2 * ALIGNMENT
     return Buffer(raw[start : start + nbytes], nbytes, raw.ctypes.data + start)
 
 

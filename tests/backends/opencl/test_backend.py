@@ -10,6 +10,7 @@ import pytest
 from tests.backends.cases import Case, integers, sample
 from tests.backends.harness import opened
 from trinn.backends.opencl import OpenCLBackend, is_gpu, list_devices
+from trinn.backends.opencl.commands import LARGE_TRANSFER, Lane
 from trinn.backends.tensor import Tensor, host_buffer
 from trinn.errors import DeviceError, KernelError
 from trinn.graph import ops
@@ -45,9 +46,10 @@ class Command:
     """Stands for a kernel, and runs `action` when it is enqueued."""
 
     fault = None
+    lane = Lane.KERNELS
 
     def __init__(self, action):
-        self.enqueue = lambda queue: action()
+        self.enqueue = lambda queue, after: action()
 
 
 def gate():
@@ -57,6 +59,7 @@ def gate():
     def hold():
         reached.set()
         release.wait()
+        return SimpleNamespace(command_execution_status=cl.command_execution_status.COMPLETE)
 
     return (Command(hold),), reached, release
 
@@ -85,6 +88,34 @@ def test_a_task_copies_up_computes_and_copies_down(opencl):
     lookup = Lookup(opencl.backend)
     opencl.execute(lookup.task)
     np.testing.assert_array_equal(lookup.rows.array, lookup.table[[1, 3]])
+
+
+def test_large_copies_keep_their_order_across_queues_and_empty_tasks(opencl):
+    backend, array = opencl.backend, sample(LARGE_TRANSFER)
+    staging = backend.allocate_staging(2 * array.nbytes)
+    source, target = (Tensor(TensorType(array.dtype, array.shape), staging, at) for at in (0, array.nbytes))
+    source.array[...], target.array[...] = array, 0
+    first, second = on_device(backend, array), on_device(backend, array)
+    steps = [backend.upload(source, first), (), backend.copy(first, second), backend.download(second, target)]
+    assert {command.lane for step in steps for command in step} == set(Lane)
+    tokens = []
+    for step in steps:
+        tokens = [backend.launch(backend.record([step]), tokens, report=False)]
+    opencl.execute(backend.record([]))
+    np.testing.assert_array_equal(target.array, array)
+
+
+def test_a_copy_does_not_wait_for_another_task_s_kernels(opencl_device):
+    event = SimpleNamespace(command_execution_status=cl.command_execution_status.RUNNING)
+    array = sample(LARGE_TRANSFER)
+    with opened(OpenCLBackend(opencl_device)) as bench:
+        backend = bench.backend
+        backend.launch(backend.record([(Command(lambda: event),)]), [], report=True)
+        try:
+            bench.execute(backend.record([backend.upload(on_host(array), on_device(backend, array))]))
+            assert backend.collect() == []
+        finally:
+            event.command_execution_status = cl.command_execution_status.COMPLETE
 
 
 def test_a_bad_index_fails_its_own_step_and_run_only(opencl):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -15,10 +16,13 @@ from trinn.backends.opencl.devices import Limits, configure, translating_errors
 from trinn.backends.opencl.feeder import Feeder, Job
 from trinn.backends.opencl.planning import objection, planner_for
 from trinn.backends.opencl.programs import Programs
-from trinn.backends.tensor import Buffer, Tensor
+from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer
 from trinn.graph.ir import Node
 from trinn.graph.ops import Types
 from trinn.graph.types import Array
+
+MOST_PINNED = 1 << 30
+"""The system cannot page pinned memory out, so a larger arena is left in ordinary memory."""
 
 
 class OpenCLKernel(Kernel):
@@ -87,6 +91,18 @@ class OpenCLBackend(Backend):
         # Drivers find the memory only at the first use, so a write makes a shortage show here.
         return self._create(nbytes, np.zeros(1, np.uint8))
 
+    def allocate_staging(self, nbytes: int) -> Buffer | None:
+        """Pinned memory, which is what drivers map such a buffer to. It is unmapped with its last view."""
+        if nbytes > MOST_PINNED:
+            return None
+        size, access = nbytes + 2 * ALIGNMENT, cl.map_flags.READ | cl.map_flags.WRITE
+        try:
+            pinned = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+            raw, _ = cl.enqueue_map_buffer(self._side_queue, pinned, access, 0, (size,), np.dtype(np.uint8))
+        except cl.Error:
+            return None
+        return aligned_buffer(raw)
+
     def store(self, array: Array) -> Buffer:
         return self._create(array.nbytes, np.ascontiguousarray(array))
 
@@ -114,7 +130,7 @@ class OpenCLBackend(Backend):
         return (Copy(source, target),) if source.size else ()
 
     def launch(self, task: Sequence[Step], after: Sequence[Token], *, report: bool) -> Token:
-        job = Job(steps=task, report=report)
+        job = Job(steps=task, after=cast("Sequence[Job]", after), report=report)
         self._feeder.submit(job)
         return job
 

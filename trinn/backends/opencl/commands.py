@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +16,17 @@ from trinn.backends.opencl.programs import Programs
 from trinn.backends.tensor import Tensor
 from trinn.errors import KernelError
 from trinn.graph.types import Array
+
+LARGE_TRANSFER = 1 << 20
+"""A smaller copy takes less time in line with the kernels than an event between two queues does."""
+
+
+class Lane(IntEnum):
+    """The queue that a command goes to."""
+
+    KERNELS = 0
+    UPLOADS = 1
+    DOWNLOADS = 2
 
 
 class Fault:
@@ -35,6 +48,8 @@ class Fault:
 
 class Launch:
     """A call with a kernel object of its own, so that its arguments are set once and never shared."""
+
+    lane = Lane.KERNELS
 
     def __init__(self, programs: Programs, call: Call) -> None:
         self.name = call.entry
@@ -62,8 +77,8 @@ class Launch:
             else:
                 self._kernel.set_arg(position, value)
 
-    def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
-        return cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes)
+    def enqueue(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
+        return cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes, None, after or None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +90,20 @@ class Transfer:
     is_upload: bool
     fault = None
 
-    def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
-        """Returns when the copy is complete: dropping an unfinished copy's event would block, GIL in hand."""
+    @property
+    def lane(self) -> Lane:
+        if self.host.type.nbytes < LARGE_TRANSFER:
+            return Lane.KERNELS
+        return Lane.UPLOADS if self.is_upload else Lane.DOWNLOADS
+
+    def enqueue(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
         assert self.host.buffer is not None and self.device.buffer is not None
         assert not self.host.gap and not self.device.gap
         host = self.host.buffer.handle[self.host.offset : self.host.offset + self.host.type.nbytes]
+        device, offset = self.device.buffer.handle, self.device.offset
         if self.is_upload:
-            return cl.enqueue_copy(queue, self.device.buffer.handle, host, dst_offset=self.device.offset)
-        return cl.enqueue_copy(queue, host, self.device.buffer.handle, src_offset=self.device.offset)
+            return cl.enqueue_copy(queue, device, host, dst_offset=offset, wait_for=after, is_blocking=False)
+        return cl.enqueue_copy(queue, host, device, src_offset=offset, wait_for=after, is_blocking=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +113,9 @@ class Copy:
     source: Tensor
     target: Tensor
     fault = None
+    lane = Lane.KERNELS
 
-    def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
+    def enqueue(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
         source, target = self.source, self.target
         assert source.buffer is not None and target.buffer is not None
         return cl.enqueue_copy(
@@ -103,6 +125,7 @@ class Copy:
             src_offset=source.offset,
             dst_offset=target.offset,
             byte_count=source.type.nbytes,
+            wait_for=after,
         )
 
 

@@ -1,4 +1,4 @@
-"""The one thread that puts work on a device's queue, and that notices when it has ended."""
+"""The one thread that puts work on a device's queues, and that notices when it has ended."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyopencl as cl
 
 from trinn.backends.interface import Span, Token
-from trinn.backends.opencl.commands import Copy, Fault, Launch, Step, Transfer
-from trinn.backends.opencl.devices import translating_errors
+from trinn.backends.opencl.commands import Fault, Lane, Step
+from trinn.backends.opencl.devices import is_gpu, translating_errors
 from trinn.backends.threaded import ring
 from trinn.errors import DeviceError
 
@@ -23,23 +24,39 @@ from trinn.errors import DeviceError
 PAUSE_SHARE = 1 / 32
 SHORTEST_PAUSE, LONGEST_PAUSE = 20e-6, 2e-3
 
+SPIN_SECONDS = 2e-3
+"""A GPU's last job is polled without a pause for this long, since even the shortest sleep would show."""
+
+
+class Mark(NamedTuple):
+    """An enqueued command: its queue, its event, its step in the job, and when the host enqueued it."""
+
+    lane: Lane
+    event: cl.Event
+    step: int
+    enqueued: float
+
 
 @dataclass(slots=True, eq=False)
 class Job(Token):
     steps: Sequence[Step] = ()
+    after: Sequence[Job] = ()
     report: bool = False
     cancelled: bool = False
-    last_event: cl.Event | None = None
+    frontier: list[Mark] = field(default_factory=list)
+    """What its next command must follow: its last one, or before that, the last ones of `after`."""
+
+    marks: list[Mark] = field(default_factory=list)
+    """Kept to the end, because dropping the event of an unfinished copy blocks with the GIL held."""
+
     faults: list[tuple[int, Fault]] = field(default_factory=list)
-    timed: list[tuple[int, cl.Event, float]] = field(default_factory=list)
-    """Under tracing, each command's step, its event, and when the host enqueued it."""
 
     def take_spans(self) -> None:
         """The device's own times, moved to the host's clock by the moment that both saw: the enqueue."""
-        shift = max((at - event.profile.queued * 1e-9 for _, event, at in self.timed), default=0.0)
+        shift = max((mark.enqueued - mark.event.profile.queued * 1e-9 for mark in self.marks), default=0.0)
         self.spans += [
-            Span(step, 0, event.profile.start * 1e-9 + shift, event.profile.end * 1e-9 + shift)
-            for step, event, _ in self.timed
+            Span(step, lane, event.profile.start * 1e-9 + shift, event.profile.end * 1e-9 + shift)
+            for lane, event, step, _ in self.marks
         ]
 
     def fail(self, error: Exception, step: int | None = None) -> None:
@@ -48,21 +65,22 @@ class Job(Token):
 
 
 class Feeder:
-    """Runs jobs in order on one in-order queue, which satisfies every dependency.
+    """Runs jobs on one in-order queue for each `Lane`, with events between them.
 
-    Kernels are enqueued without waiting, so the device does not wait for Python between them.
+    Nothing waits for the device, so one request's copies overlap another's kernels.
     `side_queue` reads fault reports without getting in line behind later kernels.
     """
 
     def __init__(self, name: str, side_queue: cl.CommandQueue, doorbell: socket.socket, traced: bool) -> None:
         timing = cl.command_queue_properties.PROFILING_ENABLE if traced else 0
-        self._queue = cl.CommandQueue(side_queue.context, properties=timing)  # type: ignore[arg-type]
+        self._queues = [cl.CommandQueue(side_queue.context, properties=timing) for _ in Lane]  # type: ignore[arg-type]
+        self._spin_seconds = SPIN_SECONDS if is_gpu(side_queue.device) else 0.0
         self._traced = traced
         self._side_queue = side_queue
         self._doorbell = doorbell
         # Not `SimpleQueue`, whose `get` waits for ever if its timeout runs out before the wait begins.
         self._waiting: queue.Queue[Job | None] = queue.Queue()
-        self._running: deque[Job] = deque()
+        self._running: list[Job] = []
         self._ended: deque[Token] = deque()
         self._last_progress = 0.0
         self._closing = False
@@ -95,53 +113,58 @@ class Feeder:
             return True
         if job is None:
             return False
+        self._enqueue(job)
         if not self._running:
             self._last_progress = time.perf_counter()
-        self._enqueue(job)
         self._running.append(job)
         return True
 
     def _enqueue(self, job: Job) -> None:
+        job.frontier = [mark for earlier in job.after for mark in earlier.frontier]
+        job.after = ()
         position = None
         try:
             with translating_errors("start an operation"):
                 try:
                     for position, step in enumerate(job.steps):
-                        for command in step:
-                            if isinstance(command, Transfer):
-                                self._drain(job)
-                            if job.cancelled or job.error or self._closing:
-                                return
-                            self._start(job, position, command)
+                        if job.cancelled or self._closing:
+                            return
+                        self._start(job, position, step)
                 finally:
-                    self._queue.flush()
+                    if job.marks:
+                        self._queues[job.marks[-1].lane].flush()
         except Exception as error:
             job.fail(error, position)
 
-    def _start(self, job: Job, position: int, command: Launch | Copy | Transfer) -> None:
-        before = time.perf_counter()
-        job.last_event = command.enqueue(self._queue)
-        if self._traced:
-            job.timed.append((position, job.last_event, before))
-        if command.fault:
-            job.faults.append((position, command.fault))
-
-    def _drain(self, current: Job) -> None:
-        """Wait for the queue to empty. A copy would wait too, but spinning, and with no job reported."""
-        self._queue.flush()
-        self._retire()
-        while self._running or not self._has_ended(current):
-            time.sleep(self._pause())
-            self._retire()
+    def _start(self, job: Job, position: int, step: Step) -> None:
+        for command in step:
+            lane, awaited = command.lane, []
+            for mark in job.frontier:
+                if mark.lane != lane:
+                    self._queues[mark.lane].flush()  # or the other queue might wait for ever
+                    awaited.append(mark.event)
+            enqueued = time.perf_counter()
+            job.frontier = [Mark(lane, command.enqueue(self._queues[lane], awaited), position, enqueued)]
+            job.marks += job.frontier
+            if command.fault:
+                job.faults.append((position, command.fault))
 
     def _pause(self) -> float:
         elapsed = time.perf_counter() - self._last_progress
+        if elapsed < self._spin_seconds and len(self._running) == 1:
+            self._doorbell.getsockname()  # only to let go of the GIL: `time.sleep(0)` really sleeps
+            return 0.0
         return min(max(elapsed * PAUSE_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)
 
     def _retire(self) -> None:
-        while self._running and self._has_ended(self._running[0]):
-            job = self._running.popleft()
-            job.steps = ()
+        """Jobs on one lane end in order, so the first that is still running spares a look at the rest."""
+        busy: set[Lane] = set()
+        for job in list(self._running):
+            lanes = {mark.lane for mark in job.frontier}
+            if (busy & lanes if job.marks else busy) or not self._has_ended(job):
+                busy |= lanes
+                continue
+            self._running.remove(job)
             self._last_progress = time.perf_counter()
             self._ended.append(job)
             if job.report or job.error or (not self._running and self._waiting.empty()):
@@ -151,16 +174,17 @@ class Feeder:
         """Whether the device is done with all of `job` that was enqueued. If so, its errors are noted."""
         try:
             with translating_errors("finish an operation"):
-                status = job.last_event.command_execution_status if job.last_event else 0
-                if status > cl.command_execution_status.COMPLETE:
+                statuses = [mark.event.command_execution_status for mark in job.frontier]
+                if any(status > cl.command_execution_status.COMPLETE for status in statuses):
                     return False
-                if status < 0:
-                    raise DeviceError(f"an OpenCL kernel failed with status {status}")
-                job.take_spans()
+                if any(statuses):
+                    raise DeviceError(f"an OpenCL kernel failed with status {min(statuses)}")
+                if self._traced:
+                    job.take_spans()
                 for position, fault in job.faults:
                     if error := fault.take(self._side_queue):
                         job.fail(error, position)
         except Exception as error:
             job.fail(error)
-        job.last_event, job.faults, job.timed = None, [], []
+        job.steps, job.frontier, job.marks, job.faults = (), [], [], []
         return True
