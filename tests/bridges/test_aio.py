@@ -193,6 +193,7 @@ async def test_steps_and_results_are_never_lost_to_a_timeout(runtime, _):
                     return await function(*args)
             except TimeoutError:
                 pass
+        raise AssertionError("it never got through")
 
     totals = [(await impatiently(handle.run, [digit]))["total"] for digit in range(1, 10)]
     assert totals[-1] == 123456789

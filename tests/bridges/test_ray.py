@@ -21,7 +21,7 @@ GRAPH = chain(2, shape=("rows", 4))
 PRELUDE = """
 import numpy as np, onnx, ray, ray._private.node
 
-# Even with the dashboard and usage statistics off, this server asks the clouds' metadata services where it is.
+# Even with the dashboard and usage statistics off, this server would call the clouds' metadata services.
 assert callable(ray._private.node.Node.start_api_server)
 ray._private.node.Node.start_api_server = lambda *args, **options: None
 ray.init(address="local", num_cpus=5, num_gpus=0, include_dashboard=False, object_store_memory=100 << 20)
