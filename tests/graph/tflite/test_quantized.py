@@ -201,6 +201,14 @@ def test_int8_weights_meet_float_activations(axis):
     assert relative_error(interpret(load(model), feeds)["y"], expected["y"]) < 0.01
 
 
+def test_early_files_declare_such_weights_as_uint8():
+    x, kernel = Levels(_rng.uniform(-1, 1, (3, 40)).astype(np.float32)), weights(np.int8, 6, 40)
+    operands = [x, kernel._replace(array=kernel.array.view(np.uint8)), np.ones(6, np.float32)]
+    model, feeds = write_operator("FULLY_CONNECTED", operands, x, options("FullyConnected"))
+    (expected,) = runs_of_litert(model, [feeds])
+    assert relative_error(interpret(load(model), feeds)["y"], expected["y"]) < 0.01
+
+
 def lstm(steps, *, coupled=False, cell_clip=0.0, peepholes=False):
     x, hidden = random(np.int8, 2, steps, 9, scale=0.06, zero=-20), result(np.int8, 0.0075, 2)
     forward = [weights(np.int8, 12, 9)._replace(scale=scale) for scale in (0.004, 0.003, 0.005, 0.002)]
@@ -250,3 +258,16 @@ _X = random(np.int8, 2, 3)
 def test_unusable_scales_are_refused(x, y, error, message):
     with pytest.raises(error, match=message):
         load(write_operator("RELU", [x], y)[0])
+
+
+def test_damage_gives_a_trinn_error_or_a_graph():
+    rng, refused = np.random.default_rng(0), 0
+    models = [written(case)[0] for case in {case.kind: case for case in CASES[::-1]}.values()]
+    for model in [*models, lstm(2)[0]] * 4:
+        damaged = np.frombuffer(model, np.uint8).copy()
+        damaged[rng.integers(8, len(model), 2)] = rng.choice([0, 1, 2, 127, 128, 255], 2)
+        try:
+            load(damaged.tobytes())
+        except (ModelError, UnsupportedError):
+            refused += 1
+    assert refused

@@ -160,7 +160,7 @@ def _fold_padding(match: Match, x: Value, fill: Value) -> Value | None:
     assert isinstance(conv.op, ops.Conv)
     padded = absorb_padding(conv.op, pad) if scalar(fill) == 0 else None
     with standing_for(conv, pad):
-        return padded and apply(padded, x, *conv.inputs[1:])
+        return apply(padded, x, *conv.inputs[1:]) if padded else None
 
 
 def absorb_padding(conv: ops.Conv, pad: Node) -> ops.Conv | None:

@@ -106,7 +106,7 @@ def _fold_padding(match: Match, x: Value, fill: Value) -> Value | None:
         return None
     padded = absorb_padding(node.op.product, pad)
     with standing_for(node, pad):
-        return padded and apply(replace(node.op, product=padded), x, *node.inputs[1:])
+        return apply(replace(node.op, product=padded), x, *node.inputs[1:]) if padded else None
 
 
 def _private_product(match: Match, value: Value, result: str) -> tuple[ops.IntegerProduct, Node] | None:

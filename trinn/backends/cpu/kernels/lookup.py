@@ -26,15 +26,15 @@ class Arguments(NamedTuple):
     indices: Bytes
     target: Bytes
     size: int
-    count: int
-    tile_count: int
+    length: int
+    tile_length: int
 
 
 @Native
 def look_up(arguments: int, tile: int, scratch: int) -> int:
     job = read(Arguments, arguments, 0)
     table, indices, target, size = job.table, pointer(job.indices, _INT32S), job.target, job.size
-    for position in range(tile * job.tile_count, min((tile + 1) * job.tile_count, job.count)):
+    for position in range(tile * job.tile_length, min((tile + 1) * job.tile_length, job.length)):
         index = indices[position]
         if not -size <= index < size:
             return _INDEX_OUT_OF_RANGE
@@ -54,7 +54,7 @@ class Lookup(CpuKernel[ops.Gather]):
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
         table, indices = inputs
-        tile_count = rows_per_tile(indices.size, 1, self.threads)
+        tile_length = rows_per_tile(indices.size, 1, self.threads)
         addresses = table.address, indices.address, outputs[0].address
-        arguments = Arguments(*addresses, table.size, indices.size, tile_count)
-        return [call(self._kernel, arguments, ceil_div(indices.size, tile_count))]
+        arguments = Arguments(*addresses, table.size, indices.size, tile_length)
+        return [call(self._kernel, arguments, ceil_div(indices.size, tile_length))]

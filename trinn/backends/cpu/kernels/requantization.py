@@ -46,7 +46,8 @@ def scaling(op: ops.IntegerProduct, inputs: Sequence[Tensor]) -> Scaling:
 
 @staged
 def _round_to_even(sums: Vector, scales: Vector) -> Vector:
-    return to_integers(lanewise("rint", clamp(to_floats(sums) * scales, -512.0, 512.0)))  # type: ignore[no-any-return]
+    """Clamped so that it fits an integer, but far beyond any 8-bit number less its zero point."""
+    return to_integers(lanewise("rint", clamp(to_floats(sums) * scales, -512.0, 512.0)))
 
 
 @inline

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
-from trinn.graph.ir import Value
+from trinn.graph.ir import Value, constant
+from trinn.graph.quantization import dequantize
 from trinn.graph.tflite.options import Option
 from trinn.graph.tflite.quantized.numbers import Encoding, round_half_away
 from trinn.graph.tflite.reader import Operator, Tensor
@@ -17,6 +20,12 @@ from trinn.graph.tflite.variables import State
 from trinn.graph.types import EIGHT_BITS, FLOAT32
 
 _ACTIVATION = "fused_activation_function"
+
+_HYBRID = {
+    *("CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "SVDF", "LSTM", "RNN"),
+    *(f"{ways}DIRECTIONAL_SEQUENCE_{cell}" for ways in ("UNI", "BI") for cell in ("LSTM", "RNN")),
+}
+"""Where these have float activations, early converters declared their int8 weights as uint8."""
 
 
 @dataclass(frozen=True)
@@ -99,14 +108,19 @@ def in_floats(call: Call) -> list[Value]:
     tensors = call.operator.inputs
     if any(tensor and tensor.is_variable and tensor.is_quantised for tensor in tensors):
         raise UnsupportedError("quantised state is not supported")
-    results = call.lower(
-        [x and tensor and real(x, tensor) for tensor, x in zip(tensors, call.inputs, strict=True)]
-    )
+    results = call.lower([_real(call, position) for position in range(len(tensors))])
     for position, tensor in enumerate(call.operator.outputs[: len(results)]):
         if tensor.is_quantised:
             results[position] = Encoding.of(tensor).quantize(builder.cast(results[position], FLOAT32))
     return results
 
 
-def real(x: Value, tensor: Tensor) -> Value:
-    return Encoding.of(tensor).dequantize(x) if tensor.is_quantised else x
+def _real(call: Call, position: int) -> Value | None:
+    x = call.inputs[position]
+    if x is None or not call.tensor(position).is_quantised:
+        return x
+    encoding = call.encoding(position)
+    is_hybrid = call.operator.kind in _HYBRID and not any(y.is_quantised for y in call.operator.outputs)
+    if is_hybrid and x.dtype == np.uint8:
+        return dequantize(builder.cast(x, np.int8), constant(encoding.scales), constant(0, np.int8))
+    return encoding.dequantize(x)

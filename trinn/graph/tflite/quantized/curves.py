@@ -29,7 +29,7 @@ def tanh(x: Array, bits: int) -> Array:
 
 
 def _fixed(number: float, bits: int = 0) -> int:
-    return round(number * 2 ** (15 - bits))
+    return round(math.ldexp(number, 15 - bits))
 
 
 def _saturated(x: Array) -> Array:
@@ -38,7 +38,7 @@ def _saturated(x: Array) -> Array:
 
 def _times(a: Array, b: Array | int) -> Array:
     """The product has as many bits before its point as both factors together."""
-    return (a * b + 2**14) >> 15
+    return np.asarray(np.right_shift(np.multiply(a, b) + 2**14, 15))
 
 
 def _halved(x: Array, times: int = 1) -> Array:

@@ -72,6 +72,6 @@ def _scales(call: Call, position: int) -> Array:
         raise UnsupportedError(f"weights with scales along axis {weights.axis} are not supported")
     # LiteRT's older kernels multiply the scales as float32.
     is_rough = kind == "BATCH_MATMUL" or (call.output.dtype == np.uint8 and kind != "FULLY_CONNECTED")
-    scales = call.encoding(1).scales.ravel().astype(FLOAT32 if is_rough else np.float64)
+    scales: Array = call.encoding(1).scales.ravel().astype(FLOAT32 if is_rough else np.float64)
     with np.errstate(all="ignore"):
         return (scales * call.encoding(position).scale).astype(np.float64) / call.output.scale
