@@ -9,7 +9,7 @@ import trinn
 from tests.doubles import Eager, chain, dense, sample, settle
 from trinn import graph as g
 from trinn.actors.frames import SHAPES_KEPT
-from trinn.actors.tensor_manager import IDLE_LEASES
+from trinn.actors.ledger import IDLE_LEASES
 
 
 def held(runtime):

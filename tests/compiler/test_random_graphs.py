@@ -11,7 +11,7 @@ import trinn
 from tests.compiler.plans import accesses, assert_right, convolution
 from tests.doubles import POISON, Puppet, dense, sample, shuffle
 from trinn import graph as g
-from trinn.actors.tensor_manager import TensorManager
+from trinn.actors.ledger import Ledger
 
 
 def _cut(x, axis, seed):
@@ -110,15 +110,15 @@ async def check(graph, backends, options, puppets, seed):
 
 
 def poison_returned_arenas(monkeypatch):
-    take_back = TensorManager._take_back
+    give_back = Ledger.give_back
 
-    def poisoning(manager, lease):
-        for buffer in lease.arena.buffers.values():
+    def poisoning(ledger, account, arena):
+        for buffer in arena.buffers.values():
             if isinstance(buffer.handle, np.ndarray):
                 buffer.handle[:] = POISON
-        take_back(manager, lease)
+        give_back(ledger, account, arena)
 
-    monkeypatch.setattr(TensorManager, "_take_back", poisoning)
+    monkeypatch.setattr(Ledger, "give_back", poisoning)
 
 
 @settings(max_examples=150, **SEEDED)

@@ -8,10 +8,11 @@ import trio
 
 from trinn.actors.executors import Executor
 from trinn.actors.frames import Recent
+from trinn.actors.ledger import Account
 from trinn.actors.op_actor import OpActor
 from trinn.actors.request import Delivery, Detour, Request, Ticket
 from trinn.actors.system import ActorSystem
-from trinn.actors.tensor_manager import Account, Lease
+from trinn.actors.tensor_manager import Lease
 from trinn.compiler.binding import Arrays, Binding, binding_key, decisive_inputs
 from trinn.compiler.plan import Plan
 

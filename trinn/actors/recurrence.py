@@ -74,7 +74,7 @@ class Recurrence:
                 detour.inputs.add(resident.input)
             after = binding.type_of(self._network.account.plan.outputs[resident.output])
             detour.targets[resident.download.node] = Tensor(
-                after, self._spare(resident, before, after.nbytes)
+                after, await self._spare(resident, before, after.nbytes)
             )
             detour.outputs.add(resident.output)
         results = await self._network.run(stage_inputs, ticket, detour)
@@ -93,7 +93,7 @@ class Recurrence:
             while resident.buffers:
                 self._manager.free_dynamic(self._network.account, resident.buffers.pop())
 
-    def _spare(self, resident: _Resident, current: State, nbytes: int) -> Buffer:
+    async def _spare(self, resident: _Resident, current: State, nbytes: int) -> Buffer:
         """A buffer of `nbytes` or more, other than the one that holds the current state."""
         in_use = current.buffer if isinstance(current, Tensor) else None
         for buffer in [buffer for buffer in resident.buffers if buffer is not in_use]:
@@ -103,7 +103,7 @@ class Recurrence:
             self._manager.free_dynamic(self._network.account, buffer)
             nbytes += nbytes // 2  # it has grown, as a decoder's cache does on every step
         resident.buffers.append(
-            self._manager.allocate_dynamic(self._network.account, resident.device, nbytes)
+            await self._manager.allocate_dynamic(self._network.account, resident.device, nbytes)
         )
         return resident.buffers[-1]
 

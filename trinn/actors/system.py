@@ -20,10 +20,16 @@ from trinn.errors import DeviceError
 
 
 class ActorSystem:
-    def __init__(self, backends: Sequence[Backend], policy: Policy | None, trace: Trace | None) -> None:
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        policy: Policy | None,
+        trace: Trace | None,
+        memory_limit: int | None,
+    ) -> None:
         self.policy, self._trace = policy, trace
         self.tracer: Tracer | None = None
-        self.manager = TensorManager(list(backends))
+        self.manager = TensorManager(list(backends), memory_limit)
         self.devices: dict[Backend, DeviceActor] = {}
         self.request_numbers = itertools.count()
         self.op_actors = 0

@@ -23,7 +23,7 @@ from trinn.api.sources import ModelSource
 from trinn.api.statistics import BackendStatistics, RuntimeStatistics
 from trinn.backends import registry
 from trinn.backends.interface import Backend
-from trinn.compiler.placement import Preferences
+from trinn.compiler.placement import Precision, Preferences
 from trinn.errors import DeviceError
 
 LAST_RESORT = "reference"
@@ -37,6 +37,7 @@ async def open_runtime(
     *,
     backends: Sequence[str | Backend] | None = None,
     threads: int | None = None,
+    memory_limit: int | None = None,
     policy: Policy | None = None,
     trace: Trace | None = None,
 ) -> AsyncIterator[Runtime]:
@@ -44,14 +45,19 @@ async def open_runtime(
 
     `backends` is a preference list of ids or `Backend` objects; "reference" always comes last. By default
     it is a real GPU if there is one, then "cpu". `threads` is the number of CPU workers, shared by all
-    models. `policy` maps a `Firing` to a sort key, and the least goes first. `trace` is a file to write
+    models. `memory_limit` bounds the bytes of all models' weights, arenas and state together.
+
+    `policy` maps a `Firing` to a sort key, and the least goes first. `trace` is a file to write
     a Chrome trace to, or a function that is given each of its events.
     """
     threads = usable_cores() if threads is None else require_at_least("threads", threads, 1)
+    limit = None if memory_limit is None else require_at_least("memory_limit", memory_limit, 1)
     if policy is not None and not callable(policy):
         raise TypeError(f"policy must be a function of a Firing, got {policy!r}")
     wanted = None if backends is None else require_list("backends", backends)
-    system = ActorSystem(await trio.to_thread.run_sync(_create_backends, wanted, threads), policy, trace)
+    system = ActorSystem(
+        await trio.to_thread.run_sync(_create_backends, wanted, threads), policy, trace, limit
+    )
     try:
         await trio.to_thread.run_sync(system.open_backends)
         async with open_plain_nursery() as nursery:
@@ -95,6 +101,7 @@ class Runtime:
         *,
         signature: str | None = None,
         outputs: Sequence[str] | None = None,
+        precision: Precision = "float32",
         backends: Sequence[str] | None = None,
         placement: Literal["preferred", "measured"] = "preferred",
         pins: Mapping[str, str] | None = None,
@@ -109,6 +116,8 @@ class Runtime:
         `source` is a path, bytes, an `onnx.ModelProto`, a `trinn.graph.Graph` or "hf://owner/repo/file".
         `signature` picks one of a TFLite model's signatures.
         `outputs` names any tensors to compute in place of the model's own outputs.
+        With `precision="float16"`, weights and the tensors between operations are stored in float16 on
+        backends that gain by it. Sums, inputs and outputs stay float32.
 
         `backends` is a subset or reordering of the runtime's ids. Each operation goes to the first that
         takes it, or with `placement="measured"` to where timings say that it ends soonest. `pins` maps
@@ -120,6 +129,7 @@ class Runtime:
         `run` raises `OverloadedError`. With `batch`, concurrent calls are merged along their first axis,
         and a model whose rows could influence each other is refused.
         """
+        require_choice("precision", precision, get_args(Precision))
         require_choice("placement", placement, ("preferred", "measured"))
         require_choice("executor", executor, get_args(ExecutorName))
         require_choice("granularity", granularity, ("auto", "op"))
@@ -133,6 +143,7 @@ class Runtime:
                 [self._backend(name) for name in dict.fromkeys(names)],
                 {key: self._backend(name) for key, name in (pins or {}).items()},
                 fallback,
+                precision,
             ),
             placement=placement,
             executor=executor,
@@ -173,8 +184,8 @@ class Runtime:
             threads=self._threads,
             models=len(self._open_models),
             actors=self._system.op_actors,
-            requests_running=manager.requests["running"],
-            requests_waiting=manager.requests["waiting"],
+            requests_running=manager.requests_running,
+            requests_waiting=manager.requests_waiting,
             backends=MappingProxyType(backends),
         )
 

@@ -18,16 +18,18 @@ async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
             yield nursery
         return
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        # Dropping a `Cancelled` loses nothing: the next checkpoint raises it again.
+        errors = [each for each in group.exceptions if not isinstance(each, trio.Cancelled)]
+        if len(errors) > 1:
             raise
-        error = group.exceptions[0]
+        error = (errors or group.exceptions)[0]
     # Raising must not put the group into the error's context, nor lose the context that it had.
     context = error.__context__
     try:
         raise error
     finally:
         error.__context__ = context
-        del error, context
+        del error, errors, context
 
 
 class Lifetime:

@@ -63,7 +63,8 @@ class Results(Generic[Item, Result]):
 
     _rules: Rules
     _start: Callable[[Item], Callable[[], Awaitable[Result]]]
-    _nursery: trio.Nursery
+    _nursery: trio.Nursery = field(init=False)
+    _scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     _started: deque[_Entry[Item, Result]] = field(default_factory=deque)
     _waiting: _Entry[Item, Result] | None = None
     _ending: Exception | None = None
@@ -106,6 +107,8 @@ class Results(Generic[Item, Result]):
             await trio.lowlevel.checkpoint()
         while not self._can_answer():
             await self._changed.park()
+        if self._scope.cancel_called:  # a cancellation comes before the closing that it causes
+            await trio.lowlevel.checkpoint_if_cancelled()
         if not self._started:
             ending = cast("Exception", self._ending)
             self._ending = ending if isinstance(ending, ClosedError) else StopAsyncIteration()
@@ -125,9 +128,21 @@ class Results(Generic[Item, Result]):
     def _can_answer(self) -> bool:
         return self._started[0].settled if self._started else self._ending is not None
 
-    async def _feed(
+    async def _serve(
         self, source: Source[Item], pull: Callable[[], Awaitable[Item]], keep: Callable[[Item], Item]
     ) -> None:
+        with self._scope:
+            async with open_plain_nursery() as self._nursery:
+                try:
+                    await self._feed(pull, keep)
+                    await trio.sleep_forever()  # an item that waits is started when there is room
+                finally:
+                    if not self._scope.cancel_called:  # then it was cancelled from outside
+                        self._end(ClosedError("the stream is closed"))
+                    if isinstance(source, AsyncGenerator):  # its clean-up belongs in the task that ran it
+                        await source.aclose()
+
+    async def _feed(self, pull: Callable[[], Awaitable[Item]], keep: Callable[[Item], Item]) -> None:
         try:
             while True:
                 while self._rules.overflow == "wait" and len(self._started) >= self._rules.in_flight:
@@ -142,9 +157,6 @@ class Results(Generic[Item, Result]):
         except Exception as error:
             self._ending = self._ending or error
             self._changed.unpark_all()
-        finally:
-            if isinstance(source, AsyncGenerator):  # its clean-up belongs in the task that ran it
-                await source.aclose()
 
     def _admit(self, item: Item, keep: Callable[[Item], Item]) -> None:
         self._counts["submitted"] += 1
@@ -180,7 +192,7 @@ class Results(Generic[Item, Result]):
         self._changed.unpark_all()
 
     def _end(self, afterwards: Exception) -> None:
-        self._nursery.cancel_scope.cancel()
+        self._scope.cancel()
         self._counts["cancelled"] += len(self._started) + (self._waiting is not None)
         self._started.clear()
         self._waiting, self._ending = None, afterwards
@@ -213,13 +225,6 @@ def _puller(source: Source[Item]) -> Callable[[], Awaitable[Item]]:
     return pull_here
 
 
-async def _hold_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
-    """A nursery whose cancellation leaves the caller's own block alone."""
-    async with open_plain_nursery() as nursery:
-        task_status.started(nursery)
-        await trio.sleep_forever()
-
-
 @asynccontextmanager
 async def open_stream(
     source: Source[Item],
@@ -228,11 +233,10 @@ async def open_stream(
     rules: Rules,
 ) -> AsyncIterator[Results[Item, Result]]:
     """`keep` copies an item before the next is asked for. `start` is called in order, and gives its work."""
-    pull = _puller(source)
-    async with open_plain_nursery() as outer:
-        results = Results(rules, start, cast("trio.Nursery", await outer.start(_hold_nursery)))
+    results, pull = Results(rules, start), _puller(source)
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(results._serve, source, pull, keep)
         try:
-            results._nursery.start_soon(results._feed, source, pull, keep)
             yield results
         finally:
             results._end(ClosedError("the stream is closed"))
