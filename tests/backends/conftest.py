@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.backends.harness import opened
+from trinn.testing.harness import opened
 
 
 @pytest.fixture(scope="session")

@@ -1,30 +1,15 @@
 """Every backend against the reference, on one table of cases."""
 
-import numpy as np
 import pytest
 
-from tests.backends.cases import CASES
-from trinn.backends.reference import evaluate
-from trinn.errors import KernelError
-
-TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
+from trinn.testing import suite
+from trinn.testing.cases import CASES
 
 
 def check(bench, case, *, gaps):
-    node = case.node()
-    if (verdict := bench.backend.supports(node)) is not True:
-        assert bench.backend.id in case.refused_by, verdict
-        assert isinstance(verdict, str) and verdict, "a refusal needs a reason"
-    elif case.fails:
-        with pytest.raises(KernelError, match="out of range"):
-            bench.run(node, case.feeds, gaps=gaps)
-    else:
-        results = bench.run(node, case.feeds, gaps=gaps)
-        for actual, expected in zip(results, evaluate(case.op, case.arrays), strict=True):
-            if tolerance := TOLERANCES.get(expected.dtype.name):
-                np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, strict=True)
-            else:
-                np.testing.assert_array_equal(actual, expected, strict=True)
+    """Only a refusal that the table lists is allowed, so that no kernel goes missing unnoticed."""
+    refusal = suite.check(bench, case, gaps=gaps)
+    assert refusal is None or bench.backend.id in case.refused_by, refusal
 
 
 @pytest.mark.parametrize("gaps", [False, True], ids=["dense", "gaps"])

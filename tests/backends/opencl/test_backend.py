@@ -7,14 +7,14 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from tests.backends.cases import Case, integers, sample
-from tests.backends.harness import opened
 from trinn.backends.opencl import OpenCLBackend, is_gpu, list_devices
 from trinn.backends.opencl.commands import LARGE_TRANSFER, Lane
 from trinn.backends.tensor import Tensor, host_buffer
 from trinn.errors import DeviceError, KernelError
 from trinn.graph import ops
 from trinn.graph.types import TensorType
+from trinn.testing.case import Case, integers, sample
+from trinn.testing.harness import opened
 
 
 def on_host(array):

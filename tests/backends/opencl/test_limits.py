@@ -5,17 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.backends.cases import CASES, Case, expression, integers, mapped, sample
-from tests.backends.harness import opened
 from tests.backends.test_cases import check
 from trinn import graph
-from trinn.backends.opencl import OpenCLBackend, products
+from trinn.backends.opencl import OpenCLBackend, calls
 from trinn.backends.opencl.calls import pack_divisor
 from trinn.backends.opencl.devices import Limits
-from trinn.backends.opencl.tiles import GPU_TILES, PLAIN_TILES, Tiling, choose_tiling
+from trinn.backends.opencl.tiles import GPU_TILES, PLAIN_TILES, Problem, Tiling, choose_tiling
 from trinn.errors import UnsupportedError
 from trinn.graph import ops
 from trinn.graph.types import TensorType
+from trinn.testing.case import Case, expression, integers, mapped, sample
+from trinn.testing.cases import CASES
+from trinn.testing.harness import opened
 
 LARGE_GPU = Limits(
     is_gpu=True, compute_units=132, group_size=256, local_bytes=32768, parameter_bytes=1024, has_doubles=False
@@ -44,13 +45,13 @@ def test_teams_of_threads_share_rows(large_gpu, case):
 @named("matmul-65x", "matmul-130x", "conv-3x3-wide")
 @pytest.mark.parametrize("tile", GPU_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
 def test_every_gpu_tile(large_gpu, monkeypatch, tile, case):
-    monkeypatch.setattr(products, "choose_tiling", lambda *sizes: Tiling(tile, 1))
+    monkeypatch.setattr(calls, "choose_tiling", lambda *sizes: Tiling(tile, 1))
     check(large_gpu, case, gaps=True)
 
 
 @named("matmul", "conv", "attention", "fused-matmul-49x", "fused-conv-grouped")
 def test_products_in_slices(opencl, monkeypatch, case):
-    monkeypatch.setattr(products, "choose_tiling", lambda *sizes: Tiling(PLAIN_TILES[0], 3))
+    monkeypatch.setattr(calls, "choose_tiling", lambda *sizes: Tiling(PLAIN_TILES[0], 3))
     check(opencl, case, gaps=True)
 
 
@@ -61,19 +62,19 @@ def test_a_tiny_device_gets_small_work_groups(opencl_device, limits):
             case = BY_NAME[name]
             check(bench, case, gaps=False)
             node = case.node()
-            calls, _ = bench.backend.prepare(node).rehearse(node.input_types, [node.outputs[0].type])
-            assert max(call.source.threads for call in calls) <= limits.group_size
+            planned, _ = bench.backend.prepare(node).rehearse(node.input_types, [node.outputs[0].type])
+            assert max(call.source.threads for call in planned) <= limits.group_size
 
 
 def test_only_small_deep_products_are_sliced():
-    assert choose_tiling(LARGE_GPU, 1, 49, 512, 4608).slices > 1
-    assert choose_tiling(LARGE_GPU, 1, 49, 512, 64).slices == 1
-    assert choose_tiling(LARGE_GPU, 1, 4096, 4096, 4096).slices == 1
+    assert choose_tiling(LARGE_GPU, Problem(1, 49, 512, 4608)).slices > 1
+    assert choose_tiling(LARGE_GPU, Problem(1, 49, 512, 64)).slices == 1
+    assert choose_tiling(LARGE_GPU, Problem(1, 4096, 4096, 4096)).slices == 1
 
 
 @pytest.mark.parametrize("local_bytes", [1024, 8192, 16384, 20000, 32768])
 def test_tiles_fit_local_memory(local_bytes):
-    tile, _ = choose_tiling(replace(LARGE_GPU, local_bytes=local_bytes), 1, 4096, 4096, 4096)
+    tile, _ = choose_tiling(replace(LARGE_GPU, local_bytes=local_bytes), Problem(1, 4096, 4096, 4096))
     assert tile.local_bytes <= local_bytes
 
 

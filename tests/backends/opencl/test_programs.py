@@ -11,11 +11,12 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from tests.backends.cases import filtered, mapped, sample
 from trinn import graph
 from trinn.backends.opencl.calls import Source
 from trinn.backends.opencl.programs import Programs
 from trinn.errors import DeviceError
+from trinn.testing.case import mapped, sample
+from trinn.testing.cases.windows import filtered
 
 SOURCE = Source(("interpolate",), 16)
 
@@ -94,7 +95,7 @@ def test_kernels_run_where_the_home_folder_is_not_writable(opencl_device, tmp_pa
     (tmp_path / "home").write_text("a file, where a folder is wanted")
     folders = {"XDG_CACHE_HOME": str(tmp_path / "home" / "cache"), "POCL_CACHE_DIR": str(tmp_path / "pocl")}
     script = """
-from tests.backends.harness import opened
+from trinn.testing.harness import opened
 from tests.backends.test_cases import CASES, check
 from trinn.backends.opencl import OpenCLBackend, list_devices
 

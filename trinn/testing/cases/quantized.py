@@ -90,14 +90,16 @@ def _product_cases() -> Iterator[Case]:
 
 def _extreme_cases() -> Iterator[Case]:
     """Sums that 16 bits or a float would not hold, and every kind of tie, with shifts in both directions."""
+    x: Array
+    zeros: tuple[Array, ...]
     x, weights = np.full((2, 1001), 255, UINT8), np.full((1001, 2), [127, -128], INT8)
     zeros = np.zeros((), UINT8), np.array([-128, 127], INT8), np.zeros(2, INT32)
-    yield Case("integer-largest", ops.IntegerProduct(MATMUL), [x, *map(Constant, (weights, *zeros))])
+    yield Case("integer-largest", ops.IntegerProduct(MATMUL), [x, *map(Constant, [weights, *zeros])])
     scales = np.array([2.0**-40, 2.0**-31, 1 / 16, 0.25, 0.375, 0.5, 0.75, 1, 1.5, 4, 1000])
     x, weights = np.arange(-128, 128).astype(INT8)[:, None], np.ones((1, len(scales)), INT8)
     zeros = np.zeros((), INT8), np.zeros(len(scales), INT8), np.zeros(len(scales), INT32)
     for kind in ("even", "once", "twice"):
-        inputs = weights, *zeros, *_scale_inputs(RESULTS[kind], scales)
+        inputs: list[Array] = [weights, *zeros, *_scale_inputs(RESULTS[kind], scales)]
         yield Case(
             f"integer-ties-{kind}", ops.IntegerProduct(MATMUL, RESULTS[kind]), [x, *map(Constant, inputs)]
         )
@@ -114,6 +116,7 @@ def _fused_cases() -> Iterator[Case]:
 
 def _conversion_cases() -> Iterator[Case]:
     x = np.arange(-700, 705, dtype=FLOAT32).reshape(5, 281) / 8
+    dtype: DType
     for dtype in (INT8, UINT8, INT16):
         yield Case(f"quantize-{dtype}", ops.Quantize.to(dtype), [x, np.float32(0.25), np.float32(7)])
         scales = _generator.uniform(0.1, 1, (5, 1)).astype(FLOAT32)
