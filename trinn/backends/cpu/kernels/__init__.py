@@ -12,6 +12,7 @@ from trinn.backends.cpu.kernels.depthwise import Depthwise
 from trinn.backends.cpu.kernels.elementwise import Elementwise
 from trinn.backends.cpu.kernels.indexing import Gather, Pad
 from trinn.backends.cpu.kernels.integer_products import IntegerProduct
+from trinn.backends.cpu.kernels.integers import IntegerMap
 from trinn.backends.cpu.kernels.lookup import Lookup
 from trinn.backends.cpu.kernels.matmul import MatMul
 from trinn.backends.cpu.kernels.normalization import Normalize, Softmax
@@ -35,6 +36,7 @@ _KERNELS: list[tuple[type[ops.Op], type[CpuKernel[Any]]]] = [
     (ops.Gather, Gather),
     (ops.IntegerProduct, IntegerProduct),
     (ops.Map, Elementwise),
+    (ops.Map, IntegerMap),
     (ops.MatMul, MatMul),
     (ops.Normalize, Normalize),
     (ops.Pad, Pad),
