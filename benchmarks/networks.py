@@ -1,5 +1,6 @@
 """PyTorch networks, and their export to ONNX. Import this module only where torch is really needed."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,14 +13,24 @@ from torch.nn import functional
 
 def export(network: nn.Module, sample: Mapping[str, np.ndarray], output: str, target: Path) -> None:
     """Write `network` as an ONNX model with a dynamic batch."""
+    _trace(network, sample, [output], {name: {0: "batch"} for name in [*sample, output]}, target)
+
+
+def _trace(
+    network: nn.Module,
+    sample: Mapping[str, np.ndarray],
+    outputs: list[str],
+    dynamic: dict[str, dict[int, str]],
+    target: Path,
+) -> None:
     with warnings.catch_warnings(action="ignore"):  # the tracing exporter is deprecated, and talkative
         torch.onnx.export(
             network.eval(),
             tuple(torch.from_numpy(array) for array in sample.values()),
             target,
             input_names=list(sample),
-            output_names=[output],
-            dynamic_axes={name: {0: "batch"} for name in [*sample, output]},
+            output_names=outputs,
+            dynamic_axes=dynamic,
             opset_version=17,
             dynamo=False,
         )
@@ -38,6 +49,42 @@ class Pretrained(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = getattr(self.network(x), self.output)
         return result
+
+
+class Decoder(nn.Module):
+    """A causal language model of `transformers`, with each layer's keys and values as plain tensors."""
+
+    def __init__(self, repository: str) -> None:
+        import transformers
+
+        super().__init__()
+        self.network = transformers.AutoModelForCausalLM.from_pretrained(
+            repository, attn_implementation="eager"
+        )
+
+    def forward(self, input_ids: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
+        import transformers
+
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        seen, total = past[0].shape[2], past[0].shape[2] + input_ids.shape[1]
+        positions = torch.arange(seen, total)
+        # The mask is made here, since the tracer would freeze the sizes of the library's own.
+        mask = torch.where(torch.arange(total) <= positions[:, None], 0.0, torch.finfo(torch.float32).min)
+        logits = self.network(
+            input_ids, past_key_values=cache, position_ids=positions[None], attention_mask=mask[None, None]
+        ).logits
+        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+
+def export_decoder(network: Decoder, sample: Mapping[str, np.ndarray], target: Path) -> None:
+    """Each input `past.NAME` gets an output `present.NAME`, and every length is dynamic."""
+    tokens, *past = sample
+    present = [name.replace("past", "present") for name in past]
+    lengths = {tokens: {1: "tokens"}, "logits": {1: "tokens"}}
+    lengths |= {name: {2: "past"} for name in past} | {name: {2: "present"} for name in present}
+    _trace(network, sample, ["logits", *present], lengths, target)
 
 
 def resnet(depths: tuple[int, ...] = (3, 4, 6, 3), width: int = 64) -> nn.Module:
@@ -89,7 +136,7 @@ class Encoder(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         x: Tensor = self.norm(self.words(input_ids) + self.positions)
-        bias = (1 - attention_mask[:, None, None, :].float()) * torch.finfo(torch.float32).min
+        bias = (1 - attention_mask[:, None, None, :].to(x.dtype)) * torch.finfo(x.dtype).min
         for layer in self.layers:
             x = layer(x, bias)
         return x
@@ -114,14 +161,39 @@ class _EncoderLayer(nn.Module):
         return result
 
 
-class CudaGraph:
-    """PyTorch at its best for one input shape in true float32: a replayed graph, with pinned staging."""
+class _InHalf(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network.half().to(memory_format=torch.channels_last)
 
-    def __init__(self, network: nn.Module, sample: Mapping[str, np.ndarray]) -> None:
+    def forward(self, *inputs: Tensor) -> Tensor:
+        halves = [
+            x.to(torch.float16, memory_format=torch.channels_last) if x.is_floating_point() else x
+            for x in inputs
+        ]
+        result: Tensor = self.network(*halves).float()
+        return result
+
+
+class CudaGraph:
+    """PyTorch at its best for one input shape: a replayed graph, with pinned staging.
+
+    It computes in true float32, or with `half` in float16 and channels last, from float32 to float32.
+    """
+
+    def __init__(
+        self, network: nn.Module, sample: Mapping[str, np.ndarray], *, half: bool, compiled: bool
+    ) -> None:
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.benchmark = True
-        self._network = network.eval().cuda()  # the graph holds only the addresses of its weights
+        own = copy.deepcopy(network).eval().cuda()
+        if half:
+            own = _InHalf(own)
+        if compiled:
+            torch.compiler.reset()  # or after a few shapes it would silently stop compiling
+        # The graph holds only the addresses of its weights.
+        self._network = torch.compile(own, dynamic=False) if compiled else own
         self._staged = {name: torch.from_numpy(array).pin_memory() for name, array in sample.items()}
         self._inputs = {name: tensor.cuda() for name, tensor in self._staged.items()}
         self._graph = torch.cuda.CUDAGraph()

@@ -86,4 +86,16 @@ class Checkpoint:
         export(Pretrained(self.architecture, self.repository, self.output), sample, self.output, target)
 
 
-Source = Download | Checkpoint
+@dataclass(frozen=True)
+class DecoderCheckpoint:
+    """A language model's checkpoint, exported here with its past keys and values as inputs."""
+
+    repository: str
+
+    def write(self, target: Path, sample: Arrays) -> None:
+        from benchmarks.networks import Decoder, export_decoder
+
+        export_decoder(Decoder(self.repository), sample, target)
+
+
+Source = Download | Checkpoint | DecoderCheckpoint
