@@ -59,7 +59,9 @@ def test_an_error_names_only_the_innermost_node():
 def test_unsupported_operators_are_listed_together():
     steps = [
         make_node("Mystery", ["x"], ["a"], domain="org.example"),
-        choose("first", branch("Det", ["a"]), branch("Unheard", ["a"])),
+        choose("first", branch("ImageDecoder", ["a"]), branch("Unheard", ["a"])),
     ]
-    with pytest.raises(UnsupportedError, match=r"^model.onnx: .*: Det, Unheard, org.example.Mystery$"):
+    with pytest.raises(
+        UnsupportedError, match=r"^model.onnx: .*: ImageDecoder, Unheard, org.example.Mystery$"
+    ):
         load(make_model(steps, INPUTS))

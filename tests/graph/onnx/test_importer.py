@@ -88,7 +88,9 @@ UNSUPPORTED = {
     ),
     'Cast "node": tensors of bfloat16 are not supported': single("Cast", X, to=TensorProto.BFLOAT16),
     'Relu "node": attribute "slope" is not supported': single("Relu", X, slope=0.1),
-    'MaxPool "node": output 2 is not supported': single("MaxPool", IMAGE, kernel_shape=[1, 1], outputs=2),
+    'BatchNormalization "node": output 4 is not supported': single(
+        "BatchNormalization", X, *[X[:1]] * 4, opset=9, outputs=5
+    ),
     "opset 99 is not supported": single("Relu", X, opset=99),
     "unsupported operators at opset 6: Add": single("Add", X, X, opset=6),
 }

@@ -1,5 +1,10 @@
-"""The node cases that ship with onnx: each one is computed correctly, or refused for a known reason."""
+"""The node cases that ship with onnx, through the public API.
 
+All of them run with `cpu` first. With `opencl` first a sample does, since each program takes a second or
+two to build; TRINN_ALL_NODE_CASES=1 runs them all there too.
+"""
+
+import os
 import re
 import warnings
 
@@ -9,112 +14,173 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+import trinn.sync
 from tests.graph.onnx.models import run, run_peer
-from trinn.errors import Error, UnsupportedError
+from trinn.errors import UnsupportedError
 
 # The type codes of booleans, and of the integers and floats that numpy has.
 PLAIN_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bhiqBHIQefd"}
+FLOATS = {TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
 
-# Operators that are not lowered. A case that is refused for any other operator fails.
-MISSING_OPERATORS = """
-    Acos AffineGrid Asin Atan Attention Bernoulli BitCast CausalConvWithState Col2Im Compress ConvInteger
-    CumProd CumSum DFT DeformConv DequantizeLinear DequantizePacked Det DynamicQuantizeLinear GRU GridSample
-    GroupedMatMul ImageDecoder LinearAttention LogCumSumExp Loop MatMulInteger MaxUnpool MelWeightMatrix
-    NonMaxSuppression NonZero OptionalGetElement OptionalHasElement Pack QLinearConv QLinearMatMul
-    QuantizeLinear RNN RandomUniformLike RoiAlign STFT Scan Scatter ScatterElements
-    ScatterND TensorScatter TfIdfVectorizer TopK Unique Unpack
-"""
-
-# Patterns of case names, with what their error must say.
-ALWAYS_REFUSED = {
-    r"batchnorm_.*_training_mode": "training mode",
-    r"constant_pad_negative_pads": "cannot pad",  # it crops more than there is
-    r"einsum_batch_diagonal": "diagonals",
-    r"lstm_with_peepholes": "sequence_lens",
-    r"maxpool_with_argmax_.*": "output 2",
-    r"resize_.*_not_(larger|smaller)": "aspect ratio",
-    r"resize_tf_crop_and_resize.*": "tf_crop_and_resize",
-}
-REFUSED_AS_SHIPPED = {
-    r"affine_grid_2d.*_expanded": "rank of an input must be known",
-    r"training_dropout.*": "training mode",
+# Patterns of case names, with why they are refused.
+REFUSED = {
+    r"dequantizepacked_.*": "the GGUF block formats of DequantizePacked are not supported",
+    r"image_decoder_.*": "ImageDecoder is not supported: pictures are decoded before a model runs",
 }
 REFUSED_WITH_DYNAMIC_SIZES = {
-    r"convtranspose_kernel_shape": "known at load",
-    r"training_dropout(_default)?(_mask)?": "training mode",
+    r"convtranspose_kernel_shape": "output_padding with automatic padding needs known sizes",
+    r"(dft|stft).*": "whether a signal is real or complex must be known",
 }
 
-# It counts the overhang of a last window, which is not padding. ONNX Runtime stands in for its answer.
+# Its stored answer counts the overhang of a last window as padding, unlike the other cases and ONNX Runtime.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+
+OPENCL_SAMPLE = {
+    f"test_{name}"
+    for name in (
+        *("acos", "attention_4d_causal", "gather_elements_negative_indices", "gridsample_nearest"),
+        *("loop11", "resize_downsample_sizes_linear_antialias", "scatternd_add"),
+    )
+}
+
+
+def element_types(case):
+    return {info.type.tensor_type.elem_type for info in [*case.model.graph.input, *case.model.graph.output]}
+
+
+def is_checkable(case):
+    is_standard = not any(node.domain for node in case.model.graph.node)
+    draws = re.search("bernoulli|training_dropout", case.name)
+    return is_standard and element_types(case) <= PLAIN_TYPES and not draws
+
+
+with warnings.catch_warnings(action="ignore"):
+    CASES = [case for case in load_model_tests(kind="node") if is_checkable(case)]
+
+# The figures are for this set. The rest only have random data, but a name cannot tell that.
+PLAIN = [case for case in CASES if "random" not in case.name]
+FLOAT32 = [case for case in PLAIN if element_types(case) & FLOATS == {TensorProto.FLOAT}]
+ON_OPENCL = [case for case in CASES if case.name in OPENCL_SAMPLE or os.environ.get("TRINN_ALL_NODE_CASES")]
+
+
+def expected_failure(case, refused=REFUSED):
+    if case.name == DISPUTED:
+        return pytest.mark.xfail(raises=AssertionError, reason="the stored answer is wrong", strict=True)
+    for pattern, reason in refused.items():
+        if re.fullmatch(f"test_{pattern}", case.name):
+            return pytest.mark.xfail(raises=UnsupportedError, reason=reason, strict=True)
+    return None
+
+
+def each_of(cases, refused=REFUSED):
+    parameters = [
+        pytest.param(case, id=case.name.removeprefix("test_"), marks=expected_failure(case, refused) or ())
+        for case in cases
+    ]
+    return pytest.mark.parametrize("case", parameters)
+
+
+class Trial:
+    """A runtime that prefers one backend, and remembers which cases it placed wholly there."""
+
+    def __init__(self, runtime):
+        self.runtime = runtime
+        self._is_native = {}
+
+    def load(self, case):
+        model = self.runtime.load(case.model)
+        self._is_native[case.name] = all(actor.backend != "reference" for actor in model.explain().actors)
+        return model
+
+    def check(self, case):
+        with self.load(case) as model:
+            check(case, lambda feeds: model.run(feeds).values())
+
+    def is_native(self, case):
+        if case.name not in self._is_native and not expected_failure(case):
+            self.load(case).close()
+        return self._is_native.get(case.name, False)
 
 
 @pytest.fixture(scope="module")
-def cases():
-    with warnings.catch_warnings(action="ignore"):
-        return [case for case in load_model_tests(kind="node") if is_plain(case.model.graph)]
+def cpu_first(cpu_runtime):
+    return Trial(cpu_runtime)
 
 
-def is_plain(graph):
-    types = {info.type.tensor_type.elem_type for info in [*graph.input, *graph.output]}
-    return types <= PLAIN_TYPES and not any(node.domain for node in graph.node)
+@pytest.fixture(scope="module")
+def opencl_first(opencl_device):
+    with trinn.sync.open_runtime(backends=["opencl", "reference"]) as runtime:
+        yield Trial(runtime)
 
 
-def as_shipped(model, feeds):
-    return model
+@each_of(CASES)
+def test_with_cpu_first(cpu_first, case):
+    cpu_first.check(case)
 
 
-def with_dynamic_sizes(model, feeds):
+@pytest.mark.opencl
+@each_of(ON_OPENCL)
+def test_with_opencl_first(opencl_first, case):
+    opencl_first.check(case)
+
+
+@each_of(CASES, REFUSED | REFUSED_WITH_DYNAMIC_SIZES)
+def test_with_dynamic_sizes(case):
     """As in a real model: the first input has sizes that are not declared, and the others are stored."""
-    model = onnx.ModelProto.FromString(model.SerializeToString())
-    for info in model.graph.input[:1]:
-        for dim in info.type.tensor_type.shape.dim:
-            dim.dim_param = "?"
-    for info in model.graph.input[1:]:
-        model.graph.initializer.append(numpy_helper.from_array(feeds[info.name], info.name))
-    return model
+
+    def compute(feeds):
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        for info in model.graph.input[:1]:
+            for dim in info.type.tensor_type.shape.dim:
+                dim.dim_param = "?"
+        for info in model.graph.input[1:]:
+            model.graph.initializer.append(numpy_helper.from_array(feeds[info.name], info.name))
+        return run(model, feeds)
+
+    check(case, compute)
 
 
-@pytest.mark.parametrize(
-    ("variant", "refused"),
-    [(as_shipped, REFUSED_AS_SHIPPED), (with_dynamic_sizes, REFUSED_WITH_DYNAMIC_SIZES)],
-)
-def test_node_cases(cases, variant, refused):
-    faults = {case.name: fault(case, variant, ALWAYS_REFUSED | refused) for case in cases}
-    assert len(faults) > 1000
-    assert {name: text for name, text in faults.items() if text} == {}
+def test_the_disputed_case_agrees_with_onnx_runtime(cpu_first):
+    (case,) = (case for case in CASES if case.name == DISPUTED)
+    feeds, _ = next(data_sets(case))
+    with cpu_first.load(case) as model:
+        assert_close(case, model.run(feeds).values(), run_peer(case.model, feeds))
 
 
-def fault(case, variant, refused):
-    """What is wrong with how the case turns out, if anything is."""
-    reasons = [reason for pattern, reason in refused.items() if re.fullmatch(f"test_{pattern}", case.name)]
-    try:
-        check(case, variant)
-    except AssertionError as error:
-        return str(error)
-    except Error as error:
-        return None if lacks_operators(error) or any(each in str(error) for each in reasons) else repr(error)
-    return "it is no longer refused" if reasons else None
+def test_nearly_all_plain_cases_are_expected_to_pass():
+    assert len(PLAIN) > 1500
+    assert sum(not expected_failure(case) for case in PLAIN) >= 0.97 * len(PLAIN)
 
 
-def lacks_operators(error):
-    listed = re.search(r"unsupported operators at opset \d+: (.*)", str(error))
-    is_known = listed and set(listed[1].split(", ")) <= set(MISSING_OPERATORS.split())
-    return isinstance(error, UnsupportedError) and is_known
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("opencl", marks=pytest.mark.opencl)])
+def test_most_float32_cases_need_no_fall_back(backend, request):
+    native = sum(map(request.getfixturevalue(f"{backend}_first").is_native, FLOAT32))
+    print(f"{native} of {len(FLOAT32)} float32 cases run wholly on {backend}")
+    assert native >= 0.8 * len(FLOAT32)
 
 
-def check(case, variant):
+def data_sets(case):
     for inputs, outputs in case.data_sets:
         feeds = {info.name: as_array(x) for info, x in zip(case.model.graph.input, inputs, strict=True)}
-        wanted = run_peer(case.model, feeds) if case.name == DISPUTED else map(as_array, outputs)
-        for actual, expected in zip(run(variant(case.model, feeds), feeds), wanted, strict=True):
-            if expected.dtype.kind != "f":
-                np.testing.assert_array_equal(actual, expected, strict=True)
-                continue
-            rtol, atol = (1e-2, 1e-3) if expected.dtype == np.float16 else (0, 1e-6)
-            np.testing.assert_allclose(
-                actual, expected, max(case.rtol, rtol), max(case.atol, atol), strict=True
-            )
+        yield feeds, map(as_array, outputs)
 
 
 def as_array(tensor):
     return numpy_helper.to_array(tensor) if isinstance(tensor, TensorProto) else np.asarray(tensor)
+
+
+def check(case, compute):
+    for feeds, wanted in data_sets(case):
+        assert_close(case, compute(feeds), wanted)
+
+
+def assert_close(case, results, wanted):
+    least = 1e-3 if re.match("test_(dft|stft)", case.name) else 1e-6
+    for actual, expected in zip(results, wanted, strict=True):
+        if expected.dtype.kind == "f":
+            rtol, atol = (1e-2, 1e-3) if expected.dtype == np.float16 else (0, least)
+            np.testing.assert_allclose(
+                actual, expected, max(case.rtol, rtol), max(case.atol, atol), strict=True
+            )
+        else:
+            np.testing.assert_array_equal(actual, expected, strict=True)
