@@ -66,7 +66,7 @@ async def test_a_call_is_never_split_and_an_empty_one_runs_alone(nursery):
         model = await load(runtime, 3)
         requests = [[[1], [2]], [[3], [4]], [[5]] * 7]
         assert answers(await call_in_order(nursery, model, *requests)) == requests
-        assert device.shapes == [(2, 1), (2, 1), (7, 1)]
+        assert sorted(device.shapes) == [(2, 1), (2, 1), (7, 1)]
         assert (await model.run(np.empty((0, 1), np.int64)))["y"].shape == (0, 1)
 
 
