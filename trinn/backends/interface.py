@@ -55,6 +55,9 @@ class Config:
     simulated: bool = False
     """Whether it is a `Simulation`."""
 
+    half_precision: bool = False
+    """Whether `precision="float16"` applies to it: its float16 kernels are fast, and sum in float32."""
+
     can_copy: bool = False
     """Whether it has `Backend.copy`, which lets state stay in its memory between requests."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -16,6 +16,8 @@ from trinn.backends.opencl.devices import Limits, configure, translating_errors
 from trinn.backends.opencl.feeder import Feeder, Job
 from trinn.backends.opencl.planning import objection, planner_for
 from trinn.backends.opencl.programs import Programs
+from trinn.backends.opencl.tiles import Problem, Tiling
+from trinn.backends.opencl.tunings import load_tunings, tunings_path
 from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer
 from trinn.graph.ir import Node
 from trinn.graph.ops import Types
@@ -26,25 +28,30 @@ MOST_PINNED = 1 << 30
 
 
 class OpenCLKernel(Kernel):
-    def __init__(self, node: Node, limits: Limits, programs: Programs) -> None:
+    def __init__(
+        self, node: Node, limits: Limits, programs: Programs, tunings: Mapping[Problem, Tiling]
+    ) -> None:
         planner = planner_for(node)
         self.packed = planner.packed
         self.reads_gaps, self.writes_gaps = planner.reads_gaps, planner.writes_gaps
-        self._plan = planner.plan
+        self.plan = planner.plan
         self._limits = limits
         self._programs = programs
+        self._tunings = tunings
 
     def rehearse(self, inputs: Types, outputs: Types) -> tuple[list[Call], int]:
         """The calls and the bytes of workspace that tensors of these types would need."""
-        site = Site(self._limits, [Tensor(tensor) for tensor in inputs], Tensor(outputs[0]), ABSENT)
-        calls = list(self._plan(site)) if site.output.size else []
+        site = Site(
+            self._limits, [Tensor(tensor) for tensor in inputs], Tensor(outputs[0]), ABSENT, self._tunings
+        )
+        calls = list(self.plan(site)) if site.output.size else []
         return calls, site.scratch_bytes
 
     def workspace(self, inputs: Types, outputs: Types) -> int:
         return self.rehearse(inputs, outputs)[1]
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
-        calls = self._plan(Site(self._limits, inputs, outputs[0], workspace))
+        calls = self.plan(Site(self._limits, inputs, outputs[0], workspace, self._tunings))
         with translating_errors("set up a kernel"):
             return tuple(Launch(self._programs, call) for call in calls)
 
@@ -57,17 +64,18 @@ class OpenCLBackend(Backend):
 
     def __init__(self, device: cl.Device, id: str = "opencl", *, limits: Limits | None = None) -> None:
         self.id = id
-        self._device = device
+        self.device = device
         self._limits = limits or Limits.of(device)
 
     def open(self, doorbell: socket.socket) -> None:
-        with translating_errors(f"open {self._device.name}"):
-            self.config = configure(self._device)
-            self._context = cl.Context([self._device])
+        with translating_errors(f"open {self.device.name}"):
+            self.config = configure(self.device)
+            self._context = cl.Context([self.device])
             self._side_queue = cl.CommandQueue(self._context)
             # PoCL caches well by itself, and asking it for a binary compiles again with the GIL held.
-            is_pocl = "Portable Computing Language" in self._device.platform.name
+            is_pocl = "Portable Computing Language" in self.device.platform.name
             self._programs = Programs(self._context, keep_binaries=not is_pocl)
+            self._tunings = load_tunings(tunings_path(self.device), self._limits)
             self._feeder = Feeder(f"trinn-{self.id}", self._side_queue, doorbell, self.traced)
 
     def close(self) -> None:
@@ -78,7 +86,7 @@ class OpenCLBackend(Backend):
 
     def prepare(self, node: Node) -> Kernel:
         """Where sizes are still unknown, they decide the programs, and `bind` builds them."""
-        kernel = OpenCLKernel(node, self._limits, self._programs)
+        kernel = OpenCLKernel(node, self._limits, self._programs, self._tunings)
         inputs, outputs = node.input_types, [value.type for value in node.outputs]
         is_static = all(tensor.is_static for tensor in inputs + outputs)
         if is_static and all(value.is_constant for value in node.parameters):
@@ -107,7 +115,7 @@ class OpenCLBackend(Backend):
         return self._create(array.nbytes, np.ascontiguousarray(array))
 
     def _create(self, nbytes: int, start: Array) -> Buffer:
-        if nbytes > (most := self._device.max_mem_alloc_size):
+        if nbytes > (most := self.device.max_mem_alloc_size):
             raise MemoryError(f"{self.config.device} allocates at most {most} bytes at once, not {nbytes}")
         with translating_errors(f"allocate {nbytes} bytes"):
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from trinn.backends.opencl.devices import QUAD_BYTES, Limits
+from trinn.backends.opencl.devices import QUAD_BYTES, Limits, ceil_div
+from trinn.backends.opencl.tiles import Problem, Tiling, choose_tiling
 from trinn.backends.tensor import ALIGNMENT, Tensor
 from trinn.errors import UnsupportedError
 from trinn.graph.dims import row_major_strides
-from trinn.graph.types import FLOAT32, Array, TensorType
+from trinn.graph.types import FLOAT32, Array, DType, TensorType
 
 MAX_RANK = 8
 MAX_INDEX = 2**31 - 2**16
@@ -32,8 +33,11 @@ class IndexCheck(NamedTuple):
     size: int
 
 
-Argument: TypeAlias = Tensor | int | bytes | np.generic | Array | IndexCheck
-"""A tensor becomes a buffer and an offset, an int has 32 bits, and an array becomes a buffer of its own."""
+Argument: TypeAlias = Tensor | int | bytes | np.generic | Array | IndexCheck | None
+"""A tensor becomes a buffer and an offset, an int has 32 bits, and an array becomes a buffer of its own.
+
+None is a null buffer.
+"""
 
 
 class Source(NamedTuple):
@@ -67,7 +71,10 @@ class Site:
     inputs: Sequence[Tensor]
     output: Tensor
     workspace: Tensor
+    tunings: Mapping[Problem, Tiling]
     scratch_bytes: int = 0
+    problems: list[Problem] = field(default_factory=list)
+    """The products that have been planned here, for a tuner."""
 
     def __post_init__(self) -> None:
         for tensor in (*self.inputs, self.output):
@@ -78,17 +85,22 @@ class Site:
     def types(self) -> list[TensorType]:
         return [tensor.type for tensor in self.inputs]
 
-    def scratch(self, *sizes: int) -> Tensor:
-        """A float32 tensor in the workspace."""
+    def tiling(self, problem: Problem) -> Tiling:
+        self.problems.append(problem)
+        return self.tunings.get(problem) or choose_tiling(self.limits, problem)
+
+    def scratch(self, *sizes: int, dtype: DType = FLOAT32) -> Tensor:
+        """A tensor in the workspace."""
         check_index(math.prod(sizes))
         offset = self.workspace.offset + self.scratch_bytes
-        tensor = Tensor(TensorType(FLOAT32, sizes), self.workspace.buffer, offset)
+        tensor = Tensor(TensorType(dtype, sizes), self.workspace.buffer, offset)
         self.scratch_bytes += ceil_div(tensor.type.nbytes, ALIGNMENT) * ALIGNMENT
         return tensor
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+def storage_macro(tensor: Tensor) -> tuple[str, int]:
+    """Makes the `real` of `cl/quads.cl` the tensor's type."""
+    return "HALF", int(tensor.dtype == np.float16)
 
 
 def check_index(count: int) -> None:

@@ -15,11 +15,18 @@ from trinn.errors import DeviceError
 QUAD_BYTES = 16
 """Kernels move four floats at once from addresses that are multiples of this."""
 
+WARP = 32
+"""The threads that run in step on NVIDIA's devices."""
+
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 def list_devices() -> list[cl.Device]:
@@ -35,6 +42,11 @@ def list_devices() -> list[cl.Device]:
 def is_gpu(device: cl.Device) -> bool:
     """Simulators claim to be a GPU and a CPU at once."""
     return bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
+
+
+def has_ptx(device: cl.Device) -> bool:
+    is_nvidia = "NVIDIA" in device.platform.name and "cl_nv_device_attribute_query" in device.extensions
+    return is_nvidia and device.compute_capability_major_nv >= 8
 
 
 def _is_usable(device: cl.Device) -> bool:
@@ -63,6 +75,7 @@ def configure(device: cl.Device) -> Config:
         flops=peak / 3 if gpu else peak / 5,
         bandwidth=peak / 40,
         overhead=10e-6 if gpu else 40e-6,
+        half_precision=True,
         can_copy=True,
         binds_slowly=True,
     )
@@ -78,6 +91,8 @@ class Limits:
     local_bytes: int
     parameter_bytes: int
     has_doubles: bool
+    has_ptx: bool = False
+    """Whether kernels may hold NVIDIA's own instructions, up to those of compute capability 8.0."""
 
     @classmethod
     def of(cls, device: cl.Device) -> Limits:
@@ -88,6 +103,7 @@ class Limits:
             local_bytes=device.local_mem_size,
             parameter_bytes=device.max_parameter_size,
             has_doubles="cl_khr_fp64" in device.extensions,
+            has_ptx=has_ptx(device),
         )
 
     @property

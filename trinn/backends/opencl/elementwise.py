@@ -18,6 +18,7 @@ from trinn.backends.opencl.calls import (
     merge_axes,
     pack_shape,
     pack_strides,
+    storage_macro,
     strides_of,
 )
 from trinn.backends.opencl.expressions import Expression, storage, translate
@@ -72,4 +73,6 @@ class Epilogue:
         return [*arguments, *self.expression.literals]
 
     def source(self, files: Sequence[str], threads: int, **macros: Any) -> Source:
-        return Source(("epilogue", *files), threads, tuple(macros.items()), self.expression.code)
+        return Source(
+            ("epilogue", *files), threads, (storage_macro(self.output), *macros.items()), self.expression.code
+        )

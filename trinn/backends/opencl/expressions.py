@@ -103,6 +103,8 @@ def translate(op: Map, *, anchored: bool = False) -> Expression:
         else:
             name = f"step{len(lines)}"
             value = _template(op, step).format(*(names[position] for position in step.arguments))
+            if step.dtype == np.float16 and len(names) < len(op.steps) - 1:  # the store rounds the last
+                value = f"round_to_half({value})"
             lines.append(f"const {c_type(step.dtype)} {name} = {value};")
         names.append(name)
     lines.append(f"return {names[-1]};")
@@ -113,10 +115,7 @@ def translate(op: Map, *, anchored: bool = False) -> Expression:
 
 def _template(op: Map, step: Step) -> str:
     given = op.steps[step.arguments[-1]].dtype
-    template = (
-        _cast(given, step.dtype) if step.primitive == "cast" else _TEMPLATES[given.kind][step.primitive]
-    )
-    return f"round_to_half({template})" if step.dtype == np.float16 else template
+    return _cast(given, step.dtype) if step.primitive == "cast" else _TEMPLATES[given.kind][step.primitive]
 
 
 def _cast(given: DType, wanted: DType) -> str:

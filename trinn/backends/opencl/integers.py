@@ -16,14 +16,14 @@ from trinn.backends.opencl.calls import (
     Site,
     Sizes,
     broadcast_strides_of,
-    ceil_div,
     merge_axes,
     pack_divisor,
     pack_shape,
     pack_strides,
 )
+from trinn.backends.opencl.devices import ceil_div
 from trinn.backends.opencl.elementwise import Epilogue
-from trinn.backends.opencl.tiles import PLAIN_TILES
+from trinn.backends.opencl.tiles import plain_tile
 from trinn.backends.opencl.windows import as_matrices, is_depthwise, pack_axes, pack_pixels
 from trinn.graph import ops
 from trinn.graph.dims import row_major_strides
@@ -85,7 +85,7 @@ def _matrix_products(site: Site, epilogue: Epilogue) -> _Products:
 
 
 def _gemm(op: ops.IntegerProduct, site: Site, epilogue: Epilogue, products: _Products) -> Call:
-    tile = next(tile for tile in PLAIN_TILES if tile.fits(site.limits))
+    tile = plain_tile(site.limits)
     batch, *strides = merge_axes(products.batch, *products.strides)
     x_strides, weights_strides, *shifts = (pack_strides((*steps, 0, 0)) for steps in strides)
     grid = (*batch, ceil_div(products.rows, tile.rows), ceil_div(products.columns, tile.columns))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trinn.backends.opencl import integers, movement, products, reductions, windows
+from trinn.backends.opencl import attention, integers, movement, products, reductions, windows
 from trinn.backends.opencl.calls import ABSENT, MAX_INDEX, MAX_RANK, Call, Site
 from trinn.backends.opencl.devices import Limits
 from trinn.backends.opencl.elementwise import UNCHANGED, Epilogue, plan_map
@@ -30,7 +30,7 @@ _PLANNERS: dict[type[ops.Op], tuple[Callable[[Any, Site], Iterator[Call]], bool,
     ops.Reduce: (reductions.plan_reduce, True, False),
     ops.Softmax: (reductions.plan_softmax, True, True),
     ops.Normalize: (reductions.plan_normalize, True, True),
-    ops.Attention: (products.plan_attention, True, False),
+    ops.Attention: (attention.plan_attention, True, False),
     ops.Pool: (windows.plan_pool, True, True),
 }
 
@@ -100,6 +100,8 @@ def objection(node: Node, limits: Limits) -> str | None:
             return f"{op.name} can have at most {most_axes} axes"
         if value.type.is_static and value.type.nominal_count > MAX_INDEX:
             return f"kernels count in 32 bits, which cannot span {value.type}"
+    if isinstance(op, ops.Attention) and (reason := _attention_objection(node, limits)):
+        return reason
     expression = node.op.epilogue if isinstance(node.op, ops.Fused) else op
     return _expression_objection(expression, limits) if isinstance(expression, ops.Map) else None
 
@@ -112,7 +114,15 @@ def _can_compute(op: ops.Op, dtype: DType, limits: Limits) -> bool:
         return True
     if isinstance(op, ops.Reduce):
         return dtype != np.float16 and (dtype != np.float64 or limits.has_doubles)
-    return dtype == FLOAT32
+    return dtype == FLOAT32 or (dtype == np.float16 and not isinstance(op, ops.Resize))
+
+
+def _attention_objection(node: Node, limits: Limits) -> str | None:
+    if any(mask.dtype != FLOAT32 for mask in node.inputs[3:]):
+        return "a mask must be float32"
+    if node.inputs[0].dtype != FLOAT32 and not attention.fused_block(limits, node.input_types):
+        return "float16 attention needs heads that are known to fit local memory"
+    return None
 
 
 def _expression_objection(op: ops.Map, limits: Limits) -> str | None:

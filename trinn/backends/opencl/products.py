@@ -1,4 +1,4 @@
-"""MatMul and Attention, and the matrix product that convolutions also come down to."""
+"""MatMul, and the matrix product that convolutions also come down to."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
+
+import numpy as np
 
 from trinn.backends.opencl.calls import (
     ABSENT,
@@ -14,25 +17,34 @@ from trinn.backends.opencl.calls import (
     Call,
     Site,
     Sizes,
+    Source,
     broadcast_strides_of,
-    ceil_div,
     has_whole_quads,
     merge_axes,
     pack_divisor,
     pack_shape,
     pack_strides,
-    strides_of,
 )
+from trinn.backends.opencl.devices import Limits, ceil_div
 from trinn.backends.opencl.elementwise import Epilogue
-from trinn.backends.opencl.reductions import softmax
-from trinn.backends.opencl.tiles import Tile, choose_tiling
+from trinn.backends.opencl.tiles import Problem, TensorTile, Tiling
 from trinn.backends.tensor import Tensor
-from trinn.graph import ops
 from trinn.graph.dims import row_major_strides
-from trinn.graph.types import FLOAT32, TensorType
 
 MAX_BATCH_RANK = 5
 """What the tile's row, its column and its slice leave of the axes of a grid."""
+
+CHUNK = 8
+"""How many halves the tensor cores' kernel moves at once."""
+
+
+class Duty(IntEnum):
+    """What a launch does about slices: see `cl/products.cl`."""
+
+    WHOLE = 0
+    LEAVE = 1
+    COLLECT = 2
+    LEAVE_OR_COLLECT = 3
 
 
 class Matrices(NamedTuple):
@@ -70,54 +82,82 @@ class Product:
     windows: Windows | None = None
 
     @property
+    def run(self) -> int:
+        """How many neighbouring terms of a row of `a` are neighbours in memory."""
+        return self.windows.channels if self.windows else self.depth
+
+    @property
     def has_whole_quads(self) -> bool:
-        run = self.windows.channels if self.windows else self.depth
-        return self.a.has_whole_quads and self.b.has_whole_quads and not (run % 4 or self.columns % 4)
+        return self.a.has_whole_quads and self.b.has_whole_quads and not (self.run % 4 or self.columns % 4)
+
+    @property
+    def has_whole_chunks(self) -> bool:
+        """Of `a`."""
+        return self.a.has_whole_quads and math.gcd(self.run, self.a.pitch, *self.a.strides) % CHUNK == 0
+
+    def problem(self, limits: Limits) -> Problem:
+        half = self.a.tensor.dtype == np.float16
+        tensor_cores = limits.has_ptx and half and self.b.step == 1 and self.columns % CHUNK == 0
+        sizes = math.prod(self.batch), self.rows, self.columns, self.depth
+        return Problem(*sizes, windowed=self.windows is not None, half=half, tensor_cores=tensor_cores)
 
 
 def multiply(site: Site, product: Product, epilogue: Epilogue) -> Iterator[Call]:
-    sizes = math.prod(product.batch), product.rows, product.columns, product.depth
-    tile, slices = choose_tiling(site.limits, *sizes)
-    if slices == 1:
-        yield _gemm(site, product, tile, 1, epilogue)
-        return
-    partials = site.scratch(slices, epilogue.rows, epilogue.columns)
-    yield _gemm(site, product, tile, slices, Epilogue(partials))
-    quads = ceil_div(epilogue.columns, 4)
-    count = epilogue.rows * quads
-    arguments: list[Argument] = [count, pack_divisor(quads), epilogue.columns]
-    arguments += [partials, slices, epilogue.output.size, *epilogue.arguments]
-    yield Call.over(count, epilogue.source(["add_slices"], site.limits.threads), "add_slices", arguments)
-
-
-def _gemm(site: Site, product: Product, tile: Tile, slices: int, epilogue: Epilogue) -> Call:
     a, b, windows = product.a, product.b, product.windows
+    tile, slices = site.tiling(product.problem(site.limits))
     batch, a_strides, b_strides, row_shifts, column_shifts = merge_axes(
         product.batch, a.strides, b.strides, product.row_shifts, product.column_shifts
     )
-    grid = (*batch, slices, ceil_div(product.rows, tile.rows), ceil_div(product.columns, tile.columns))
-    slice_depth = ceil_div(product.depth, slices * tile.depth) * tile.depth
+    tiles = (*batch, 1, ceil_div(product.rows, tile.rows), ceil_div(product.columns, tile.columns))
     layout = struct.pack("i", a.pitch) + (pack_divisor(windows.channels) + windows.axes if windows else b"")
 
-    def over_grid(strides: Sizes, per_slice: int = 0) -> bytes:
-        return pack_strides((*strides, per_slice, 0, 0))
+    def over_grid(strides: Sizes) -> bytes:
+        return pack_strides((*strides, 0, 0, 0))
 
-    arguments: list[Argument] = [pack_shape(grid), product.rows, product.columns, product.depth, slice_depth]
-    arguments += [a.tensor, over_grid(a_strides), layout, b.tensor, over_grid(b_strides), b.pitch, b.step]
-    arguments += [over_grid(row_shifts, epilogue.rows // slices), over_grid(column_shifts)]
-    source = epilogue.source(
-        ["gemm"],
-        tile.threads,
-        TILE_ROWS=tile.rows,
-        TILE_COLUMNS=tile.columns,
-        TILE_DEPTH=tile.depth,
-        ROW_QUADS=tile.row_quads,
-        COLUMN_QUADS=tile.column_quads,
-        WINDOWED=int(windows is not None),
-        # On a CPU the checks that this spares cost less than building a second program does.
-        WHOLE_QUADS=int(site.limits.is_gpu and product.has_whole_quads and epilogue.has_whole_quads),
-    )
-    return Call(source, "gemm", math.prod(grid), [*arguments, *epilogue.arguments])
+    operands: list[Argument] = [a.tensor, over_grid(a_strides), layout]
+    operands += [
+        b.tensor,
+        over_grid(b_strides),
+        b.pitch,
+        b.step,
+        over_grid(row_shifts),
+        over_grid(column_shifts),
+    ]
+    partials = site.scratch(slices, *tiles, tile.rows, tile.columns) if slices > 1 else ABSENT
+    *outer, _, per_row, per_column = row_major_strides(tiles)
+    tile_strides = pack_strides((*outer, 0, per_row, per_column))
+    source = _source(site.limits, product, Tiling(tile, slices), epilogue)
+
+    for duty in _duties(site.limits, slices):
+        grid = tiles if duty == Duty.COLLECT else (*batch, slices, *tiles[-2:])
+        slice_depth = 0 if duty == Duty.COLLECT else ceil_div(product.depth, slices * tile.depth) * tile.depth
+        arrivals = np.zeros(math.prod(tiles), np.int32) if duty == Duty.LEAVE_OR_COLLECT else None
+        arguments: list[Argument] = [
+            pack_shape(grid),
+            product.rows,
+            product.columns,
+            product.depth,
+            slice_depth,
+        ]
+        arguments += [*operands, slices, duty, partials, tile_strides, arrivals, *epilogue.arguments]
+        yield Call(source, tile.kernel, math.prod(grid), arguments)
+
+
+def _duties(limits: Limits, slices: int) -> list[Duty]:
+    if slices == 1:
+        return [Duty.WHOLE]
+    return [Duty.LEAVE_OR_COLLECT] if limits.has_ptx else [Duty.LEAVE, Duty.COLLECT]
+
+
+def _source(limits: Limits, product: Product, tiling: Tiling, epilogue: Epilogue) -> Source:
+    tile, slices = tiling
+    if isinstance(tile, TensorTile):
+        promises = {"WHOLE_QUADS": epilogue.has_whole_quads, "WHOLE_CHUNKS": product.has_whole_chunks}
+    else:  # on a CPU the checks that this spares cost less than building a second program does
+        promises = {"WHOLE_QUADS": limits.is_gpu and product.has_whole_quads and epilogue.has_whole_quads}
+    flags = {"WINDOWED": product.windows is not None, "SLICED": limits.is_gpu or slices > 1, **promises}
+    macros = tile.macros | {name: int(flag) for name, flag in flags.items()}
+    return epilogue.source(["products", tile.kernel], tile.threads, **macros)
 
 
 def plan_matmul(site: Site, epilogue: Epilogue) -> Iterator[Call]:
@@ -141,45 +181,3 @@ def plan_matmul(site: Site, epilogue: Epilogue) -> Iterator[Call]:
         column_shifts=(0,) * len(batch),
     )
     return multiply(site, product, epilogue)
-
-
-def plan_attention(op: ops.Attention, site: Site) -> Iterator[Call]:
-    """Two products, with the scores of every head in the workspace between them."""
-    q, k, v, *masks = site.inputs
-    (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
-    padded = site.scratch(batch, heads, queries, ceil_div(keys, 4) * 4)
-    shape = (batch, heads, queries, keys)
-    scores = Tensor(TensorType(FLOAT32, shape), padded.buffer, padded.offset, gap=padded.pitch - keys)
-    if keys:
-        by_key = _by_head(k)
-        similarities = Product(
-            batch=(batch, heads),
-            rows=queries,
-            columns=keys,
-            depth=depth,
-            a=_by_head(q),
-            b=by_key._replace(pitch=1, step=by_key.pitch),
-            row_shifts=(heads * queries, queries),
-            column_shifts=(0, 0),
-        )
-        yield from multiply(site, similarities, Epilogue(scores))
-        yield softmax(site.limits, scores, scores, scale=op.scale, mask=masks[0] if masks else ABSENT)
-    mixture = Product(
-        batch=(batch, heads),
-        rows=queries,
-        columns=width,
-        depth=keys,
-        a=Matrices(scores, strides_of(scores)[:2], scores.pitch),
-        b=_by_head(v),
-        row_shifts=(queries, 0),
-        column_shifts=(0, width),
-    )
-    y = site.output
-    joined_heads = Tensor(TensorType(FLOAT32, (batch, queries, heads * width)), y.buffer, y.offset)
-    yield from multiply(site, mixture, Epilogue(joined_heads))
-
-
-def _by_head(tensor: Tensor) -> Matrices:
-    """[batch, positions, heads, width] as one matrix for each batch and head."""
-    per_batch, per_position, per_head, _ = strides_of(tensor)
-    return Matrices(tensor, (per_batch, per_head), per_position)

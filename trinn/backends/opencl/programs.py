@@ -6,7 +6,6 @@ import functools
 import hashlib
 import importlib
 import sqlite3
-import tempfile
 import threading
 from collections import defaultdict
 from contextlib import suppress
@@ -19,22 +18,24 @@ import pyopencl as cl
 # The public `Program` adds a cache that stalls on stale locks, and makes warnings of a driver's remarks.
 from pyopencl._cl import _Program
 
-from trinn.backends.caching import cache_folder, progress
+from trinn.backends.caching import cache_folder, progress, read_entry, write_entry
 from trinn.backends.opencl.calls import Source
+from trinn.backends.opencl.devices import has_ptx
 from trinn.errors import DeviceError
-
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @functools.cache
-def _read(name: str) -> str:
+def read_source(name: str) -> str:
     return (resources.files(__package__) / "cl" / f"{name}.cl").read_text(encoding="utf-8")
 
 
-def render(source: Source) -> str:
-    macros = [f"#define {name} {value}" for name, value in [("THREADS", source.threads), *source.macros]]
-    expression = [_read("scalars"), source.generated] if source.generated else []
-    return "\n".join([*macros, _read("common"), *expression, *map(_read, source.files)])
+def render(source: Source, *, ptx: bool) -> str:
+    values = [("THREADS", source.threads), ("PTX", int(ptx)), *source.macros]
+    macros = [f"#define {name} {value}" for name, value in values]
+    expression = [read_source("scalars"), source.generated] if source.generated else []
+    return "\n".join(
+        [*macros, read_source("common"), read_source("quads"), *expression, *map(read_source, source.files)]
+    )
 
 
 @functools.cache
@@ -70,12 +71,14 @@ class Programs:
             building = self._building[source]
         with building:
             if source not in self._built:
-                self._built[source] = self._load_or_build(source.files[-1], render(source))
+                self._built[source] = self._load_or_build(
+                    source.files[-1], render(source, ptx=has_ptx(self._device))
+                )
             return self._built[source]
 
     def _load_or_build(self, name: str, text: str) -> _Program:
         path = self._path(name, text)
-        binary = _load(path) if path else None
+        binary = read_entry(path) if path else None
         if binary:
             with suppress(cl.Error):  # a driver may reject what its forerunner made
                 program = _Program(self.context, [self._device], [binary])
@@ -86,7 +89,7 @@ class Programs:
             progress.info("compiling opencl kernel %s", name)
         program = self._build(name, text)
         if path and not is_known:
-            _save(path, _binary_of(program) if self._keep_binaries else b"")
+            write_entry(path, _binary_of(program) if self._keep_binaries else b"")
         return program
 
     def _build(self, name: str, text: str) -> _Program:
@@ -99,29 +102,16 @@ class Programs:
         return program
 
     def _path(self, name: str, text: str) -> Path | None:
-        device = self._device
-        identity = (device.platform.version, device.name, device.driver_version, self._options, text)
-        digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-        return self._folder / f"{name}-{digest}.bin" if self._folder else None
+        return (
+            self._folder / f"{name}-{digest(self._device, self._options, text)}.bin" if self._folder else None
+        )
+
+
+def digest(device: cl.Device, *more: str | bytes) -> str:
+    """A name for what holds only for this device, this driver and `more`."""
+    identity = (device.platform.version, device.name, device.driver_version, *more)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 def _binary_of(program: _Program) -> bytes:
     return cast("list[bytes]", program.get_info(cl.program_info.BINARIES))[0]
-
-
-def _load(path: Path) -> bytes | None:
-    """What `_save` wrote, unless it is missing or damaged: drivers crash on damaged binaries."""
-    try:
-        contents = path.read_bytes()
-    except OSError:
-        return None
-    digest, binary = contents[:_DIGEST_BYTES], contents[_DIGEST_BYTES:]
-    return binary if hashlib.sha256(binary).digest() == digest else None
-
-
-def _save(path: Path, binary: bytes) -> None:
-    """Other processes see all of the file or none of it."""
-    with suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(hashlib.sha256(binary).digest() + binary)
-        draft.replace(path)

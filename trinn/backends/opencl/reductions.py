@@ -18,10 +18,11 @@ from trinn.backends.opencl.calls import (
     merge_axes,
     pack_shape,
     pack_strides,
+    storage_macro,
     strides_of,
 )
-from trinn.backends.opencl.devices import Limits
-from trinn.backends.opencl.expressions import c_type
+from trinn.backends.opencl.devices import WARP, Limits
+from trinn.backends.opencl.expressions import c_type, storage
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ops.algebra import Reduction
@@ -52,7 +53,9 @@ def reduce(site: Site, kind: Reduction, axes: Sequence[int]) -> Call:
     spacing = site.limits.threads // lanes if kept_strides[-1] == 1 else 1
     # A mean of nothing is NaN, or 0 where there is no NaN.
     divisor = max(length, x.dtype.kind != "f") if kind == "mean" else 1
-    source = Source(("reduce",), site.limits.threads, _reduction_macros(kind, x.dtype, y.dtype))
+    source = Source(
+        ("reduce",), site.limits.threads, (storage_macro(x), *_reduction_macros(kind, x.dtype, y.dtype))
+    )
     arguments: list[Argument] = [pack_shape(kept), pack_shape(reduced), lanes, spacing, divisor]
     arguments += [x, pack_strides(kept_strides), pack_strides(reduced_strides), y]
     return Call.over(y.size * lanes, source, "reduce", arguments)
@@ -77,10 +80,10 @@ def _reduction_macros(kind: Reduction, given: DType, result: DType) -> tuple[tup
     }[kind]
     wraps = given.kind != "f" and function in ("SUM", "PRODUCT")
     return (
-        ("ELEMENT", element),
+        ("ELEMENT", storage(given, "LOAD")[0]),
         ("TOTAL", "ulong" if wraps else element),
         ("MEAN", "long" if given.kind == "i" else "TOTAL"),
-        ("RESULT", c_type(result)),
+        ("RESULT", storage(result, "STORE")[0]),
         ("IDENTITY", identity),
         (action, function),
     )
@@ -91,6 +94,16 @@ def _extremes(dtype: DType) -> tuple[str, str]:
         return "-INFINITY", "INFINITY"
     name = c_type(dtype).upper()
     return f"{name}_MIN" if dtype.kind == "i" else "0", "1" if dtype.kind == "b" else f"{name}_MAX"
+
+
+def _row_team_size(limits: Limits, rows: int, width: int) -> int:
+    """A team within one warp needs no barriers, which is worth a longer run for each thread."""
+    lanes = _team_size(limits, rows, width)
+    return min(lanes, WARP) if limits.has_ptx and width <= 32 * WARP else lanes
+
+
+def _rows_source(limits: Limits, x: Tensor) -> Source:
+    return Source(("rows",), limits.threads, (storage_macro(x),))
 
 
 def plan_softmax(op: ops.Softmax, site: Site) -> Iterator[Call]:
@@ -104,16 +117,16 @@ def softmax(
     *mask_strides, mask_step = broadcast_strides_of(mask, len(x.shape))
     rows, row_strides = merge_axes(x.shape[:-1], tuple(mask_strides))
     count, width = math.prod(rows), x.shape[-1]
-    lanes = _team_size(limits, count, width)
+    lanes = _row_team_size(limits, count, width)
     arguments: list[Argument] = [pack_shape(rows), width, lanes, log, np.float32(scale)]
     arguments += [x, x.pitch, y, y.pitch, mask, pack_strides(row_strides), mask_step]
-    return Call.over(count * lanes, Source(("rows",), limits.threads), "softmax", arguments)
+    return Call.over(count * lanes, _rows_source(limits, x), "softmax", arguments)
 
 
 def plan_normalize(op: ops.Normalize, site: Site) -> Iterator[Call]:
     (x, scale, bias), y = site.inputs, site.output
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    lanes = _team_size(site.limits, rows, width)
+    lanes = _row_team_size(site.limits, rows, width)
     arguments: list[Argument] = [rows, width, lanes, op.center, np.float32(op.epsilon)]
     arguments += [x, x.pitch, y, y.pitch, scale, bias]
-    yield Call.over(rows * lanes, Source(("rows",), site.limits.threads), "normalize_rows", arguments)
+    yield Call.over(rows * lanes, _rows_source(site.limits, x), "normalize_rows", arguments)

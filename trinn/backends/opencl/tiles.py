@@ -5,8 +5,19 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from trinn.backends.opencl.calls import ceil_div
-from trinn.backends.opencl.devices import Limits
+from trinn.backends.opencl.devices import WARP, Limits, ceil_div
+
+
+class Problem(NamedTuple):
+    """All that the choice depends on. `tensor_cores` says that the operands suit them."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    windowed: bool = False
+    half: bool = False
+    tensor_cores: bool = False
 
 
 class Tile(NamedTuple):
@@ -19,6 +30,10 @@ class Tile(NamedTuple):
     column_quads: int
 
     @property
+    def kernel(self) -> str:
+        return "gemm"
+
+    @property
     def threads(self) -> int:
         return self.rows * self.columns // (16 * self.row_quads * self.column_quads)
 
@@ -26,14 +41,49 @@ class Tile(NamedTuple):
     def local_bytes(self) -> int:
         return 2 * 4 * self.depth * (self.rows + 4 + self.columns)
 
-    def fits(self, limits: Limits) -> bool:
-        return self.threads <= limits.group_size and self.local_bytes <= limits.local_bytes
+    @property
+    def macros(self) -> dict[str, int]:
+        return dict(
+            zip(("TILE_ROWS", "TILE_COLUMNS", "TILE_DEPTH", "ROW_QUADS", "COLUMN_QUADS"), self, strict=True)
+        )
+
+
+class TensorTile(NamedTuple):
+    """The same for `cl/tensor_gemm.cl`, with a warp's share, and the stages in local memory."""
+
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    stages: int
+
+    @property
+    def kernel(self) -> str:
+        return "tensor_gemm"
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.rows * self.columns // (self.warp_rows * self.warp_columns)
+
+    @property
+    def local_bytes(self) -> int:
+        return self.stages * 2 * self.depth * (self.rows + self.columns)
+
+    @property
+    def macros(self) -> dict[str, int]:
+        names = ("TILE_ROWS", "TILE_COLUMNS", "TILE_DEPTH", "WARP_ROWS", "WARP_COLUMNS", "STAGES")
+        return dict(zip(names, self, strict=True))
+
+
+def fits(tile: Tile | TensorTile, limits: Limits) -> bool:
+    return tile.threads <= limits.group_size and tile.local_bytes <= limits.local_bytes
 
 
 class Tiling(NamedTuple):
-    """With more than one slice, each sums a part of the depth, and a second kernel adds them up."""
+    """With more than one slice, each sums a part of the depth, and the parts are then added up."""
 
-    tile: Tile
+    tile: Tile | TensorTile
     slices: int
 
 
@@ -46,19 +96,41 @@ class Pace(NamedTuple):
 
 # The paces are fitted to the layers of ResNet-50 and MiniLM at batches of 1 to 32 on an NVIDIA H200,
 # where the best of these three tiles is on average within 5% of the best of seventeen.
-GPU_TILES = {
+GPU_TILES: dict[Tile | TensorTile, Pace] = {
     Tile(128, 64, 16, 2, 2): Pace(latency=29, per_group=92),
     Tile(64, 64, 16, 2, 1): Pace(latency=12, per_group=48),
     Tile(32, 32, 32, 1, 1): Pace(latency=14, per_group=17),
 }
+TENSOR_TILES: dict[Tile | TensorTile, Pace] = {
+    TensorTile(128, 128, 32, 64, 64, 3): Pace(latency=8, per_group=18),
+    TensorTile(128, 64, 32, 64, 32, 4): Pace(latency=6, per_group=11),
+    TensorTile(64, 64, 64, 32, 32, 3): Pace(latency=4, per_group=7),
+    TensorTile(32, 32, 64, 32, 16, 4): Pace(latency=4, per_group=3),
+}
+SPARE_TILES = (
+    Tile(128, 128, 8, 2, 2),
+    Tile(128, 128, 16, 2, 2),
+    Tile(64, 128, 16, 2, 2),
+    Tile(64, 64, 16, 1, 1),
+    Tile(32, 64, 32, 1, 1),
+    Tile(32, 32, 64, 1, 1),
+    Tile(16, 32, 32, 1, 1),
+    TensorTile(128, 128, 32, 64, 32, 3),
+    TensorTile(64, 128, 32, 32, 64, 4),
+    TensorTile(128, 64, 64, 32, 64, 2),
+    TensorTile(64, 64, 32, 32, 32, 4),
+    TensorTile(32, 64, 64, 32, 16, 4),
+)
+"""Only a tuner picks these."""
+
 EPILOGUE_TERMS = 30
 """Starting and finishing a tile takes as long as this much depth."""
 
-LAUNCH_CYCLES = 20_000
-PARTIALS_PER_CYCLE = 40
-"""What slices add: a second kernel, and partial results for each compute unit to write and read again."""
+LAUNCH_CYCLES, ARRIVAL_CYCLES = 20_000, 3_000
+PARTIALS_PER_CYCLE = 16
+"""What slices add: a second launch or a count of arrivals, and sums for one group to collect."""
 
-SLICE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+SLICE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 MOST_PARTIALS = 48 * 1024
 """For each compute unit. So many keep it busy already, and more would only fill the workspace."""
 
@@ -66,22 +138,41 @@ PLAIN_TILES = (Tile(32, 32, 16, 1, 1), Tile(16, 16, 8, 1, 1), Tile(4, 4, 4, 1, 1
 """A CPU, or a GPU too small for the others, always gets the first that fits. That spares programs."""
 
 
-@functools.lru_cache(maxsize=4096)
-def choose_tiling(limits: Limits, batch: int, rows: int, columns: int, depth: int) -> Tiling:
-    def cycles(tiling: Tiling) -> float:
-        tile, slices = tiling
-        groups = batch * slices * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        terms = ceil_div(depth, slices * tile.depth) * tile.depth + EPILOGUE_TERMS
-        pace = GPU_TILES[tile]
-        multiplying = terms * (pace.latency + ceil_div(groups, limits.compute_units) * pace.per_group)
-        if slices == 1:
-            return multiplying
-        partials = slices * batch * rows * columns
-        return multiplying + LAUNCH_CYCLES + partials / (PARTIALS_PER_CYCLE * limits.compute_units)
+def plain_tile(limits: Limits) -> Tile:
+    return next(tile for tile in PLAIN_TILES if fits(tile, limits))
 
-    tiles = [tile for tile in GPU_TILES if tile.fits(limits)]
-    if not limits.is_gpu or not tiles:
-        return Tiling(next(tile for tile in PLAIN_TILES if tile.fits(limits)), 1)
-    most_slices = max(MOST_PARTIALS * limits.compute_units // (batch * rows * columns), 1)
-    counts = [slices for slices in SLICE_COUNTS if slices <= most_slices]
-    return min((Tiling(tile, slices) for tile in tiles for slices in counts), key=cycles)
+
+def tilings(limits: Limits, problem: Problem, *, spares: bool = False) -> list[Tiling]:
+    """Those that are worth considering. The list may be empty."""
+    kind = TensorTile if problem.tensor_cores else Tile
+    tiles = [*GPU_TILES, *TENSOR_TILES, *(SPARE_TILES if spares else ())]
+    most_slices = MOST_PARTIALS * limits.compute_units // (problem.batch * problem.rows * problem.columns)
+    return [
+        Tiling(tile, slices)
+        for tile in tiles
+        if isinstance(tile, kind) and fits(tile, limits)
+        for slices in SLICE_COUNTS
+        if slices == 1 or slices <= min(most_slices, problem.depth // tile.depth)
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tiling(limits: Limits, problem: Problem) -> Tiling:
+    candidates = tilings(limits, problem) if limits.is_gpu else []
+    return min(
+        candidates, key=functools.partial(_cycles, limits, problem), default=Tiling(plain_tile(limits), 1)
+    )
+
+
+def _cycles(limits: Limits, problem: Problem, tiling: Tiling) -> float:
+    tile, slices = tiling
+    pace = (TENSOR_TILES if problem.tensor_cores else GPU_TILES)[tile]
+    tiles = problem.batch * ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns)
+    terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth + EPILOGUE_TERMS
+    multiplying = terms * (pace.latency + ceil_div(tiles * slices, limits.compute_units) * pace.per_group)
+    if slices == 1:
+        return multiplying
+    collected = slices * tile.rows * tile.columns * ceil_div(tiles, limits.compute_units)
+    return (
+        multiplying + (ARRIVAL_CYCLES if limits.has_ptx else LAUNCH_CYCLES) + collected / PARTIALS_PER_CYCLE
+    )

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trinn.backends.opencl.calls import Argument, Call, Site, Source, ceil_div, check_index, pack_divisor
+from trinn.backends.opencl.calls import Argument, Call, Site, Source, check_index, pack_divisor, storage_macro
+from trinn.backends.opencl.devices import ceil_div
 from trinn.backends.opencl.elementwise import Epilogue
 from trinn.backends.opencl.products import Matrices, Product, Windows, multiply
 from trinn.backends.opencl.reductions import reduce
@@ -70,7 +71,7 @@ def plan_filter(
         yield from multiply(site, product(epilogue.rows, windows), epilogue)
     else:
         pixels = math.prod(x.shape[:-1])
-        patches = site.scratch(pixels, groups * columns)
+        patches = site.scratch(pixels, groups * columns, dtype=x.dtype)
         if pixels:
             yield from multiply(site, product(pixels), Epilogue(patches))
         yield _over_pixels(site, "add_patches", axes, epilogue, patches)
@@ -91,7 +92,8 @@ def plan_pool(op: ops.Pool, site: Site) -> Iterator[Call]:
         return
     count, pixels = pack_pixels(y, axes)
     arguments: list[Argument] = [pixels, op.kind == "average", op.count_padding, x, x.pitch, y, y.pitch]
-    yield Call.over(count, Source(("pixels", "pool"), site.limits.threads), "pool", arguments)
+    source = Source(("pixels", "pool"), site.limits.threads, (storage_macro(y),))
+    yield Call.over(count, source, "pool", arguments)
 
 
 def pack_pixels(y: Tensor, axes: Sequence[ops.Axis]) -> tuple[int, bytes]:

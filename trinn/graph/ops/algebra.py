@@ -136,13 +136,14 @@ class Attention(Op):
     """`softmax(q · k * scale + mask) · v` for each head, giving [batch, queries, heads, width].
 
     Inputs: q [batch, queries, heads, depth], k [batch, keys, heads, depth], v [batch, keys, heads, width],
-    and optionally a mask that broadcasts to [batch, heads, queries, keys].
+    and optionally a mask that broadcasts to [batch, heads, queries, keys]. Beside float16 it may be float32.
     """
 
     scale: float
 
     def dtypes(self, inputs: Types) -> tuple[DType, ...]:
-        return (same_dtype(inputs, "f"),)
+        is_wider = len(inputs) > 3 and (inputs[0].dtype.name, inputs[3].dtype.name) == ("float16", "float32")
+        return (same_dtype(inputs[:3] if is_wider else inputs, "f"),)
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         q, k, v, *masks = inputs

@@ -8,7 +8,7 @@ HELPER int find_source(int output, int tap, Axis axis) {
     return source < axis.size ? source : -1;
 }
 
-KERNEL add_patches(Pixels pixels, INPUT(float, patches), EPILOGUE_PARAMETERS) {
+KERNEL add_patches(Pixels pixels, INPUT(real, patches), EPILOGUE_PARAMETERS) {
     if (get_global_id(0) >= pixels.count) return;
     const Place place = find_place(get_global_id(0), pixels);
     const int taps = pixels.down.taps.value * pixels.across.taps.value;

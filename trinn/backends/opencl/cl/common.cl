@@ -1,4 +1,5 @@
 // What every program starts with. The structs mirror what calls.py packs.
+// PTX says that the device is a recent one of NVIDIA's, whose own instructions can be written inline.
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -78,44 +79,14 @@ HELPER bool is_inside(int position, Axis axis) {
     return (uint)position < (uint)axis.size;
 }
 
-// A quad is four neighbouring floats, of which only the first `count` may exist. It moves as one
-// vector where it is whole and aligned, which WHOLE_QUADS promises of every quad that exists.
-#if defined(WHOLE_QUADS) && WHOLE_QUADS
-#define IS_VECTOR(start, step, count) ((count) > 0)
-#define HAS_PART(count) false
-#else
-#define IS_VECTOR(start, step, count) ((count) >= 4 && (step) == 1 && (size_t)(start) % sizeof(float4) == 0)
-#define HAS_PART(count) ((count) > 0)
+#if PTX
+// The value of the thread of this warp whose number differs in the bits of `flip`. All 32 must call it.
+HELPER float from_neighbour(float own, int flip) {
+    float other;
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(other) : "f"(own), "r"(flip));
+    return other;
+}
 #endif
-
-// The floats are `step` apart, and those that do not exist read as `absent`.
-HELPER float4 load_quad_or(float absent, global const float *start, int step, int count) {
-    float4 quad = absent;
-    if (IS_VECTOR(start, step, count)) {
-        quad = *(global const float4 *)start;
-    } else if (HAS_PART(count)) {
-        quad.x = start[0];
-        if (count > 1) quad.y = start[step];
-        if (count > 2) quad.z = start[2 * step];
-        if (count > 3) quad.w = start[3 * step];
-    }
-    return quad;
-}
-
-HELPER float4 load_quad(global const float *start, int count) {
-    return load_quad_or(0, start, 1, count);
-}
-
-HELPER void store_quad(float4 quad, global float *start, int count) {
-    if (IS_VECTOR(start, 1, count)) {
-        *(global float4 *)start = quad;
-    } else if (HAS_PART(count)) {
-        start[0] = quad.x;
-        if (count > 1) start[1] = quad.y;
-        if (count > 2) start[2] = quad.z;
-        if (count > 3) start[3] = quad.w;
-    }
-}
 
 // Unlike fmax and fmin, these keep a NaN. They work on scalars and on vectors.
 #define MAXIMUM(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))

@@ -1,8 +1,8 @@
 // A convolution in which each channel has a window of its own. It is bound by memory, not by arithmetic,
 // and the cache serves the pixels that neighbouring windows share.
 
-KERNEL depthwise(Pixels pixels, INPUT(float, x), int x_pitch,
-                 INPUT(float, weights), int tap_step, int channel_step, EPILOGUE_PARAMETERS) {
+KERNEL depthwise(Pixels pixels, INPUT(real, x), int x_pitch,
+                 INPUT(real, weights), int tap_step, int channel_step, EPILOGUE_PARAMETERS) {
     if (get_global_id(0) >= pixels.count) return;
     const Place place = find_place(get_global_id(0), pixels);
     SEEK(x);

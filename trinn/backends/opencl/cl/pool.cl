@@ -12,8 +12,8 @@ HELPER int counted_taps(int output, Axis axis, bool count_padding) {
     return count;
 }
 
-KERNEL pool(Pixels pixels, int is_average, int count_padding, INPUT(float, x), int x_pitch,
-            OUTPUT(float, y), int y_pitch) {
+KERNEL pool(Pixels pixels, int is_average, int count_padding, INPUT(real, x), int x_pitch,
+            OUTPUT(real, y), int y_pitch) {
     if (get_global_id(0) >= pixels.count) return;
     const Place place = find_place(get_global_id(0), pixels);
     SEEK(x);

@@ -3,6 +3,14 @@
 // ELEMENT is the input's type, TOTAL the running result's and RESULT the output's. IDENTITY starts a
 // total. Either COMBINE merges two totals, or BEATS compares two elements and the result is a position.
 
+#if defined(HALF) && HALF
+#define READ_ELEMENT READ_REAL
+#define WRITE_RESULT WRITE_REAL
+#else
+#define READ_ELEMENT(pointer) (*(pointer))
+#define WRITE_RESULT(value, pointer) (*(pointer) = (value))
+#endif
+
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
 #define IS_LARGER(a, b) ((a) > (b) || ((a) != (a) && (b) == (b)))
@@ -40,7 +48,7 @@ KERNEL reduce(Shape kept, Shape reduced, int lanes, int spacing, int divisor,
     for (int index = lane; index < length; index += lanes) {
         const int offset = reduced.rank == 1 ? index * reduced_strides.s0
                                              : offset_of(locate(index, reduced), reduced_strides);
-        const Total element = {x[offset], index};
+        const Total element = {READ_ELEMENT(x + offset), index};
         total = merge(total, element);
     }
 
@@ -53,7 +61,7 @@ KERNEL reduce(Shape kept, Shape reduced, int lanes, int spacing, int divisor,
 #ifdef BEATS
         y[output] = totals[thread].index;
 #else
-        y[output] = divisor == 1 ? totals[thread].value : (MEAN)totals[thread].value / divisor;
+        WRITE_RESULT(divisor == 1 ? totals[thread].value : (MEAN)totals[thread].value / divisor, y + output);
 #endif
     }
 }

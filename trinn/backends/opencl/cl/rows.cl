@@ -9,7 +9,17 @@ HELPER float across_team(float4 quad, bool largest, int lanes, local float *shar
     const int thread = get_local_id(0);
     const int lane = thread & (lanes - 1);
     const float2 pair = largest ? fmax(quad.lo, quad.hi) : quad.lo + quad.hi;
-    shared[thread] = largest ? fmax(pair.x, pair.y) : pair.x + pair.y;
+    float own = largest ? fmax(pair.x, pair.y) : pair.x + pair.y;
+#if PTX && THREADS >= 32
+    if (lanes <= 32) {
+        for (int reach = lanes / 2; reach > 0; reach /= 2) {
+            const float other = from_neighbour(own, reach);
+            own = largest ? fmax(own, other) : own + other;
+        }
+        return own;
+    }
+#endif
+    shared[thread] = own;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int reach = lanes / 2; reach > 0; reach /= 2) {
         if (lane < reach) {
@@ -21,7 +31,7 @@ HELPER float across_team(float4 quad, bool largest, int lanes, local float *shar
     return shared[thread - lane];
 }
 
-HELPER float4 load_scores(global const float *x, float scale, global const float *mask, int mask_step,
+HELPER float4 load_scores(global const real *x, float scale, global const real *mask, int mask_step,
                           int column, int length) {
     const int count = length - column;
     float4 scores = load_quad(x + column, count) * scale;
@@ -31,8 +41,8 @@ HELPER float4 load_scores(global const float *x, float scale, global const float
 
 // Of `x * scale + mask`, where the mask may be null. `y` may be `x` itself.
 KERNEL softmax(Shape rows, int width, int lanes, int is_log, float scale,
-               TENSOR(const float, x), int x_pitch, TENSOR(float, y), int y_pitch,
-               INPUT(float, mask), Strides mask_strides, int mask_step) {
+               TENSOR(const real, x), int x_pitch, TENSOR(real, y), int y_pitch,
+               INPUT(real, mask), Strides mask_strides, int mask_step) {
     local float peaks[THREADS];
     local float totals[THREADS];
     const int row = get_global_id(0) / lanes;
@@ -63,8 +73,8 @@ KERNEL softmax(Shape rows, int width, int lanes, int is_log, float scale,
 
 // The mean comes first, in a pass of its own: a sum of plain squares would cancel where it is large.
 KERNEL normalize_rows(int rows, int width, int lanes, int center, float epsilon,
-                      INPUT(float, x), int x_pitch, OUTPUT(float, y), int y_pitch,
-                      INPUT(float, scale), INPUT(float, bias)) {
+                      INPUT(real, x), int x_pitch, OUTPUT(real, y), int y_pitch,
+                      INPUT(real, scale), INPUT(real, bias)) {
     local float totals[THREADS];
     local float square_totals[THREADS];
     const int row = get_global_id(0) / lanes;

@@ -1,0 +1,67 @@
+"""float16 storage with float32 sums, against the reference's float32 on the same rounded inputs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.backends.opencl.test_limits import named
+from trinn import graph
+from trinn.backends.opencl import calls
+from trinn.backends.opencl.devices import has_ptx
+from trinn.backends.opencl.tiles import SPARE_TILES, TENSOR_TILES, TensorTile, Tiling
+from trinn.backends.reference import evaluate
+from trinn.graph import ops
+from trinn.testing.case import Case, Constant, sample, weights
+from trinn.testing.cases.windows import filtered
+
+HALF_STEP = 2**-10
+
+
+def halved(case):
+    def convert(position, item):
+        array = case.arrays[position]
+        if array.dtype != np.float32 or (isinstance(case.op, ops.Attention) and position == 3):
+            return item
+        return Constant(array.astype(np.float16)) if isinstance(item, Constant) else array.astype(np.float16)
+
+    return replace(case, inputs=[convert(*pair) for pair in enumerate(case.inputs)])
+
+
+def check_half(bench, case):
+    case = halved(case)
+    widened = [array.astype(np.float32) if array.dtype == np.float16 else array for array in case.arrays]
+    (expected,) = evaluate(case.op, widened)
+    for gaps in (False, True):
+        (actual,) = bench.run(case.node(), case.feeds, gaps=gaps)
+        assert actual.dtype == np.float16
+        np.testing.assert_allclose(actual, expected, rtol=HALF_STEP, atol=HALF_STEP)
+
+
+@named("matmul-65x", "conv-3x3-wide", "attention-odd", "attention-padding", "normalize", "pool-average-whole")
+def test_half_kernels_round_only_their_results(opencl, case):
+    check_half(opencl, case)
+
+
+def test_attention_that_is_not_fused_is_refused(opencl):
+    case = halved(Case("", ops.Attention(1.0), [sample(1, 2, 1, 200)] * 3))
+    assert "float16 attention" in opencl.backend.supports(case.node())
+
+
+@pytest.mark.parametrize("slices", [1, 3])
+@pytest.mark.parametrize(
+    "tile", [*TENSOR_TILES, *(tile for tile in SPARE_TILES if isinstance(tile, TensorTile))], ids=str
+)
+def test_every_tile_of_the_tensor_cores(opencl, opencl_device, monkeypatch, tile, slices):
+    if not has_ptx(opencl_device):
+        pytest.skip("needs NVIDIA's tensor cores")
+    monkeypatch.setattr(calls, "choose_tiling", lambda *problem: Tiling(tile, slices))
+    for case in [
+        Case("", ops.MatMul(), [sample(131, 328), weights(328, 136, depth=328), weights(136)]),
+        Case("", ops.MatMul(), [sample(3, 5, 8), sample(3, 8, 8)]),
+        Case("", ops.MatMul(), [sample(2, 40, 77), sample(2, 77, 24, scale=0.1)]),
+        filtered("", graph.conv, (2, 13, 11, 24), 72, (3, 3), padding=1),
+        filtered("", graph.conv, (1, 9, 9, 32), 16, (3, 3), groups=2),
+        filtered("", graph.conv, (1, 21, 20, 3), 64, (7, 7), strides=2, padding=3),
+    ]:
+        check_half(opencl, case)

@@ -1,0 +1,122 @@
+"""Attention: one fused kernel where a head fits local memory, and otherwise two products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.opencl.calls import (
+    ABSENT,
+    Argument,
+    Call,
+    Site,
+    Source,
+    broadcast_strides_of,
+    pack_shape,
+    pack_strides,
+    storage_macro,
+    strides_of,
+)
+from trinn.backends.opencl.devices import Limits, ceil_div
+from trinn.backends.opencl.elementwise import Epilogue
+from trinn.backends.opencl.products import Matrices, Product, multiply
+from trinn.backends.opencl.reductions import softmax
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.types import FLOAT32, TensorType
+
+THREADS, QUERIES = 128, 32
+"""A work-group of `cl/attention.cl`, and how many queries it takes."""
+
+
+class Block(NamedTuple):
+    """The longest head that a program takes, and how many keys it holds at once."""
+
+    head: int
+    keys: int
+
+    @property
+    def local_bytes(self) -> int:
+        return 4 * ((QUERIES + self.keys) * (self.head + 4) + QUERIES * (self.keys + 8))
+
+
+BLOCKS = (Block(32, 64), Block(64, 64), Block(64, 32), Block(128, 32))
+
+
+def fused_block(limits: Limits, inputs: ops.Types) -> Block | None:
+    """The block for the fused kernel, if the heads' sizes are known and it fits the device."""
+    sizes = [tensor.dims[-1] if tensor.dims else None for tensor in inputs[:3]]
+    for block in BLOCKS:
+        is_long_enough = all(isinstance(size, int) and size <= block.head for size in sizes)
+        if is_long_enough and block.local_bytes <= limits.local_bytes and limits.group_size >= THREADS:
+            return block
+    return None
+
+
+def plan_attention(op: ops.Attention, site: Site) -> Iterator[Call]:
+    if block := fused_block(site.limits, site.types):
+        yield _fused(op, site, block)
+    else:
+        yield from _in_steps(op, site)
+
+
+def _fused(op: ops.Attention, site: Site, block: Block) -> Call:
+    q, k, v, mask = [*site.inputs, ABSENT][:4]
+    (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
+    grid = (batch, heads, ceil_div(queries, QUERIES))
+    operands = [_by_head(tensor) for tensor in (q, k, v, site.output)]
+    arguments: list[Argument] = [pack_shape(grid), queries, keys, depth, width, np.float32(op.scale)]
+    for matrices in operands:
+        arguments += [matrices.tensor, pack_strides((*matrices.strides, 0)), matrices.pitch]
+    *mask_strides, mask_pitch, mask_step = broadcast_strides_of(mask, 4)
+    arguments += [mask, pack_strides((*mask_strides, 0)), mask_pitch, mask_step]
+    is_whole = (
+        site.limits.is_gpu and all(each.has_whole_quads for each in operands) and depth % 4 == width % 4 == 0
+    )
+    macros = (storage_macro(q), ("HEAD", block.head), ("KEYS", block.keys), ("WHOLE_QUADS", int(is_whole)))
+    return Call(Source(("attention",), THREADS, macros), "attention", math.prod(grid), arguments)
+
+
+def _in_steps(op: ops.Attention, site: Site) -> Iterator[Call]:
+    """Two products, with the scores of every head in the workspace between them."""
+    q, k, v, *masks = site.inputs
+    (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
+    padded = site.scratch(batch, heads, queries, ceil_div(keys, 4) * 4)
+    shape = (batch, heads, queries, keys)
+    scores = Tensor(TensorType(FLOAT32, shape), padded.buffer, padded.offset, gap=padded.pitch - keys)
+    if keys:
+        by_key = _by_head(k)
+        similarities = Product(
+            batch=(batch, heads),
+            rows=queries,
+            columns=keys,
+            depth=depth,
+            a=_by_head(q),
+            b=by_key._replace(pitch=1, step=by_key.pitch),
+            row_shifts=(heads * queries, queries),
+            column_shifts=(0, 0),
+        )
+        yield from multiply(site, similarities, Epilogue(scores))
+        yield softmax(site.limits, scores, scores, scale=op.scale, mask=masks[0] if masks else ABSENT)
+    mixture = Product(
+        batch=(batch, heads),
+        rows=queries,
+        columns=width,
+        depth=keys,
+        a=Matrices(scores, strides_of(scores)[:2], scores.pitch),
+        b=_by_head(v),
+        row_shifts=(queries, 0),
+        column_shifts=(0, width),
+    )
+    y = site.output
+    joined_heads = Tensor(TensorType(FLOAT32, (batch, queries, heads * width)), y.buffer, y.offset)
+    yield from multiply(site, mixture, Epilogue(joined_heads))
+
+
+def _by_head(tensor: Tensor) -> Matrices:
+    """[batch, positions, heads, width] as one matrix for each batch and head."""
+    per_batch, per_position, per_head, _ = strides_of(tensor)
+    return Matrices(tensor, (per_batch, per_head), per_position)

@@ -1,0 +1,150 @@
+// Attention in one pass, with scores that never leave local memory.
+//
+// A work-group takes QUERIES queries of one head, and KEYS keys at a time. For the scores, a thread has
+// 4 queries by KEYS_EACH keys. For the softmax and the mixture, a team of LANES threads has one query.
+// Its sums are relative to the highest score so far, and are scaled down when that rises.
+// Rows of q, k and v are padded with zeros to HEAD numbers.
+
+#define QUERIES (THREADS / LANES)
+#define LANES 4
+#define THREADS_DOWN (QUERIES / 4)
+#define THREADS_ACROSS (THREADS / THREADS_DOWN)
+#define KEYS_EACH (KEYS / THREADS_ACROSS)
+#define HEAD_QUADS (HEAD / 4)
+#define KEY_QUADS (KEYS / 4)
+
+// The spare quad spreads rows over the memory banks.
+typedef float4 HeadRow[HEAD_QUADS + 1];
+typedef float4 ScoreRow[KEY_QUADS + 1];
+
+// Fills `count` rows, of which the first `existing` are read and have `width` numbers.
+HELPER void fetch_rows(local HeadRow *rows, int count, global const real *source, int pitch, int existing,
+                       int width) {
+    const int quad = get_local_id(0) % HEAD_QUADS;
+#pragma unroll
+    for (int first = 0; first < count; first += THREADS / HEAD_QUADS) {
+        const int row = first + get_local_id(0) / HEAD_QUADS;
+        rows[row][quad] = load_quad(source + row * pitch + 4 * quad, row < existing ? width - 4 * quad : 0);
+    }
+}
+
+HELPER void compare(local const HeadRow *queries, local const HeadRow *keys, float sums[][KEYS_EACH]) {
+#pragma unroll 4
+    for (int quad = 0; quad < HEAD_QUADS; quad++) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float4 query = queries[i * THREADS_DOWN][quad];
+#pragma unroll
+            for (int j = 0; j < KEYS_EACH; j++) {
+                const float4 key = keys[j * THREADS_ACROSS][quad];
+                sums[i][j] = sums[i][j] + query.x * key.x + query.y * key.y + query.z * key.z + query.w * key.w;
+            }
+        }
+    }
+}
+
+HELPER float largest_of(float4 quad) {
+    return fmax(fmax(quad.x, quad.y), fmax(quad.z, quad.w));
+}
+
+HELPER float sum_of(float4 quad) {
+    return quad.x + quad.y + quad.z + quad.w;
+}
+
+// The axes of `grid` are the block of queries, the head and the batch. The mask, which may be null, is
+// float even beside float16 tensors, since models hide keys with numbers that float16 cannot hold.
+KERNEL attention(Shape grid, int queries, int keys, int depth, int width, float scale,
+                 INPUT(real, q), Strides q_strides, int q_pitch, INPUT(real, k), Strides k_strides, int k_pitch,
+                 INPUT(real, v), Strides v_strides, int v_pitch, OUTPUT(real, y), Strides y_strides, int y_pitch,
+                 INPUT(float, mask), Strides mask_strides, int mask_pitch, int mask_step) {
+    local HeadRow query_rows[QUERIES];
+    local HeadRow key_rows[KEYS];  // the keys, and then their values
+    local ScoreRow scores[QUERIES];
+    local float4 shares[QUERIES];  // a number from each lane of a team
+
+    const Position block = locate(get_group_id(0), grid);
+    const int first_query = block.s0 * QUERIES;
+    const int down = get_local_id(0) / THREADS_ACROSS;
+    const int across = get_local_id(0) % THREADS_ACROSS;
+    const int team = get_local_id(0) / LANES;
+    const int lane = get_local_id(0) % LANES;
+    const bool is_masked = mask;
+    SEEK(q);
+    SEEK(k);
+    SEEK(v);
+    SEEK(y);
+    SEEK(mask);
+    q += offset_of(block, q_strides) + first_query * q_pitch;
+    k += offset_of(block, k_strides);
+    v += offset_of(block, v_strides);
+    y += offset_of(block, y_strides) + (first_query + team) * y_pitch;
+    mask += offset_of(block, mask_strides);
+    fetch_rows(query_rows, QUERIES, q, q_pitch, queries - first_query, depth);
+
+    float peak = -FLT_MAX;  // not infinite, so that a block of hidden keys gives zeros and no NaN
+    float total = 0;
+    float4 mixture[HEAD_QUADS / LANES];
+#pragma unroll
+    for (int i = 0; i < HEAD_QUADS / LANES; i++) mixture[i] = 0;
+
+    for (int first_key = 0; first_key < keys; first_key += KEYS) {
+        fetch_rows(key_rows, KEYS, k + first_key * k_pitch, k_pitch, keys - first_key, depth);
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        float sums[4][KEYS_EACH] = {{0}};
+        compare(query_rows + down, key_rows + across, sums);
+#pragma unroll
+        for (int i = 0; i < 4 * KEYS_EACH; i++) {
+            const int row = down + i / KEYS_EACH * THREADS_DOWN;
+            const int column = across + i % KEYS_EACH * THREADS_ACROSS;
+            const int query = min(first_query + row, queries - 1);
+            const int key = first_key + column;
+            const float bias = key >= keys ? -INFINITY : is_masked ? mask[query * mask_pitch + key * mask_step] : 0;
+            ((local float *)scores[row])[column] = sums[i / KEYS_EACH][i % KEYS_EACH] * scale + bias;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        fetch_rows(key_rows, KEYS, v + first_key * v_pitch, v_pitch, keys - first_key, width);
+        float4 largest = peak;
+#pragma unroll
+        for (int i = 0; i < KEY_QUADS; i += LANES) largest = fmax(largest, scores[team][i + lane]);
+        ((local float *)shares)[get_local_id(0)] = largest_of(largest);
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        const float new_peak = largest_of(shares[team]);
+        const float fading = exp(peak - new_peak);
+        peak = new_peak;
+        total *= fading;
+#pragma unroll
+        for (int i = 0; i < HEAD_QUADS / LANES; i++) mixture[i] *= fading;
+#pragma unroll
+        for (int i = 0; i < KEY_QUADS; i += LANES) {
+            const float4 weights = exp(scores[team][i + lane] - peak);
+            scores[team][i + lane] = weights;
+            total += sum_of(weights);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+#pragma unroll 4
+        for (int quad = 0; quad < KEY_QUADS; quad++) {
+            const float4 weights = scores[team][quad];
+            local const HeadRow *values = key_rows + 4 * quad;
+#pragma unroll
+            for (int i = 0; i < HEAD_QUADS / LANES; i++) {
+                const int own = i * LANES + lane;
+                mixture[i] = mixture[i] + weights.x * values[0][own] + weights.y * values[1][own] +
+                             weights.z * values[2][own] + weights.w * values[3][own];
+            }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+
+    ((local float *)shares)[get_local_id(0)] = total;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const float factor = keys ? 1 / sum_of(shares[team]) : 0;
+#pragma unroll
+    for (int i = 0; i < HEAD_QUADS / LANES; i++) {
+        const int column = 4 * (i * LANES + lane);
+        store_quad(mixture[i] * factor, y + column, first_query + team < queries ? width - column : 0);
+    }
+}

@@ -1,0 +1,133 @@
+// What the kernels for matrix products share. With WINDOWED they are convolutions, whose left matrix is
+// read straight from the image: a row is an output pixel, and the depth runs over the window's taps and
+// then the channels.
+
+// The axes of `grid` are the tile's column, its row, its slice of the depth, and then the batch.
+// `row_shifts` and `column_shifts` place each product in the result.
+#define PRODUCT_PARAMETERS                                                                        \
+    Shape grid, int rows, int columns, int depth, int slice_depth,                                \
+    INPUT(real, a), Strides a_strides, Layout layout,                                             \
+    INPUT(real, b), Strides b_strides, int b_pitch, int b_step,                                   \
+    Strides row_shifts, Strides column_shifts,                                                    \
+    int slices, int duty, TENSOR(float4, partials), Strides tile_strides, global int *arrivals, \
+    EPILOGUE_PARAMETERS
+
+#if WINDOWED
+
+typedef struct {
+    int pitch;
+    Divisor channels;
+    Axis down;
+    Axis across;
+} Layout;
+
+typedef struct {
+    int image;
+    int top;
+    int left;
+} Row;
+
+HELPER Row find_row(int row, Layout layout) {
+    Row found;
+    found.left = window_start(take_digit(&row, layout.across.output), layout.across);
+    found.top = window_start(take_digit(&row, layout.down.output), layout.down);
+    found.image = row * layout.down.size;
+    return found;
+}
+
+// Where a term of a row lies in the image, or -1 if it is padding or not before `end`.
+HELPER int find_term(Row row, int term, int end, Layout layout) {
+    const bool exists = term < end;
+    const int channel = take_digit(&term, layout.channels);
+    const int x = row.left + take_digit(&term, layout.across.taps) * layout.across.dilation;
+    const int y = row.top + term * layout.down.dilation;
+    const bool inside = exists && is_inside(y, layout.down) && is_inside(x, layout.across);
+    return inside ? ((row.image + y) * layout.across.size + x) * layout.pitch + channel : -1;
+}
+
+HELPER float fetch_term(global const real *a, Row row, int term, int end, Layout layout) {
+    const int offset = find_term(row, term, end, layout);
+    return offset < 0 ? 0 : READ_REAL(a + offset);
+}
+
+HELPER float4 fetch_terms(global const real *a, Row row, int term, int end, Layout layout) {
+    if (HAS_PART(layout.channels.value % 4)) {  // the four terms may belong to different taps
+        return (float4)(fetch_term(a, row, term, end, layout), fetch_term(a, row, term + 1, end, layout),
+                        fetch_term(a, row, term + 2, end, layout), fetch_term(a, row, term + 3, end, layout));
+    }
+    const int offset = find_term(row, term, end, layout);
+    return load_quad(a + offset, offset < 0 ? 0 : 4);
+}
+
+#else
+
+typedef struct {
+    int pitch;
+} Layout;
+
+typedef int Row;
+
+HELPER Row find_row(int row, Layout layout) {
+    return row * layout.pitch;
+}
+
+HELPER int find_term(Row row, int term, int end, Layout layout) {
+    return term < end ? row + term : -1;
+}
+
+HELPER float4 fetch_terms(global const real *a, Row row, int term, int end, Layout layout) {
+    return load_quad(a + row + term, end - term);
+}
+
+#endif
+
+// A small product fills the device by cutting its depth into slices, whose sums meet in `partials`.
+// OpenCL makes a group's writes visible only to later launches, so one launch leaves the sums and a
+// second collects them. PTX has a fence for the whole device, so there a tile's last group collects.
+enum { WHOLE, LEAVE, COLLECT, LEAVE_OR_COLLECT };
+
+#define SUM_QUADS (TILE_ROWS * TILE_COLUMNS / 4 / THREADS)
+
+#if PTX
+// It leaves the count at 0 for the next launch.
+HELPER bool is_last_to_arrive(global int *count, int slices, local int *earlier) {
+    asm volatile("membar.gl;" ::: "memory");
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    if (get_local_id(0) == 0) {
+        *earlier = atomic_inc(count);
+        if (*earlier == slices - 1) *count = 0;
+        asm volatile("membar.gl;" ::: "memory");
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    return *earlier == slices - 1;
+}
+#endif
+
+// Whether this group finishes its tile, in which case `sums` are now those of the whole depth.
+// They are added in the order of the slices, so the result does not depend on which group is last.
+HELPER bool join_slices(float4 *sums, int tile, int slice, int slices, int duty, global float4 *partials,
+                        global int *arrivals, local int *spare) {
+    if (!SLICED || duty == WHOLE) return true;
+    partials += tile * slices * SUM_QUADS * THREADS + get_local_id(0);
+    if (duty != COLLECT) {
+#pragma unroll
+        for (int i = 0; i < SUM_QUADS; i++) partials[(slice * SUM_QUADS + i) * THREADS] = sums[i];
+    }
+    if (duty == LEAVE) return false;
+#if PTX
+    if (duty == LEAVE_OR_COLLECT && !is_last_to_arrive(arrivals + tile, slices, spare)) return false;
+#endif
+#pragma unroll
+    for (int i = 0; i < SUM_QUADS; i++) sums[i] = 0;
+#pragma unroll 2
+    for (int other = 0; other < slices; other++) {
+#pragma unroll
+        for (int i = 0; i < SUM_QUADS; i++) sums[i] += partials[(other * SUM_QUADS + i) * THREADS];
+    }
+    return true;
+}
+
+// For a kernel with the PRODUCT_PARAMETERS, whose local memory is free again.
+#define JOIN_SLICES(sums, tile, memory)                                                          \
+    join_slices(sums, offset_of(tile, tile_strides), tile.s2, slices, duty,                      \
+                partials + partials_offset / sizeof(float4), arrivals, (local int *)(memory))

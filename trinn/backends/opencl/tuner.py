@@ -1,0 +1,99 @@
+"""Times every tiling of a model's products, on the tensors that a request has left on the device."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from trinn.backends.interface import Kernel
+from trinn.backends.opencl.backend import OpenCLBackend, OpenCLKernel
+from trinn.backends.opencl.calls import ABSENT, Site
+from trinn.backends.opencl.commands import Launch, Step
+from trinn.backends.opencl.devices import translating_errors
+from trinn.backends.opencl.tiles import Problem, Tiling, choose_tiling, tilings
+from trinn.backends.opencl.tunings import load_tunings, save_tunings, tunings_path
+from trinn.backends.tensor import Tensor
+from trinn.errors import DeviceError
+from trinn.graph.ir import Node
+
+RUNS = 5
+"""The median of so many runs counts, after one to warm up."""
+
+LEAST_GAIN = 0.03
+"""A smaller gain is noise, and not worth another program."""
+
+
+class Trial(NamedTuple):
+    """The seconds that a product's operation takes with each tiling."""
+
+    problem: Problem
+    default: Tiling
+    seconds: dict[Tiling, float]
+
+    @property
+    def best(self) -> Tiling:
+        fastest = min(self.seconds, key=self.seconds.__getitem__)
+        return (
+            fastest if self.seconds[fastest] < (1 - LEAST_GAIN) * self.seconds[self.default] else self.default
+        )
+
+
+class _WatchedKernel(OpenCLKernel):
+    sites: dict[Problem, tuple[OpenCLKernel, Site]]
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
+        site = Site(self._limits, inputs, outputs[0], ABSENT, {})
+        list(self.plan(site))
+        self.sites.update(dict.fromkeys(site.problems, (self, site)))
+        return super().bind(inputs, outputs, workspace)
+
+
+class Tuner(OpenCLBackend):
+    """A backend that notes its products. Once one request has run and ended, each can be given a `trial`."""
+
+    def __init__(self, device: cl.Device, id: str = "opencl") -> None:
+        super().__init__(device, id)
+        self._sites: dict[Problem, tuple[OpenCLKernel, Site]] = {}
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(self._sites)
+
+    def prepare(self, node: Node) -> Kernel:
+        kernel = _WatchedKernel(node, self._limits, self._programs, self._tunings)
+        kernel.sites = self._sites
+        return kernel
+
+    def trial(self, problem: Problem) -> Trial:
+        default = choose_tiling(self._limits, problem)
+        candidates = dict.fromkeys([default, *tilings(self._limits, problem, spares=True)])
+        with translating_errors("time a kernel"):
+            queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+            return Trial(problem, default, {each: self._time(queue, problem, each) for each in candidates})
+
+    def save(self, trials: Sequence[Trial]) -> Path:
+        """Add the winners to the device's tunings, which backends read when they open."""
+        path = tunings_path(self.device)
+        if path is None:
+            raise DeviceError("there is no writable cache folder to keep tunings in; set TRINN_CACHE")
+        save_tunings(path, load_tunings(path, self._limits) | {trial.problem: trial.best for trial in trials})
+        return path
+
+    def _time(self, queue: cl.CommandQueue, problem: Problem, tiling: Tiling) -> float:
+        kernel, original = self._sites[problem]
+        rehearsal = replace(original, tunings={problem: tiling}, scratch_bytes=0, problems=[])
+        list(kernel.plan(rehearsal))
+        buffer = self.allocate(rehearsal.scratch_bytes)
+        try:
+            site = replace(rehearsal, workspace=replace(ABSENT, buffer=buffer), scratch_bytes=0)
+            launches = [Launch(self._programs, call) for call in kernel.plan(site)]
+            runs = [[launch.enqueue(queue, ()) for launch in launches] for _ in range(1 + RUNS)]
+            queue.finish()
+        finally:
+            self.free(buffer)
+        return statistics.median(run[-1].profile.end - run[0].profile.start for run in runs[1:]) * 1e-9

@@ -1,0 +1,52 @@
+"""The tilings that `trinn tune` has found best, kept on disk for each device, driver and kernel source."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import pyopencl as cl
+
+from trinn.backends.caching import cache_folder, read_entry, write_entry
+from trinn.backends.opencl.devices import Limits
+from trinn.backends.opencl.programs import digest, read_source
+from trinn.backends.opencl.tiles import Problem, Tiling, tilings
+
+FORMAT = 1
+_FILES = ("common", "quads", "epilogue", "products", "gemm", "tensor_gemm")
+
+
+def tunings_path(device: cl.Device) -> Path | None:
+    folder = cache_folder("opencl")
+    return folder / f"tunings-{digest(device, *map(read_source, _FILES))}.dat" if folder else None
+
+
+def load_tunings(path: Path | None, limits: Limits) -> dict[Problem, Tiling]:
+    """A file that is missing, damaged or of another format has none. Only a tuner's candidates are taken."""
+    if path is None:
+        return {}
+    try:
+        contents = json.loads(read_entry(path) or b"")
+        if contents["format"] != FORMAT:
+            return {}
+        wishes = {
+            Problem(**entry["problem"]): (tuple(entry["tile"]), entry["slices"])
+            for entry in contents["tunings"]
+        }
+        return {
+            problem: tiling
+            for problem, wish in wishes.items()
+            for tiling in tilings(limits, problem, spares=True)
+            if tiling == wish
+        }
+    except (ValueError, TypeError, KeyError, ArithmeticError):
+        return {}
+
+
+def save_tunings(path: Path, tunings: Mapping[Problem, Tiling]) -> None:
+    entries = [
+        {"problem": problem._asdict(), "tile": tile, "slices": slices}
+        for problem, (tile, slices) in tunings.items()
+    ]
+    write_entry(path, json.dumps({"format": FORMAT, "tunings": entries}).encode())
