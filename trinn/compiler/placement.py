@@ -5,13 +5,15 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from trinn.backends.interface import Backend, answer_of
 from trinn.errors import UnsupportedError
 from trinn.graph.ir import Node, Source
 
 SHOWN_REFUSALS = 5
+
+Precision: TypeAlias = Literal["float32", "float16"]
 
 
 class Placement(NamedTuple):
@@ -26,6 +28,7 @@ class Preferences:
     backends: Sequence[Backend]
     pins: Mapping[str, Backend] = field(default_factory=dict)
     fallback: bool = True
+    precision: Precision = "float32"
 
     def candidates(self, nodes: Sequence[Node]) -> dict[Node, list[Placement]]:
         """Every place that each node may go to, best first. One error tells of all that have none."""

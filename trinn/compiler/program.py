@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trinn.backends.reference import evaluate
 from trinn.compiler.placement import Preferences
 from trinn.compiler.plan import Plan
+from trinn.compiler.precision import halve
 from trinn.compiler.routing import Routing
 from trinn.compiler.stages import Stage, split
 from trinn.errors import KernelError, ModelError
@@ -56,6 +57,8 @@ def analyse(graph: Graph, preferences: Preferences) -> Analysis:
         graph = optimize(graph, evaluate, preferences.may_fuse)
     except KernelError as error:  # of an operation on constants
         raise ModelError(str(error)) from None
+    if preferences.precision == "float16":
+        graph = halve(graph, preferences)
     stages = split(graph)
     loops = [stage.loop for stage in stages if stage.loop]
     return Analysis(graph, stages, {node: analyse(_loop(node).body, preferences) for node in loops})

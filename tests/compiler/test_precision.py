@@ -1,0 +1,110 @@
+"""Which tensors `precision="float16"` halves, and that the answers stay close."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import trinn
+from trinn import graph
+from trinn.backends.reference import ReferenceBackend
+from trinn.graph import ops
+from trinn.graph.ir import apply
+from trinn.testing.case import sample, weights
+
+
+class Halving(ReferenceBackend):
+    """The reference, as a backend that wants float16 for all but the ops in `lacking`."""
+
+    def __init__(self, *lacking):
+        super().__init__()
+        self.id, self._lacking = "halving", lacking
+
+    def open(self, doorbell):
+        super().open(doorbell)
+        self.config = dataclasses.replace(self.config, half_precision=True)
+
+    def supports(self, node):
+        is_lacking = isinstance(node.op, self._lacking) and node.outputs[0].dtype == np.float16
+        return "no float16" if is_lacking else super().supports(node)
+
+
+def dense(x, scale=1.0):
+    return apply(ops.MatMul(), x, graph.constant(weights(8, 8, depth=8).array * np.float32(scale)))
+
+
+def norm(x):
+    return apply(ops.Normalize(1e-5), x, graph.constant(sample(8)), graph.constant(sample(8)))
+
+
+def masked_attention(x):
+    heads = graph.reshape(dense(x), (1, 4, 2, 4))
+    everything_hidden = graph.constant(np.full(4, np.finfo(np.float32).min, np.float32))
+    return apply(ops.Attention(0.5), heads, heads, heads, everything_hidden)
+
+
+def sum_of_large_squares(x):
+    large = dense(x, scale=1000)
+    return apply(ops.Reduce("sum"), large * large, graph.constant([0])) + large
+
+
+async def compared(build, backend):
+    """The kind and the dtype of each operation in float16, whose answer is checked against float32's."""
+    x, feed = graph.placeholder("x", np.float32, (4, 8)), sample(4, 8)
+    source = graph.Graph([x], {"y": build(x)})
+    async with trinn.open_runtime(backends=[backend, "reference"]) as runtime:
+        half = await runtime.load(source, precision="float16")
+        actual, expected = (await half.run(feed))["y"], (await (await runtime.load(source)).run(feed))["y"]
+    assert actual.dtype == np.float32
+    assert np.linalg.norm(actual - expected) < 5e-3 * np.linalg.norm(expected)
+    steps = [step for actor in half.explain().actors for step in actor.operations if not step.transfer]
+    return " ".join(f"{step.op.partition('(')[0]}:{step.output[5:7]}" for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("build", "lacking", "plan"),
+    [
+        (lambda x: dense(norm(dense(x))), (), "Map:16 MatMul:16 Normalize:16 MatMul:16 Map:32"),
+        (lambda x: dense(x * x) * x, (ops.Fused,), "Map:32 MatMul+Map:32"),
+        (lambda x: dense(x * x), (), "Map:16 MatMul:16 Map:32"),
+        (lambda x: dense(x) * x, (), "Map:16 MatMul+Map:16 Map:32"),
+        (
+            lambda x: dense(norm(dense(x))),
+            (ops.Normalize,),
+            "Map:16 MatMul:16 Map:32 Normalize:32 Map:16 MatMul:16 Map:32",
+        ),
+        (lambda x: dense(x, scale=1e6), (), "MatMul:32"),
+        (norm, (), "Normalize:32"),
+        (masked_attention, (), "Map:16 MatMul:16 Attention:16 Map:32"),
+        (sum_of_large_squares, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32"),
+    ],
+    ids=[
+        "followers",
+        "no-kernel",
+        "map",
+        "epilogue",
+        "island",
+        "large-weights",
+        "no-leader",
+        "mask",
+        "squares",
+    ],
+)
+async def test_what_is_halved(build, lacking, plan):
+    assert await compared(build, Halving(*lacking)) == plan
+
+
+async def test_a_backend_that_gains_nothing_stays_in_float32():
+    assert await compared(lambda x: dense(norm(x)), "reference") == "Normalize:32 MatMul:32"
+
+
+@pytest.mark.opencl
+async def test_opencl_runs_in_float16(opencl_device):
+    plan = await compared(lambda x: norm(dense(x) * x), "opencl")
+    assert plan == "Map:16 MatMul+Map:16 Normalize:16 Map:32"
+
+
+async def test_an_unknown_precision_is_refused():
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        with pytest.raises(ValueError, match="precision must be 'float32' or 'float16'"):
+            await runtime.load("unread.onnx", precision="int8")

@@ -1,0 +1,75 @@
+"""`trinn tune`: find the best tiles for a model's products on an OpenCL device, and keep them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import trio
+import typer
+
+import trinn
+from trinn.backends import registry
+from trinn.cli import options, terminal
+from trinn.cli.inputs import Request
+from trinn.cli.progress import compilation_progress
+from trinn.cli.session import with_runtime
+from trinn.compiler.placement import Precision
+
+if TYPE_CHECKING:
+    from trinn.backends.opencl.tuner import Trial, Tuner
+
+
+def tune(
+    source: options.Source,
+    inputs: options.Inputs = None,
+    shapes: options.Shapes = None,
+    precision: Annotated[
+        Precision, typer.Option(help="The precision that the model will be loaded with.")
+    ] = "float32",
+    backend: Annotated[
+        str, typer.Option(metavar="ID", help="An OpenCL device that `trinn devices` lists.")
+    ] = "opencl",
+) -> None:
+    """Tune a model's products for a GPU.
+
+    Every tiling of each matrix product and convolution is timed at the given input shapes. The best are
+    cached, and later runs on this device use them.
+    """
+    request = Request.parse(inputs or (), shapes or (), seed=0)
+    tuner = _tuner(backend)
+
+    async def time_products(runtime: trinn.Runtime) -> list[Trial]:
+        with compilation_progress():
+            model = await runtime.load(source, precision=precision)
+            with request.feeding(model.inputs) as feeds:
+                await model.run(feeds)
+            return [await trio.to_thread.run_sync(tuner.trial, problem) for problem in tuner.problems]
+
+    trials = with_runtime(time_products, [tuner, "cpu"], None)
+    if not trials:
+        terminal.say(f"No product of this model runs on {tuner.config.device}, so there is nothing to tune.")
+        return
+    path = tuner.save(trials)
+    terminal.table(
+        ("default", "tuned", "batch x rows x columns x depth", "tile", "slices"), map(_row, trials), numbers=2
+    )
+    terminal.say("", f"Saved {len(trials)} tuning(s) for {tuner.config.device} in {path}.")
+
+
+def _tuner(name: str) -> Tuner:
+    if name.partition(":")[0] != "opencl":
+        raise typer.BadParameter("only OpenCL devices can be tuned", param_hint="--backend")
+    backend = registry.create(
+        name, threads=1
+    )  # which explains a missing driver, so it comes before the imports
+    from trinn.backends.opencl import OpenCLBackend
+    from trinn.backends.opencl.tuner import Tuner
+
+    assert isinstance(backend, OpenCLBackend)
+    return Tuner(backend.device, name)
+
+
+def _row(trial: Trial) -> tuple[str, ...]:
+    tile, slices = trial.best
+    times = (f"{trial.seconds[tiling] * 1e6:.1f} us" for tiling in (trial.default, trial.best))
+    return *times, " x ".join(map(str, trial.problem[:4])), " x ".join(map(str, tile[:3])), str(slices)

@@ -1,0 +1,171 @@
+"""`precision="float16"`: stores tensors in float16 wherever the backend has kernels for that.
+
+Products, convolutions and attention lead. What only moves, pools or normalises data follows its
+neighbours. A Map reads either type and computes in float32, so it writes float16 only if all its readers
+want that. Everything else stays float32, behind conversions, and so do the graph's inputs and outputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trinn.backends.interface import answer_of
+from trinn.compiler.placement import Preferences
+from trinn.errors import UnsupportedError
+from trinn.graph import ops
+from trinn.graph.ir import Graph, Node, Value, constant, nodes
+from trinn.graph.types import FLOAT32, DType, TensorType
+
+FLOAT16 = np.dtype(np.float16)
+LARGEST_HALF = float(np.finfo(FLOAT16).max)
+
+_LEADERS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.Attention, ops.Fused)
+_FOLLOWERS = (ops.View, ops.Concat, ops.Gather, ops.Pad, ops.Resize, ops.Pool, ops.Normalize, ops.Alias)
+_BRANCHES = (ops.Switch, ops.Merge)
+
+
+def halve(graph: Graph, preferences: Preferences) -> Graph:
+    """An optimised graph with float16 between its operations. No operation changes its backend."""
+    able = {node for node in nodes(graph) if _can_be_halved(node, preferences)}
+    wanted = _wanted_in_half(graph, able)
+    versions = _Versions()
+    for node in nodes(graph):
+        if isinstance(node.op, ops.Map):
+            versions.add_map(node, half=node in able and node.outputs[0] in wanted)
+        else:
+            follows = any(versions.is_half(value) for value in _data(node)) or node.outputs[0] in wanted
+            versions.add(node, half=node in able and (isinstance(node.op, _LEADERS) or follows))
+    outputs = {name: versions.get(value, value.dtype) for name, value in graph.outputs.items()}
+    return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
+
+
+def _data(node: Node) -> list[Value]:
+    """The inputs that are float16 if the node is. A mask is not: it holds numbers beyond that range."""
+    operands = node.operands[:3] if isinstance(node.op, ops.Attention) else node.operands
+    return [value for value in operands if value.dtype == FLOAT32]
+
+
+def _can_be_halved(node: Node, preferences: Preferences) -> bool:
+    op = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
+    if not isinstance(op, (*_LEADERS, *_FOLLOWERS, ops.Map)) or isinstance(op, _BRANCHES):
+        return False
+    if node.outputs[0].dtype != FLOAT32 or any(map(_overflows, _data(node))):
+        return False
+    if isinstance(op, ops.Alias):
+        return True
+    try:
+        backend = preferences.places(node)[0].backend
+    except UnsupportedError:  # placement reports it, together with the others
+        return False
+    data = _data(node)
+    inputs = [
+        Value(TensorType(FLOAT16, value.type.dims)) if value in data else value for value in node.inputs
+    ]
+    return backend.config.half_precision and answer_of(backend, _rebuilt(node, inputs, FLOAT16)) is True
+
+
+def _overflows(value: Value) -> bool:
+    if not value.is_constant:
+        return False
+    array = value.type.array
+    if array.min(initial=0) >= -LARGEST_HALF and array.max(initial=0) <= LARGEST_HALF:
+        return False
+    return bool((np.abs(array[np.isfinite(array)]) > LARGEST_HALF).any())
+
+
+def _wanted_in_half(graph: Graph, able: set[Node]) -> set[Value]:
+    """The values that some reader takes as float16, and that none takes as float32."""
+    halves: set[Value] = set()
+    singles = set(graph.outputs.values())
+    for node in reversed(nodes(graph)):
+        result = node.outputs[0]
+        if isinstance(node.op, ops.Measure | ops.Map):  # they take either
+            continue
+        is_half = node in able and (
+            isinstance(node.op, _LEADERS) or (result in halves and result not in singles)
+        )
+        data = _data(node) if is_half else []
+        halves.update(data)
+        singles.update(value for value in node.inputs if value not in data)
+    return halves - singles
+
+
+class _Versions:
+    """Each value of the old graph in the new one: as it is made, and converted where that is needed."""
+
+    def __init__(self) -> None:
+        self._made: dict[Value, Value] = {}
+        self._converted: dict[Value, Value] = {}
+
+    def as_made(self, value: Value) -> Value:
+        return self._made.get(value, value)
+
+    def is_half(self, value: Value) -> bool:
+        return self.as_made(value).dtype != value.dtype
+
+    def get(self, value: Value, dtype: DType, reader: Node | None = None) -> Value:
+        made = self.as_made(value)
+        if made.dtype == dtype:
+            return made
+        if value not in self._converted:
+            self._converted[value] = _converted(made, dtype, reader if dtype == FLOAT16 else made.producer)
+        return self._converted[value]
+
+    def add(self, node: Node, *, half: bool) -> None:
+        if isinstance(node.op, ops.Measure):
+            inputs = list(map(self.as_made, node.inputs))
+        else:
+            data = _data(node) if half else []
+            inputs = [
+                self.get(value, FLOAT16 if value in data else value.dtype, node) for value in node.inputs
+            ]
+        self._adopt(node, inputs, half=half)
+
+    def add_map(self, node: Node, *, half: bool) -> None:
+        self._adopt(node, list(map(self.as_made, node.inputs)), half=half)
+
+    def _adopt(self, node: Node, inputs: Sequence[Value], *, half: bool) -> None:
+        rebuilt = _rebuilt(node, inputs, FLOAT16 if half else None)
+        self._made.update(zip(node.outputs, rebuilt.outputs, strict=True))
+
+
+def _converted(value: Value, dtype: DType, served: Node | None) -> Value:
+    """The conversion takes the sources of the float16 node that it serves, and so follows its pins."""
+    if value.is_constant:
+        return constant(value.type.array.astype(dtype))
+    node = Node(ops.Map.single("cast", [value.dtype], dtype), (value,), served.sources if served else ())
+    node.outputs = (Value(TensorType(dtype, value.type.dims), node, value.name),)
+    return node.outputs[0]
+
+
+def _rebuilt(node: Node, inputs: Sequence[Value], result: DType | None) -> Node:
+    """`node` on inputs that may be float16, with a first output of type `result` if that is given."""
+    op, dtypes = node.op, [value.dtype for value in inputs]
+    if isinstance(op, ops.Map):
+        op = _with_casts(op, dtypes, result)
+    elif isinstance(op, ops.Fused) and result is not None:
+        op = replace(op, epilogue=_with_casts(op.epilogue, [result, *dtypes[op.arity :]], result))
+    rebuilt = Node(op, tuple(inputs), node.sources)
+    rebuilt.outputs = tuple(
+        Value(value.type if result is None else TensorType(result, value.type.dims), rebuilt, value.name)
+        for value in node.outputs
+    )
+    return rebuilt
+
+
+def _with_casts(op: ops.Map, dtypes: Sequence[DType], result: DType | None) -> ops.Map:
+    """The same arithmetic, on inputs of `dtypes`."""
+    steps: list[ops.Step] = []
+    positions: list[int] = []
+    for step in op.steps:
+        if step.primitive == "input" and (stored := dtypes[int(step.constant)]) != step.dtype:
+            steps += [replace(step, dtype=stored), ops.Step("cast", step.dtype, (len(steps),))]
+        else:
+            steps.append(replace(step, arguments=tuple(positions[old] for old in step.arguments)))
+        positions.append(len(steps) - 1)
+    if result is not None:
+        steps.append(ops.Step("cast", result, (len(steps) - 1,)))
+    return ops.Map(tuple(steps))
