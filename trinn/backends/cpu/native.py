@@ -1,4 +1,8 @@
-"""The calling convention of CPU kernels, and their compilation and disk cache."""
+"""The calling convention of CPU kernels, and their disk cache.
+
+The cache holds plain object code, which LLVM links in about a millisecond. Numba's own cache would start
+its whole compiler first, miss edits to other files, and fail where nothing is writable.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +12,20 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import llvmlite.binding
+import llvmlite
+import llvmlite.binding as llvm
 import numba
 
-from trinn.backends.caching import cache_folder, progress
+from trinn.backends.caching import cache_path, progress, read_entry, write_entry
+from trinn.backends.cpu.compilation import RAISED, object_code
 from trinn.graph.types import Array
 
 SCRATCH_BYTES = 1 << 20
 """What each worker has to itself, aligned to a cache line."""
 
-FAULTS = {1: "an index is out of range"}
+FAULTS = {1: "an index is out of range", RAISED: "a kernel was given impossible arguments"}
 """What a kernel's result means, if it is not 0."""
 
 
@@ -39,57 +45,81 @@ class Call(NamedTuple):
 class Native:
     """A function of 64-bit integers that is compiled, or read from the cache, when first needed."""
 
-    _compiling = threading.Lock()
+    every: ClassVar[list[Native]] = []
+    _loading = threading.Lock()
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._compiled: Any = None
+        self.function = function
         self.arity = function.__code__.co_argcount
+        # Taken now, since the files may change on disk while this process still runs what it imported.
+        self._fingerprint = _fingerprint(Path(function.__code__.co_filename))
+        self._address = 0
+        self.every.append(self)
 
     @property
     def address(self) -> int:
-        return int(self._load().address)
+        if not self._address:
+            with self._loading:
+                self._address = self._address or self._load()
+        return self._address
 
-    def _load(self) -> Any:
-        if self._compiled is None:
-            with self._compiling:
-                self._compiled = self._compiled or _compile(self._function)
-        return self._compiled
+    def _load(self) -> int:
+        name = self.function.__name__
+        symbol, path = f"trinn_{name}", cache_path("cpu", f"{name}-{self._fingerprint}.bin")
+        code = read_entry(path)
+        if code is None:
+            progress.info("compiling cpu kernel %s", name)
+            code = object_code(self.function, symbol)
+            write_entry(path, code)
+        self._engine = _linked(code)  # it owns the memory that the code lies in
+        return int(self._engine.get_function_address(symbol))
 
 
-def _compile(function: Callable[..., Any]) -> Any:
-    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-    folder = cache_folder("cpu", _fingerprint(Path(function.__code__.co_filename)))
-    name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
-    if folder is None or not any(folder.glob(f"*/{name}-*.nbi")):
-        progress.info("compiling cpu kernel %s", function.__name__)
-    # numba has no setting for one function's cache folder, and reads this one as it makes the function.
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
-    try:
-        return numba.cfunc(signature, cache=folder is not None, error_model="numpy")(function)
-    finally:
-        numba.config.CACHE_DIR = usual
+def _linked(code: bytes) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
 
 
 @cache
 def _fingerprint(source: Path) -> str:
-    """Changes with anything that a file's compiled code depends on; numba notices only the file itself."""
-    target = numba.config.CPU_NAME, numba.config.CPU_FEATURES, llvmlite.binding.get_host_cpu_name()
-    digest = hashlib.blake2b(f"{numba.__version__}{target}".encode(), digest_size=8)
-    for path in sorted(_imported_by(source)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def _imported_by(source: Path) -> set[Path]:
-    """`source`, and each file of this backend whose name stands in its imports, or in theirs."""
-    modules = list(Path(__file__).parent.rglob("*.py"))
+    """Changes with anything that a file's compiled code depends on."""
+    digest = hashlib.sha256(_toolchain().encode())
     found, unread = {source}, [source]
     while unread:
-        imports = re.findall(
-            r"(?m)^\s*(?:from|import) trinn\.backends\.cpu\b(?:.*\([^)]*|.*)", unread.pop().read_text("utf-8")
-        )
-        names = set(re.findall(r"\w+", " ".join(imports)))
-        unread += [path for path in modules if path.stem in names and path not in found]
+        unread += _imports(unread.pop()) - found
         found.update(unread)
-    return found
+    for contents in sorted(map(_contents, found)):
+        digest.update(contents)
+    return digest.hexdigest()[:32]
+
+
+@cache
+def _toolchain() -> str:
+    """The compiler, and the processor that it compiles for."""
+    config = numba.config
+    host = llvm.get_process_triple(), llvm.get_host_cpu_name(), numba.core.codegen.get_host_cpu_features()
+    chosen = config.CPU_NAME, config.CPU_FEATURES, int(config.OPT)
+    return repr((numba.__version__, llvmlite.__version__, host, chosen))
+
+
+@cache
+def _imports(source: Path) -> set[Path]:
+    """The files of this backend whose names stand in the imports of `source`."""
+    statements = re.findall(rb"(?:from|import) trinn\.backends\.cpu\b(?:.*\([^)]*|.*)", _contents(source))
+    names = set(re.findall(r"\w+", b" ".join(statements).decode()))
+    return {path for path in _modules() if path.stem in names}
+
+
+@cache
+def _modules() -> list[Path]:
+    return list(Path(__file__).parent.rglob("*.py"))
+
+
+@cache
+def _contents(source: Path) -> bytes:
+    return source.read_bytes()

@@ -1,0 +1,124 @@
+"""The kernel cache gives the code that the sources describe, whatever state it is in."""
+
+import ctypes
+import logging
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from trinn.backends.caching import read_entry, write_entry
+from trinn.backends.cpu import native
+from trinn.backends.cpu.compilation import RAISED
+
+KERNEL = """
+from trinn.backends.cpu.native import Native
+
+@Native
+def kernel(x):
+{}
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRINN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def define(tmp_path, cache, monkeypatch):
+    """Imports a kernel as a new process would."""
+    monkeypatch.setattr(native.Native, "every", [])
+
+    def define(*lines):
+        source = tmp_path / "kernel.py"
+        source.write_text(KERNEL.format("\n".join(f"    {line}" for line in lines)))
+        for remembering in (native._fingerprint, native._imports, native._contents, native._toolchain):
+            remembering.cache_clear()
+        return runpy.run_path(str(source), run_name=__name__)["kernel"]
+
+    yield define
+    native._toolchain.cache_clear()
+
+
+@pytest.fixture
+def call(caplog):
+    """Gives a kernel's result, and whether it had to be compiled."""
+    caplog.set_level(logging.INFO, "trinn.compile")
+
+    def call(kernel, x):
+        caplog.clear()
+        return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(kernel.address)(x), bool(caplog.records)
+
+    return call
+
+
+def test_a_kernel_is_compiled_once(define, call):
+    assert call(define("return x + 1"), 4) == (5, True)
+    assert call(define("return x + 1"), 4) == (5, False)
+
+
+def test_an_edit_is_noticed_even_while_the_old_code_is_in_use(define, call):
+    old, new = define("return x + 1"), define("return x + 2")
+    assert call(old, 4) == (5, True)
+    assert call(new, 4) == (6, True)
+
+
+def test_an_edit_to_an_imported_file_is_noticed(define, call, tmp_path, monkeypatch):
+    helper = tmp_path / "native.py"
+    monkeypatch.setattr(native, "_modules", lambda: [helper])
+    for text in ("LANES = 4", "LANES = 8"):
+        helper.write_text(text)
+        assert call(define("return x"), 4) == (4, True)
+
+
+def test_code_for_another_processor_is_not_used(define, call, monkeypatch):
+    assert call(define("return x"), 4) == (4, True)
+    monkeypatch.setattr("numba.core.codegen.get_host_cpu_features", lambda: "+sse2")
+    assert call(define("return x"), 4) == (4, True)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-40], lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:]],
+    ids=["empty", "cut short", "one bit"],
+)
+def test_a_damaged_entry_is_replaced(define, call, cache, damage):
+    call(define("return x + 1"), 4)
+    (entry,) = cache.rglob("*.bin")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert call(define("return x + 1"), 4) == (5, True)
+    assert call(define("return x + 1"), 4) == (5, False)
+
+
+def test_kernels_run_with_no_cache_at_all(define, call, cache):
+    cache.write_text("a file, where the folder should be")
+    assert call(define("return x + 1"), 4) == (5, True)
+
+
+def test_a_cache_that_cannot_be_written_is_still_read(define, call, monkeypatch):
+    def refuse(**options):
+        raise PermissionError
+
+    call(define("return x + 1"), 4)
+    for name in ("TemporaryFile", "TemporaryDirectory"):
+        monkeypatch.setattr(f"tempfile.{name}", refuse)
+    assert call(define("return x + 1"), 4) == (5, False)
+    assert call(define("return x + 2"), 4) == (6, True)
+
+
+def test_readers_see_whole_entries_while_others_write(cache):
+    def write_and_read(entry):
+        write_entry(cache / "entry", entry)
+        return read_entry(cache / "entry")
+
+    entries = [bytes([number]) * (number << 12) for number in range(1, 33)]
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, entries)) <= set(entries)
+    assert [path.name for path in cache.iterdir()] == ["entry"]
+
+
+def test_an_exception_becomes_a_fault(define, call):
+    kernel = define("for index in range(7, 9, x):", "    return index", "return 0")
+    assert [call(kernel, step)[0] for step in (1, 0)] == [7, RAISED]

@@ -1,0 +1,65 @@
+"""From a Python function to object code that needs nothing of numba or of Python to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import compiler, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+RAISED = 2
+"""What a function gives in place of raising an exception, as `range` does for a step of 0."""
+
+_WORD = ir.IntType(64)
+_OPTIONS = {
+    "nopython": True,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+_RUNTIME_PREFIXES = ("numba_", "NRT_", "Py", "_Py")
+
+
+def object_code(function: Callable[..., Any], symbol: str) -> bytes:
+    """An object file in which `symbol` is `function`, as a C function of 64-bit integers."""
+    return bytes(compiled(function, symbol)._get_compiled_object())
+
+
+def compiled(function: Callable[..., Any], symbol: str) -> Any:
+    """The same as numba's library, which also holds the optimised LLVM code."""
+    flags = compiler.Flags()
+    cpu_target.options.parse_as_flags(flags, _OPTIONS)
+    flags.no_compile = True  # not until it has its entry
+    arguments = (types.int64,) * function.__code__.co_argcount
+    with global_compiler_lock:
+        typing, target = cpu_target.typing_context, cpu_target.target_context
+        library = target.codegen().create_library(symbol)
+        library.enable_object_caching()
+        result = compiler.compile_extra(typing, target, function, arguments, types.int64, flags, {}, library)
+        library.add_ir_module(_entry(result, symbol))
+        library.finalize()
+    _require_self_contained(library)
+    return library
+
+
+def _entry(result: Any, symbol: str) -> Any:
+    """A module that calls a compiled function by numba's convention."""
+    target, arguments = result.target_context, result.signature.args
+    module = target.create_module(symbol)
+    callee = target.declare_function(module, result.fndesc)
+    entry = ir.Function(module, ir.FunctionType(_WORD, [_WORD] * len(arguments)), symbol)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    status, value = target.call_conv.call_function(builder, callee, types.int64, arguments, entry.args)
+    builder.ret(builder.select(status.is_error, _WORD(RAISED), value))
+    return module
+
+
+def _require_self_contained(library: Any) -> None:
+    """A process that only reads the cache has never told LLVM where numba's helpers are."""
+    for function in library._final_module.functions:
+        if function.is_declaration and function.name.startswith(_RUNTIME_PREFIXES):
+            raise TypeError(f"{library.name} calls {function.name}, but may use only the C library")
