@@ -2,8 +2,10 @@
 
 import argparse
 import itertools
+import math
 import mmap
 import statistics
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +17,7 @@ import trio
 
 import trinn
 from benchmarks import corpus, timing
+from benchmarks.engines import OnnxRuntime
 from benchmarks.figures import milliseconds, times
 from benchmarks.sources import Arrays
 
@@ -98,6 +101,60 @@ async def idle(runtime: trinn.Runtime, folder: Path) -> None:
     print(f"  {milliseconds(time.process_time() - before)} ms in 3 s")
 
 
+async def stateful(runtime: trinn.Runtime, folder: Path) -> None:
+    """A chunk of Silero VAD through a stateful handle, beside ONNX Runtime in a thread."""
+    path, feeds = corpus.get("silero_vad", folder), corpus.feeds("silero_vad")
+    handle = (await runtime.load(path)).stateful({"state": "stateN"}, initial={"state": feeds["state"]})
+    peer, chunk = OnnxRuntime(path, threads=1), {name: feeds[name] for name in ("input", "sr")}
+
+    async def in_a_thread() -> None:
+        feeds["state"] = (await trio.to_thread.run_sync(peer.run, feeds))["stateN"]
+
+    jobs: dict[str, timing.Job] = {"trinn": partial(handle.run, chunk), "onnxruntime": in_a_thread}
+    ours, theirs = (await timing.latencies_in_turn(jobs, rounds=5)).values()
+    print(f"  trinn {milliseconds(ours)} ms, ONNX Runtime {milliseconds(theirs)} ms: {times(ours / theirs)}")
+
+
+async def overflow(runtime: trinn.Runtime, folder: Path) -> None:
+    """hand_landmark_full at in_flight=1 with drop_oldest, under a source that is ten times too fast."""
+    model = await runtime.load(corpus.get("hand_landmark_full", folder))
+    feeds = corpus.feeds("hand_landmark_full")
+    own = await timing.latency(partial(model.run, feeds))
+
+    async def camera() -> AsyncIterator[Arrays]:
+        start = trio.current_time()
+        for frame in range(10_000):
+            await trio.sleep_until(start + frame * own / 10)
+            yield feeds
+
+    async with model.stream(camera(), in_flight=1, overflow="drop_oldest") as results:
+        resident = [_resident_bytes() / 2**20 async for _ in results]
+    counts = results.statistics()
+    p50, p99 = counts.latency_p50 or 0, counts.latency_p99 or 0
+    print(f"  alone {milliseconds(own)} ms; streamed p50 {times(p50 / own)}, p99 {times(p99 / own)}")
+    print(f"  {counts.submitted} submitted, {counts.delivered} delivered, {counts.dropped} dropped")
+    print(f"  resident memory from {resident[10]:.0f} to {resident[-1]:.0f} MiB")
+
+
+async def soak(runtime: trinn.Runtime, folder: Path) -> None:
+    """Memory and threads over 100,000 requests to resnet8_float's actors, one in five of them cancelled."""
+    model = await runtime.load(corpus.get("resnet8_float", folder), granularity="op")
+    feeds = corpus.feeds("resnet8_float")
+
+    async def caller() -> None:
+        for count in range(5000):
+            with trio.move_on_after(math.inf if count % 5 else 5e-4):
+                await model.run(feeds)
+
+    for lap in range(1, 6):
+        async with trio.open_nursery() as nursery:
+            for _ in range(4):
+                nursery.start_soon(caller)
+        print(
+            f"  after {lap * 20_000}: {_resident_bytes() / 2**20:.0f} MiB, {threading.active_count()} threads"
+        )
+
+
 async def _cancel_after(delay: float, model: trinn.Model, feeds: Arrays) -> tuple[float, float]:
     """How long the caller waits after it cancels, and the CPU time of all threads from then on."""
     async with trio.open_nursery() as nursery:
@@ -141,7 +198,10 @@ def _median_and_worst(seconds: tuple[float, ...]) -> str:
     return f"median {milliseconds(statistics.median(seconds))} ms, worst {milliseconds(max(seconds))} ms"
 
 
-EXPERIMENTS = {function.__name__: function for function in (granularity, shapes, memory, timer, cancel, idle)}
+EXPERIMENTS = {
+    function.__name__: function
+    for function in (granularity, shapes, memory, timer, cancel, idle, stateful, overflow, soak)
+}
 
 
 async def conduct(name: str, folder: Path) -> None:
