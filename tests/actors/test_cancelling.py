@@ -69,6 +69,21 @@ async def test_a_kernel_error_names_its_node_and_fails_that_request_alone(nurser
         assert other.result and live_bytes(runtime) == 0
 
 
+async def test_a_lost_device_fails_its_requests_and_leaves_the_others_running(nursery):
+    device = Puppet("doomed")
+    async with trinn.open_runtime(backends=[device, Eager()]) as runtime:
+        model = await runtime.load(chain(3), granularity="op")
+        other = await runtime.load(chain(3), backends=["puppet"])
+        calls = [Call(nursery, model.run, sample()) for _ in range(6)]
+        await settle()
+        device.collect = lambda: device.jobs.clear() or 1 / 0
+        await device.step()
+        assert [type(call.error) for call in calls] == [trinn.DeviceError] * 6
+        assert str(calls[0].error) == "chain: doomed: the device is lost (division by zero)"
+        assert live_bytes(runtime) == 0
+        assert await other.run(sample())
+
+
 async def test_a_failed_allocation_fails_that_request_alone(monkeypatch):
     device = Eager(host_memory=False)
     async with trinn.open_runtime(backends=[device]) as runtime:

@@ -14,6 +14,7 @@ from trinn.actors.ordering import Queue
 from trinn.actors.request import Policy, Request, Submission, blame, failure
 from trinn.actors.tracing import Tracer
 from trinn.backends.interface import Backend, Token
+from trinn.errors import DeviceError
 
 WINDOW_SECONDS = 4e-3
 """The device is kept this far ahead of Python, and with at least two tasks for each of its lanes.
@@ -30,6 +31,7 @@ class DeviceActor:
         self.completed = 0
         self.tracer: Tracer | None = None
         self._doorbell = doorbell
+        self._lost: DeviceError | None = None
         self._by_priority = policy is None
         self._inbox = Mailbox[Submission | Request]()
         self._unreported: list[Submission] = []
@@ -72,9 +74,19 @@ class DeviceActor:
             await trio.lowlevel.wait_readable(self._doorbell)
             with suppress(BlockingIOError):
                 self._doorbell.recv(4096)
-            for token in self.backend.collect():
+            for token in self._collect():
                 self._end(token)
             self._fill_window()
+
+    def _collect(self) -> list[Token]:
+        """A backend that cannot say what has ended is lost, with all that it was running."""
+        try:
+            return [token for token in self.backend.collect() if token in self.window]
+        except Exception as error:
+            self._lost = DeviceError(f"the device is lost ({error})")
+            for token in self.window:
+                token.error, token.failed_step = self._lost, None
+            return list(self.window)
 
     def _cancel(self, request: Request) -> None:
         for token, submission in self.window.items():
@@ -109,6 +121,9 @@ class DeviceActor:
 
     def _launch(self, submission: Submission) -> bool:
         after = [token for token in submission.after if token in self.window]
+        if self._lost is not None:
+            submission.request.fail(blame(self._lost, self.backend.id))
+            return False
         try:
             token = self.backend.launch(
                 submission.recording.task, after, report=self._must_report(submission)
