@@ -29,7 +29,9 @@ def reduce_cases() -> Iterator[Case]:
     yield reduced("mean", sample(1, 64, 64, 16), [1, 2], keep_axes=True)
     yield reduced("mean", sample(3, 50, 70), [0, 1, 2])
     yield reduced("mean", sample(2, 3), [])
-    yield reduced("sum", sample(3, 4, 5, 6), [0, 2], refused_by=CPU)
+    yield reduced("sum", sample(3, 4, 5, 6), [0, 2])
+    yield reduced("mean", sample(300, 2, 1, 5), [0, 3])
+    yield reduced("max", sample(3, 2, 0), [0, 2])
     yield reduced("prod", sample(4, 5), [0], refused_by=CPU)
     yield reduced("max", spoilt(sample(40, 3), -np.inf), [0], name="-inf")
     for kind in ("argmax", "argmin"):

@@ -59,7 +59,7 @@ def map_cases() -> Iterator[Case]:
     yield primitives("equal less less_equal floor ceil round", np.float32)
     yield primitives("sqrt exp log erf tanh sigmoid", np.float32)
     yield primitives("pow", np.float32)
-    yield primitives("sin cos rem mod", np.float32, refused_by=CPU)
+    yield primitives("sin cos atan rem mod", np.float32, refused_by=CPU)
     yield primitives("add mul div max sqrt exp less round", np.float16, refused_by=CPU)
     yield primitives("add mul div mod min sqrt exp sigmoid less", np.float64, refused_by=CPU)
     on_integers = "add sub mul div rem mod pow max min neg abs equal less less_equal and or xor not"

@@ -1,7 +1,8 @@
-"""Reduce, over one run of adjacent axes: the input is taken as [outer, length, inner]."""
+"""Reduce, over one run of adjacent axes after another. Each takes its input as [outer, length, inner]."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -85,40 +86,47 @@ def _piece(inner: int) -> int:
     return _PIECE * LINE if inner == 1 else _PIECE
 
 
+class _Pass(NamedTuple):
+    """Turns [outer, length, inner] into [rows, inner]."""
+
+    outer: int
+    length: int
+    inner: int
+    rows: int
+
+
+def _passes(op: ops.Reduce, inputs: ops.Types) -> list[_Pass]:
+    """One for each run of adjacent axes, or several for a long one."""
+    axes, sizes = op.axes(inputs), inputs[0].sizes
+    runs = itertools.groupby((axis for axis, size in enumerate(sizes) if size != 1), axes.__contains__)
+    lengths = [(is_reduced, math.prod(sizes[axis] for axis in run)) for is_reduced, run in runs]
+    passes, outer = [], 1
+    for position, (is_reduced, length) in enumerate(lengths):
+        inner = math.prod(size for _, size in lengths[position + 1 :])
+        outer *= 1 if is_reduced else length
+        while is_reduced and length != 1 and inner:
+            pieces = max(ceil_div(length, _piece(inner)), 1)
+            passes.append(_Pass(outer, length, inner, outer * pieces))
+            length = pieces
+    return passes or [_Pass(1, 1, outer, 1)]
+
+
 class Reduction(CpuKernel[ops.Reduce]):
     @staticmethod
     def refusal(op: ops.Reduce, node: Node) -> str | None:
-        x, axes = node.input_types
-        if op.kind not in _KINDS:
-            return f"there is no {op.kind} kernel"
-        if x.dims is None or axes.value is None:
-            return "the axes are not fixed"
-        reduced = op.axes(node.input_types)
-        if reduced and any(x.dims[axis] != 1 for axis in set(range(reduced[0], reduced[-1])) - set(reduced)):
-            return "the axes are not adjacent"
-        return unless_float32(node)
+        return unless_float32(node) if op.kind in _KINDS else f"there is no {op.kind} kernel"
 
     def _prepare(self, node: Node) -> None:
-        axes = self.op.axes(node.input_types)
-        self._first, self._stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
         self._kernel = reduce.address
 
-    def _passes(self, sizes: Sequence[int]) -> tuple[int, list[int], int]:
-        """The outer size, the length at the start of each pass, and the inner size."""
-        inner, lengths = math.prod(sizes[self._stop :]), [math.prod(sizes[self._first : self._stop])]
-        while lengths[-1] > _piece(inner):
-            lengths.append(ceil_div(lengths[-1], _piece(inner)))
-        return math.prod(sizes[: self._first]), lengths, inner
-
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
-        outer, lengths, inner = self._passes(inputs[0].sizes)
-        return 4 * outer * sum(lengths[1:]) * inner
+        return sum(4 * each.rows * each.inner for each in _passes(self.op, inputs)[:-1])
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
-        outer, lengths, inner = self._passes(inputs[0].shape)
+        passes = _passes(self.op, [tensor.type for tensor in inputs])
         source, used, calls = inputs[0].address, 0, []
-        for length, pieces in zip(lengths, [*lengths[1:], 1], strict=True):
-            is_last, rows, count = pieces == 1, outer * pieces, max(min(length, _piece(inner)), 1)
+        for number, (outer, length, inner, rows) in enumerate(passes, 1):
+            is_last, count = number == len(passes), max(min(length, _piece(inner)), 1)
             target = outputs[0].address if is_last else workspace.address + used
             budget = tile_budget(outer * length * inner, self.threads, 2 * TILE_ELEMENTS) // count
             tile_rows, tile_columns = even_block(rows, budget // inner), even_block(inner, budget, LINE)
@@ -126,7 +134,7 @@ class Reduction(CpuKernel[ops.Reduce]):
                 source,
                 target,
                 *_KINDS[self.op.kind],
-                lengths[0] if is_last and self.op.kind == "mean" else 1,
+                inputs[0].size // outputs[0].size if is_last and self.op.kind == "mean" else 1,
                 length,
                 _piece(inner),
                 inner,
