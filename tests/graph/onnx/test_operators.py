@@ -20,6 +20,7 @@ from trinn.graph.ir import nodes
 
 BIG = 2**53 + 1
 ROW = floats(1, 2, 3).reshape(1, 1, 3)
+BOXES = np.float32([[[0, 0, 1, 2], [0, 0, 1, 1]]])
 
 KNOWN_VALUES = {
     "nearest resize rounds down": (
@@ -59,6 +60,17 @@ KNOWN_VALUES = {
     "fmod has the dividend's sign": (("Mod", np.array([-7, 7, BIG]), [2, -2, 1]), {"fmod": 1}, [-1, 1, 0]),
     "a slice runs backwards": (("Slice", np.arange(4), [-1], [-(2**63)], [0], [-1]), {}, [3, 2, 1, 0]),
     "an integer has a fractional power": (("Pow", np.array([4, 9]), np.float32(0.5)), {}, [2, 3]),
+    "an overlap at the threshold is kept": (
+        ("NonMaxSuppression", BOXES, np.float32([[[0.9, 0.8]]]), [9], floats(0.5)),
+        {},
+        [0, 0, 0, 0, 0, 1],
+    ),
+    "cropping more than there is takes from the fill": (
+        ("Pad", floats(1, 2), [-3, 3], np.float32(7)),
+        {},
+        [7, 7],
+    ),
+    "so does cropping the end": (("Pad", floats(1, 2), [2, -3], np.float32(7)), {}, [7]),
     "one-hot once ignored negatives": (("OneHot", np.array([-1]), 2, floats(0, 1)), {"opset": 9}, [0, 0]),
     "one-hot now counts from the end": (("OneHot", np.array([-1]), 2, floats(0, 1)), {"opset": 11}, [0, 1]),
     "group norm once scaled groups": (
@@ -73,10 +85,9 @@ KNOWN_VALUES = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", KNOWN_VALUES)
-def test_known_values(name, dynamic):
+def test_known_values(compute, name, dynamic):
     (operator, x, *constants), attributes, expected = KNOWN_VALUES[name]
-    dynamic = dynamic and "keep_aspect_ratio_policy" not in attributes
-    (result,) = run(single(operator, x, *constants, dynamic=dynamic, **attributes), {"x": x})
+    (result,) = compute(single(operator, x, *constants, dynamic=dynamic, **attributes), {"x": x})
     assert result.ravel().tolist() == expected
 
 
@@ -116,6 +127,8 @@ def test_forms_that_the_node_cases_lack(operator, constants, attributes):
     [
         ("Acosh", np.arccosh),
         ("Asinh", np.arcsinh),
+        ("Acos", np.arccos),
+        ("Asin", np.arcsin),
         ("Atanh", np.arctanh),
         ("Cosh", np.cosh),
         ("Expm1", np.expm1),
@@ -133,16 +146,21 @@ def test_formulas_keep_their_precision_at_the_extremes(operator, exact):
     np.testing.assert_allclose(run(single(operator, x, opset=29), {"x": x})[0], expected, 1e-6)
 
 
-def test_padding_before_a_pool_counts():
+def test_padding_before_a_pool_counts(compute):
     steps = [
         helper.make_node("Pad", ["x", "widths"], ["padded"]),
         helper.make_node("MaxPool", ["padded"], ["y"], kernel_shape=[2]),
     ]
     model = make_model(steps, [declare("x", shape=[1, 1, 3])], constants={"widths": [0, 0, 1, 0, 0, 1]})
-    assert run(model, {"x": -ROW})[0].tolist() == [[[0, -1, -2, 0]]]
+    assert compute(model, {"x": -ROW})[0].tolist() == [[[0, -1, -2, 0]]]
 
 
-def test_an_empty_batch_keeps_its_shape():
+def test_no_box_may_pass(compute):
+    model = single("NonMaxSuppression", BOXES, np.float32([[[0.9, 0.8]]]), [9], floats(0.5), floats(0.9))
+    assert compute(model, {"x": BOXES})[0].shape == (0, 3)
+
+
+def test_an_empty_batch_keeps_its_shape(compute):
     steps = [
         helper.make_node("Conv", ["x", "weights"], ["features"]),
         helper.make_node("GlobalAveragePool", ["features"], ["means"]),
@@ -150,7 +168,7 @@ def test_an_empty_batch_keeps_its_shape():
     ]
     constants = {"weights": noise(3, 2, 1, 1), "shape": [-1, 3]}
     model = make_model(steps, [declare("x", shape=["batch", 2, 4, 4])], constants=constants)
-    assert run(model, {"x": noise(0, 2, 4, 4)})[0].shape == (0, 3)
+    assert compute(model, {"x": noise(0, 2, 4, 4)})[0].shape == (0, 3)
 
 
 @pytest.mark.parametrize(
