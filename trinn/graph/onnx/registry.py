@@ -47,9 +47,8 @@ def find_lowering(domain: str, operator: str, opset: int) -> Lowering | None:
     return Lowering(_functions[operator][max(versions)], onnx.defs.get_schema(operator, opset))
 
 
-def lowered_operators() -> dict[str, int]:
-    """Each operator that has a function here, with the first opset that it covers."""
-    return {operator: min(versions) for operator, versions in _functions.items()}
+def lowered_operators() -> list[str]:
+    return sorted(_functions)
 
 
 class Schema:

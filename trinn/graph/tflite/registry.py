@@ -99,6 +99,11 @@ def lowers(*kinds: str, custom: bool = False, updates: Sequence[int] = ()) -> Ca
     return register
 
 
+def lowered_operators() -> list[tuple[str, bool]]:
+    """Each operator's name, and whether it is a custom one."""
+    return sorted(_lowerings)
+
+
 def find_lowering(operator: Operator) -> Lowering:
     if operator.is_custom and find_custom(operator.kind):
         return Lowering(lower_custom, updates=())
