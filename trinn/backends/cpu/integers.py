@@ -165,8 +165,19 @@ def _shift_right(x: Any, bits: Any) -> Any:
     return code().add(code().ashr(x, bits), carry)
 
 
-def _wide_product(a: Any, b: Any) -> Any:
-    return code().mul(code().sext(a, _WIDE), code().sext(b, _WIDE))
+def _high_product(a: Any, b: Any) -> Any:
+    """`(a * b + 2**30) >> 31`. Even and odd lanes widen where they lie, which spares shuffles."""
+    wide = ir.VectorType(INT64, LANES // 2)
+    half = _filled(32, wide)
+    odds = [code().bitcast(x, wide) for x in (a, b)]
+    evens = [code().shl(x, half) for x in odds]
+    even, odd = (
+        code().add(code().mul(*(code().ashr(x, half) for x in factors)), _filled(2**30, wide))
+        for factors in (evens, odds)
+    )
+    placed = code().lshr(even, _filled(31, wide)), code().shl(odd, _filled(1, wide))
+    lanes = INTEGER_REGISTER([lane + LANES * (lane % 2) for lane in range(LANES)])
+    return code().shuffle_vector(*(code().bitcast(x, INTEGER_REGISTER) for x in placed), lanes)
 
 
 @staged
@@ -174,7 +185,8 @@ def round_once(sums: Vector, multipliers: Vector, shifts: Vector) -> Vector:
     """As `ops.Requantization` describes, and saturated to 32 bits."""
 
     def emit(x: Any, multiplier: Any, shift: Any) -> Any:
-        exact = _shift_right(_wide_product(x, multiplier), code().sext(code().sub(_filled(31), shift), _WIDE))
+        product = code().mul(code().sext(x, _WIDE), code().sext(multiplier, _WIDE))
+        exact = _shift_right(product, code().sext(code().sub(_filled(31), shift), _WIDE))
         limited = _choose("<", _choose(">", exact, _filled(-(2**31), _WIDE)), _filled(2**31 - 1, _WIDE))
         return code().trunc(limited, INTEGER_REGISTER)
 
@@ -187,8 +199,6 @@ def round_twice(sums: Vector, multipliers: Vector, shifts: Vector) -> Vector:
 
     def emit(x: Any, multiplier: Any, shift: Any) -> Any:
         left = _choose(">", shift, _filled(0))
-        nudged = code().add(_wide_product(code().shl(x, left), multiplier), _filled(2**30, _WIDE))
-        high = code().trunc(code().lshr(nudged, _filled(31, _WIDE)), INTEGER_REGISTER)
-        return _shift_right(high, code().sub(left, shift))
+        return _shift_right(_high_product(code().shl(x, left), multiplier), code().sub(left, shift))
 
     return _on_integers(emit, sums, multipliers, shifts)

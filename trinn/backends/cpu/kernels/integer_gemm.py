@@ -45,7 +45,8 @@ class Arguments(NamedTuple):
     """A stack of products, each of which lies a shift further down and across the output than the last.
 
     A row is a window over images whose pixels lie `pitch` apart, and takes `channels` of each pixel.
-    If `is_depthwise`, a column reads only its own channel, and each pair of weights ends in 0.
+    If `is_depthwise`, a column reads only its own channel, and each pair of weights ends in 0. A product
+    is then one line of the output, and a tile copies one wide window that all its pixels share.
     """
 
     source: Levels
@@ -69,11 +70,12 @@ class Arguments(NamedTuple):
 
 @inline
 def _copy_windows(
-    job: Arguments, source: Bytes, first: int, rows: int, channels: int, target: _Halves, length: int
+    job: Arguments, source: Bytes, first: int, rows: int, taps: int, channels: int, target: _Halves
 ) -> None:
-    """Rows of `length` terms. A run may overshoot, because the next one is written after it."""
-    height, width, pitch = job.y.size, job.x.size, job.pitch
-    taps, dilation, flip = job.x.kernel, job.x.dilation, job.source.flip
+    """Windows that are `taps` wide. A run may overshoot, because the next one is written after it."""
+    height, width, pitch, flip = job.y.size, job.x.size, job.pitch, job.source.flip
+    dilation = 1 if job.is_depthwise else job.x.dilation
+    length = 2 * ceil_div(job.y.kernel * taps * channels, 2)
     zero, is_contiguous = job.source.zeros[0] ^ flip, dilation == 1 and channels == pitch
     line, x = divmod(first, job.x.output)
     image, y = divmod(line, job.y.output)
@@ -113,6 +115,23 @@ def _add_tap(sums: Vector, left: Pointer, pitch: Integer, right: Pointer) -> Vec
     return add_products(sums, values, load(right, sums.shape))
 
 
+@inline
+def _add_window(
+    sums: Vector, job: Arguments, corner: _Halves, width: int, channels: int, weights: Floats
+) -> Vector:
+    for y in range(job.y.kernel):
+        for x in range(job.x.kernel):
+            left = corner + (y * width + x * job.x.dilation) * channels
+            sums = _add_tap(sums, left, job.x.stride * channels, weights + (y * job.x.kernel + x) * PANEL)
+    return sums
+
+
+@inline
+def reach(axis: Axis, outputs: int) -> int:
+    """How many input positions the windows of so many neighbouring outputs cover."""
+    return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
+
+
 @Native
 def integer_product(arguments: int, tile: int, scratch: int) -> int:
     job = read(Arguments, arguments, 0)
@@ -122,28 +141,28 @@ def integer_product(arguments: int, tile: int, scratch: int) -> int:
     rows, columns = min(job.tiling.rows, job.rows - row), min(job.tiling.columns, job.columns - column)
 
     source, channels = job.source.address + offset(job.source.outer, matrix), job.channels
+    first, count, width = row, rows, job.x.kernel
+    steps = ceil_div(job.y.kernel * width * channels, 2)
     if job.is_depthwise:
-        source, channels = source + column, columns
-    taps = job.y.kernel * job.x.kernel
-    pairs = ceil_div(taps * channels, 2)
+        source, channels, steps = source + column, columns, job.y.kernel * width
+        first, count, width = matrix * job.rows + row, 1, reach(job.x, rows)
     sums, windows = pointer(scratch, FLOATS), pointer(scratch + _WINDOWS_START, _INT16S)
-    _copy_windows(job, source, row, rows, channels, windows, 2 * pairs)
+    _copy_windows(job, source, first, count, width, channels, windows)
 
-    steps = taps if job.is_depthwise else pairs
     panels = job.panels + (offset(job.panels_outer, matrix) + column * steps)
     row, column = row + matrix * job.row_shift, column + matrix * job.column_shift
     for start in range(0, columns, PANEL):
         panel = panels + start * steps
         for top in range(0, rows, ROWS):  # rows past the end are computed from garbage, and dropped
             totals = full(_TILE, load_part(job.bias + (column + start), columns - start, _TILE))
-            left = windows + top * 2 * pairs
             if job.is_depthwise:
-                for tap in range(steps):
-                    totals = _add_tap(totals, left + (tap * channels + start), 2 * pairs, panel + tap * PANEL)
+                corner = windows + (top * job.x.stride * channels + start)
+                totals = _add_window(totals, job, corner, width, channels, panel)
             else:
+                left = pointer(windows, FLOATS) + top * steps
                 for pair in range(steps):
                     prefetch(panel + (steps + pair) * PANEL)
-                    totals = _add_pairs(totals, pointer(left, FLOATS) + pair, pairs, panel + pair * PANEL)
+                    totals = _add_pairs(totals, left + pair, steps, panel + pair * PANEL)
             store(sums + top * PANEL, totals)
         store_panel(sums, job.scaling, job.output, row, rows, column + start, columns - start)
     complete(job.remainder, row, rows, column, columns, scratch)

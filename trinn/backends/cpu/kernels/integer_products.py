@@ -21,6 +21,7 @@ from trinn.backends.cpu.kernels.integer_gemm import (
     Packing,
     integer_product,
     pack_pairs,
+    reach,
 )
 from trinn.backends.cpu.kernels.packing import packed_floats, panels
 from trinn.backends.cpu.kernels.requantization import scaling
@@ -36,10 +37,10 @@ from trinn.graph.types import Array, TensorType
 
 _MAX_DEPTH = MAX_TERMS // ROWS - 1
 
-_DEPTHWISE_TERMS = 24 << 10
-"""A depthwise tile reads each term of its windows only once, so they should not stray far from L1."""
+_DEPTHWISE_TERMS = 14 << 10
+"""The window that a depthwise tile shares should fit in a 32 KB L1 cache."""
 
-_DEPTHWISE_CHANNELS = 12 * PANEL
+_DEPTHWISE_PIXELS = 5 * ROWS
 
 
 class _Stack(NamedTuple):
@@ -57,6 +58,15 @@ def _depth(op: ops.IntegerProduct, weights: TensorType) -> Dim | None:
     if weights.dims is None:
         return None
     return product(weights.dims[1:]) if isinstance(op.product, ops.Conv) else weights.dims[-2]
+
+
+def _suits_depthwise(op: ops.Conv, weights: Sequence[int]) -> bool:
+    """Whether each channel has one filter, and a tile's window is certain to fit in scratch memory."""
+    outputs, *window, channels = weights
+    if (outputs, channels) != (op.groups, 1) or not window:
+        return False
+    width = _DEPTHWISE_PIXELS * op.strides[-1] + window[-1] * op.dilations[-1]
+    return math.prod(window[:-1]) * width * PANEL <= MAX_TERMS // 2
 
 
 def _levels(tensor: Tensor, zeros: Tensor, outer: Walk) -> Levels:
@@ -98,7 +108,7 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
             return _in_pairs(np.subtract(weights, zeros, dtype=np.int16).swapaxes(-1, -2))
         outputs, depth, groups = len(weights), math.prod(weights.shape[1:]), self._conv.groups
         filters = np.subtract(weights.reshape(outputs, depth), zeros[:, None], dtype=np.int16)
-        self._is_depthwise = (outputs, weights.shape[-1]) == (groups, 1) and depth * PANEL <= _MAX_DEPTH
+        self._is_depthwise = _suits_depthwise(self._conv, weights.shape)
         if self._is_depthwise:
             return _in_pairs(np.stack([filters, np.zeros_like(filters)], -1).reshape(outputs, -1))
         return _in_pairs(filters.reshape(groups, outputs // groups, depth))
@@ -118,7 +128,7 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
         (x, weights, x_zero, _, bias, *_), tables = inputs, Tables()
         _, depth, columns = self._matrices(weights.shape)
         stack, matrix_size = self._stack(inputs, outputs[0]), packed_floats(ceil_div(depth, 2), columns)
-        tiles = self._tiling(math.prod(stack.sizes), stack.rows, columns, depth)
+        tiles = self._tiling(stack, columns, depth)
         arguments = Arguments(
             _levels(x, x_zero, walk(stack.sizes, stack.left, tables)),
             x.pitch,
@@ -130,8 +140,7 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
             walk(stack.sizes, [step * matrix_size for step in stack.right], tables),
             stack.rows,
             columns,
-            0 if self._conv else stack.rows,
-            columns if self._conv else 0,
+            *((0, columns) if self._conv and not self._is_depthwise else (stack.rows, 0)),
             tiles,
             bias.address,
             scaling(self.op, inputs),
@@ -148,6 +157,8 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
         *outer, rows, _ = output.shape
         if self._conv:
             source = images(self._conv, inputs)
+            if self._is_depthwise:
+                return _Stack([math.prod(outer)], [0], [0], rows, source.y, source.x)
             return _Stack([matrices], [weights.shape[-1]], [1], math.prod(outer) * rows, source.y, source.x)
         if matrices == 1:
             outer, rows, left, right = [], math.prod(outer) * rows, [], []
@@ -156,12 +167,14 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
             right = list(broadcast_strides(weights.shape[:-2], len(outer)))
         return _Stack(outer, left, right, rows, *(ops.Axis(size, size, 1, 1, 1, 0, 0) for size in (1, rows)))
 
-    def _tiling(self, matrices: int, rows: int, columns: int, depth: int) -> Tiling:
+    def _tiling(self, stack: _Stack, columns: int, depth: int) -> Tiling:
+        matrices, rows = math.prod(stack.sizes), stack.rows
         if not self._is_depthwise:
             most_rows = min(MAX_ROWS, MAX_TERMS // (depth + 1) // ROWS * ROWS)
             return tiling(matrices, rows, columns, depth, self.threads, row_size=depth, most_rows=most_rows)
-        channels = even_block(columns, min(_DEPTHWISE_CHANNELS, _MAX_DEPTH // depth // PANEL * PANEL), PANEL)
-        pixels = even_block(rows, min(_DEPTHWISE_TERMS // (depth * channels), MAX_ROWS), ROWS)
+        pixels = even_block(rows, _DEPTHWISE_PIXELS, ROWS)
+        terms = stack.y.kernel * reach(stack.x, pixels)
+        channels = even_block(columns, _DEPTHWISE_TERMS // terms, PANEL)
         return Tiling(pixels, channels, ceil_div(rows, pixels), ceil_div(columns, channels))
 
     def _packing(self, inputs: Sequence[Tensor], workspace: Tensor) -> Call:
