@@ -87,7 +87,7 @@ def test_explain_adds_the_plan(run):
         ("absent.onnx", 1, "absent.onnx"),
         ("x.npy", 1, "x.npy"),
         ("double.onnx --input absent.npy", 1, "absent.npy: No such file"),
-        ("double.onnx --input double.onnx", 1, "not an .npy or .npz file"),
+        ("double.onnx --input double.onnx", 1, "not .npy, .npz, a picture or valid JSON"),
         ("double.onnx --input half.npz", 1, "half.npz cannot be read"),
         ("double.onnx --input notes.zip", 1, '"notes.txt" in it is not an array'),
         ("double.onnx --input objects.npy", 1, "Object arrays cannot be loaded"),

@@ -102,6 +102,7 @@ def bench(
         ),
     ] = None,
     inputs: options.Inputs = None,
+    pixels: options.Pixels = None,
     shapes: options.Shapes = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -109,7 +110,7 @@ def bench(
 
     Each caller sends its next request as soon as it has the answer to the last.
     """
-    request = Request.parse(inputs or (), shapes or (), seed)
+    request = Request.parse(inputs or (), shapes or (), seed, pixels)
     backends = backends or [",".join(registry.default_ids()[:-1])]
     axes = backends, threads or [usable_cores()], executors or Executor, granularities or Granularity
     settings = list(dict.fromkeys(Setting(*values) for values in product(*axes)))

@@ -55,6 +55,7 @@ def compare(
     ] = 1e-3,
     everything: Annotated[bool, typer.Option("--all", help="Show the error of every operation.")] = False,
     inputs: options.Inputs = None,
+    pixels: options.Pixels = None,
     shapes: options.Shapes = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
@@ -63,7 +64,7 @@ def compare(
 
     Exits with status 3 if there is one.
     """
-    request = Request.parse(inputs or (), shapes or (), seed)
+    request = Request.parse(inputs or (), shapes or (), seed, pixels)
     tested, standard = _pair(names or registry.default_ids()[:1])
     ids = dict.fromkeys([tested, standard, "reference"])
     backends = {name: registry.create(name, threads or usable_cores()) for name in ids}

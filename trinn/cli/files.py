@@ -1,23 +1,62 @@
 """Reading and writing files. Each is written whole or not at all, and nothing is ever unpickled."""
 
+import json
 import tempfile
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from trinn.cli import pixels
 from trinn.errors import InputError
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Contents: TypeAlias = "np.ndarray | Image | list[object] | float"
+"""One input as a file holds it. Only an array has a dtype of its own."""
+
 _SIGNATURES = (np.lib.format.MAGIC_PREFIX, b"PK")
+
+
+def read_inputs(path: Path) -> "Contents | Mapping[str, Contents]":
+    """One input, or several by name. The content decides the format."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    if start.startswith(_SIGNATURES):
+        return read_arrays(path)
+    if start.startswith(pixels.SIGNATURES):
+        return pixels.read_picture(path)
+    return _read_json(path)
+
+
+def _read_json(path: Path) -> "Contents | Mapping[str, Contents]":
+    try:
+        contents: Contents | dict[str, Contents] = json.loads(path.read_bytes(), object_pairs_hook=_named)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not .npy, .npz, a picture or valid JSON: {error}") from error
+    for item in contents.values() if isinstance(contents, dict) else [contents]:
+        if not isinstance(item, list | int | float):
+            raise InputError(f"{path}: an input must be a number or a list, got {json.dumps(item):.40}")
+    return contents
+
+
+def _named(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if not pairs:
+        raise ValueError("an object in it is empty")
+    name, count = Counter(name for name, _ in pairs).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f'"{name}" is given twice')
+    return dict(pairs)
 
 
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     """The array of an .npy file, or the named arrays of an .npz file. The content decides which it is."""
     with path.open("rb") as file:
-        if not file.peek().startswith(_SIGNATURES):
-            raise InputError(f"{path} is not an .npy or .npz file")
         try:
             contents = np.load(file, allow_pickle=False)
             return contents if isinstance(contents, np.ndarray) else _members(contents)

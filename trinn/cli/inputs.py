@@ -11,9 +11,10 @@ from typing import TypeVar
 import numpy as np
 import typer
 
-from trinn.api.signature import TensorInfo
+from trinn.api.signature import TensorInfo, check_inputs
 from trinn.cli import terminal
-from trinn.cli.files import read_arrays
+from trinn.cli.files import Contents, read_inputs
+from trinn.cli.pixels import Pixels
 from trinn.errors import InputError
 
 T = TypeVar("T")
@@ -27,17 +28,26 @@ _SEQUENCE_LENGTH = 128
 class Request:
     """The options as far as they can be read without the model, so that a slip shows before a long load."""
 
-    arrays: Sequence[tuple[str | None, np.ndarray]]
+    contents: Sequence[tuple[str | None, Contents]]
     shapes: Sequence[tuple[str, Shape]]
     seed: int
+    pixels: Pixels | None
 
     @classmethod
-    def parse(cls, inputs: Iterable[str], shapes: Iterable[str], seed: int) -> "Request":
-        return cls([pair for text in inputs for pair in _read(text)], list(map(_parse_shape, shapes)), seed)
+    def parse(
+        cls, inputs: Iterable[str], shapes: Iterable[str], seed: int, pixels: str | None = None
+    ) -> "Request":
+        contents = [pair for text in inputs for pair in _read(text)]
+        return cls(
+            contents, list(map(_parse_shape, shapes)), seed, None if pixels is None else Pixels.parse(pixels)
+        )
 
     def resolve(self, declared: Sequence[TensorInfo]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The inputs that were given, and random ones for all the others."""
-        given = _by_name(self.arrays, declared)
+        contents = _by_name(self.contents, declared)
+        given = {
+            each.name: self._as_array(contents[each.name], each) for each in declared if each.name in contents
+        }
         shapes = _by_name([*self.shapes, *((name, array.shape) for name, array in given.items())], declared)
         sizes = _named_sizes(declared, shapes)
         rng = np.random.default_rng(self.seed)
@@ -47,6 +57,15 @@ class Request:
                 shape = shapes[tensor.name] if tensor.name in shapes else _default_shape(tensor, sizes)
                 generated[tensor.name] = _random(tensor.dtype, shape, rng)
         return given, generated
+
+    def _as_array(self, contents: Contents, tensor: TensorInfo) -> np.ndarray:
+        if isinstance(contents, np.ndarray):
+            return contents
+        if isinstance(contents, list | int | float):
+            return check_inputs("JSON", [tensor], {tensor.name: contents})[0]  # type: ignore[dict-item]
+        if self.pixels is None:
+            raise InputError(f"state the layout and scaling of {tensor}, such as --pixels nchw,0..1")
+        return self.pixels.arrange(contents, tensor)
 
     @contextmanager
     def feeding(self, declared: Sequence[TensorInfo]) -> Iterator[dict[str, np.ndarray]]:
@@ -62,15 +81,15 @@ class Request:
             raise InputError(f"{error} --shape sets the shape of a random input.") from None
 
 
-def _read(text: str) -> list[tuple[str | None, np.ndarray]]:
-    """The arrays of `FILE` or `NAME=FILE`. A bare .npy file has no name."""
+def _read(text: str) -> list[tuple[str | None, Contents]]:
+    """The inputs of `FILE` or `NAME=FILE`. A bare array or picture has no name."""
     # Path.exists raises where the text is too long to be a file's name.
     if "=" not in text or os.path.exists(text):  # noqa: PTH110
-        contents = read_arrays(Path(text))
-        return list(contents.items()) if isinstance(contents, dict) else [(None, contents)]
+        contents = read_inputs(Path(text))
+        return list(contents.items()) if isinstance(contents, Mapping) else [(None, contents)]
     name, _, file = text.partition("=")
-    contents = read_arrays(Path(file))
-    if not isinstance(contents, dict):
+    contents = read_inputs(Path(file))
+    if not isinstance(contents, Mapping):
         return [(name, contents)]
     if name in contents:
         return [(name, contents[name])]

@@ -18,7 +18,11 @@ Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite 
 
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", metavar="[NAME=]FILE", help="An .npy or .npz file of inputs. Repeatable."),
+    typer.Option("--input", metavar="[NAME=]FILE", help="An .npy, .npz, JSON or picture file. Repeatable."),
+]
+Pixels = Annotated[
+    str | None,
+    typer.Option(metavar="LAYOUT,SCALING", help="How the model takes a picture: nchw,imagenet or nhwc,0..1."),
 ]
 Shapes = Annotated[
     list[str] | None,

@@ -65,6 +65,7 @@ def profile(
         typer.Option(metavar="FILE.json", callback=options.check_destination, help="Save a Perfetto trace."),
     ] = None,
     inputs: options.Inputs = None,
+    pixels: options.Pixels = None,
     shapes: options.Shapes = None,
     seed: options.Seed = 0,
     backends: options.Backends = None,
@@ -79,7 +80,7 @@ def profile(
 
     Requests run one at a time, after one that is not timed. Each figure is a median.
     """
-    request = Request.parse(inputs or (), shapes or (), seed)
+    request = Request.parse(inputs or (), shapes or (), seed, pixels)
     loading = options.Loading.parse(pins, placement, no_fallback, executor, granularity)
     events: list[Event] = []
 

@@ -19,6 +19,7 @@ from trinn.cli.session import placement_of, with_runtime
 def run(
     source: options.Source,
     inputs: options.Inputs = None,
+    pixels: options.Pixels = None,
     shapes: options.Shapes = None,
     seed: options.Seed = 0,
     save: Annotated[
@@ -40,7 +41,7 @@ def run(
 
     Inputs that are not given are filled with seeded random values.
     """
-    request = Request.parse(inputs or (), shapes or (), seed)
+    request = Request.parse(inputs or (), shapes or (), seed, pixels)
     loading = options.Loading.parse(pins, placement, no_fallback, executor, granularity)
 
     async def load_and_run(runtime: trinn.Runtime) -> dict[str, np.ndarray]:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 def tune(
     source: options.Source,
     inputs: options.Inputs = None,
+    pixels: options.Pixels = None,
     shapes: options.Shapes = None,
     precision: Annotated[
         Precision, typer.Option(help="The precision that the model will be loaded with.")
@@ -35,7 +36,7 @@ def tune(
     Every tiling of each matrix product and convolution is timed at the given input shapes. The best are
     cached, and later runs on this device use them.
     """
-    request = Request.parse(inputs or (), shapes or (), seed=0)
+    request = Request.parse(inputs or (), shapes or (), seed=0, pixels=pixels)
     tuner = _tuner(backend)
 
     async def time_products(runtime: trinn.Runtime) -> list[Trial]:

@@ -17,6 +17,7 @@ def warmup(
         list[str] | None, typer.Argument(metavar="[MODEL]...", help="ONNX or TFLite files.")
     ] = None,
     inputs: options.Inputs = None,
+    pixels: options.Pixels = None,
     shapes: options.Shapes = None,
     backends: options.Backends = None,
 ) -> None:
@@ -24,7 +25,7 @@ def warmup(
 
     Compiles every cpu kernel. OpenCL programs depend on the model, so each MODEL is also run once.
     """
-    request = Request.parse(inputs or (), shapes or (), seed=0)
+    request = Request.parse(inputs or (), shapes or (), seed=0, pixels=pixels)
     if cache_folder("cpu") is None:
         raise OSError(f"{cache_path()} cannot be written; set TRINN_CACHE to a folder that can")
     _compile_cpu_kernels()

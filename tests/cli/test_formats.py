@@ -1,0 +1,118 @@
+"""Inputs as people have them: JSON from any editor, and pictures."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from tests.graph.onnx.models import declare, make_model
+
+PIXELS = np.uint8([[[255, 0, 51], [0, 102, 255]]])
+"""One row of two pixels."""
+IMAGENET = (PIXELS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+
+
+@pytest.fixture
+def echo(command):
+    """Runs a model that returns its input, and gives that, or else the complaint."""
+
+    def echo(dtype, shape, *words):
+        identity = onnx.helper.make_node("Identity", ["x"], ["y"])
+        onnx.save(make_model([identity], [declare("x", dtype, shape)]), "mon modèle.onnx")
+        outcome = command("run", "mon modèle.onnx", "--backend", "reference", "--save", "à b.npz", *words)
+        if outcome.status:
+            (complaint,) = outcome.err.splitlines()
+            assert "unexpected" not in complaint
+            return complaint
+        with np.load("à b.npz") as saved:
+            return saved["y"]
+
+    return echo
+
+
+@pytest.mark.parametrize(
+    ("contents", "expected"),
+    [
+        (b"[[1, 2.5e0]]", np.float32([[1, 2.5]])),
+        ('{\r\n "x": [[1, 2]]\r\n}\r\n'.encode("utf-8-sig"), np.float16([[1, 2]])),
+        ('{"x": [9007199254740993]}'.encode("utf-16"), np.int64([2**53 + 1])),
+        (b"[true, false]", np.array([True, False])),
+        (b"7", np.array(7, np.uint8)),
+    ],
+)
+def test_json_takes_the_dtype_of_the_model(echo, contents, expected):
+    Path("entrée 1.json").write_bytes(contents)
+    actual = echo(expected.dtype, expected.shape, "--input", "entrée 1.json")
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "line 1"),
+        ("[1,\n2,]", "line 2"),
+        ("[1, [2]]", '"x" must be int8 [2]'),
+        ("[1, 2.5]", "got float64"),
+        ("[1, 300]", "out of range"),
+        ("[1, null]", '"x" must be int8 [2]'),
+        ('["1", "2"]', '"x" must be int8 [2]'),
+        ('{"x": null}', "a number or a list, got null"),
+        ('{"x": [1, 2], "x": [3, 4]}', "twice"),
+        ("{}", "empty"),
+        pytest.param("[" * 100_000, "recursion", id="deep"),
+    ],
+)
+def test_wrong_json_is_refused(echo, text, message):
+    Path("x.json").write_text(text)
+    assert message in echo("int8", [2], "--input", "x.json")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "pixels", "expected"),
+    [
+        ("float32", [1, None, None, 3], "nhwc,0..1", [PIXELS / 255]),
+        ("float32", [None, 3, 1, 2], "NCHW,-1..1", [PIXELS.transpose(2, 0, 1) / 127.5 - 1]),
+        ("float32", None, "hwc,imagenet,bgr", IMAGENET[..., ::-1]),
+        ("uint8", [3, 2, 3], "chw,0..255", [[[255, 128, 0]] * 2, [[0, 51, 102]] * 2, [[51, 153, 255]] * 2]),
+        ("int8", [1, 2, 1], "hwc,-128..127", [[[82 - 128], [89 - 128]]]),
+    ],
+)
+def test_a_picture_is_arranged_as_stated(echo, dtype, shape, pixels, expected):
+    Image.fromarray(PIXELS).save("café 1.png")
+    actual = echo(dtype, shape, "--input", "x=café 1.png", "--pixels", pixels)
+    np.testing.assert_allclose(actual, np.asarray(expected, dtype), atol=1e-6, strict=True)
+
+
+def test_a_photograph_is_turned_upright(echo):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the camera was on its side
+    Image.new("RGB", (8, 4)).save("side.jpg", exif=exif)
+    assert echo("uint8", None, "--input", "side.jpg", "--pixels", "hwc,0..255").shape == (8, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "words", "message"),
+    [
+        ("float32", "x.png", "such as --pixels"),
+        ("float32", "x.png --pixels nchw", "is not like"),
+        ("float32", "x.png --pixels nchw,0..1", "not a picture in nchw"),
+        ("float32", "x.png --pixels hwc,0..1", "not a picture in hwc"),
+        ("uint8", "x.png --pixels nhwc,0..1", "must say 0..255"),
+        ("float32", "half.png --pixels nhwc,0..1", "half.png cannot be read"),
+        ("float32", "deep.png --pixels nhwc,0..1", "more than 8 bits"),
+    ],
+)
+def test_a_picture_is_never_guessed_at(echo, dtype, words, message):
+    Image.fromarray(PIXELS).save("x.png")
+    Image.fromarray(np.uint16([[1000]])).save("deep.png")
+    Path("half.png").write_bytes(Path("x.png").read_bytes()[:45])
+    assert message in echo(dtype, [1, 8, 8, 3], "--input", *words.split())
+
+
+def test_without_pillow_the_remedy_is_named(echo, monkeypatch):
+    Image.fromarray(PIXELS).save("x.png")
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert "trinn[all]" in echo("float32", None, "--input", "x.png")
