@@ -9,6 +9,7 @@ import pytest
 from tests.backends.cpu.support import around, built, check, noise, run
 from trinn import graph
 from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, tiling
+from trinn.backends.cpu.kernels.gemv import STREAMS
 from trinn.backends.cpu.kernels.winograd import Winograd
 from trinn.backends.cpu.simd import LINE
 from trinn.backends.cpu.staging import LANES
@@ -41,6 +42,12 @@ def test_sums_over_nothing(cpu):
         (attention, [noise(1, 3, 2, 4), noise(1, 0, 2, 4), noise(1, 0, 2, 5)]),
     ]:
         np.testing.assert_array_equal(*run(cpu, built(build, *arrays), *arrays), strict=True)
+
+
+@pytest.mark.parametrize("columns", [*around(STREAMS * PANEL, 2 * STREAMS * PANEL), 1000])
+def test_matmul_of_one_row(cpu, columns):
+    check(cpu, partial(graph.matmul, b=noise(300, columns), bias=noise(columns)), noise(1, 300))
+    check(cpu, graph.matmul, noise(2, 3, 1, 5), noise(3, 5, columns))
 
 
 def test_matmul_of_many_tiles(cpu):

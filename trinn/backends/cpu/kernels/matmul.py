@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from trinn.backends.cpu.kernels import epilogue
 from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.epilogue import Epilogue, Output, Remainder, complete
 from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, Tiling, multiply, multiply_matrix, tiling
+from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
 from trinn.backends.cpu.kernels.tiling import Walk, offset, walk
 from trinn.backends.cpu.native import Call, Native
@@ -59,6 +61,13 @@ def _stack(sizes: tuple[int, ...], outer: Sequence[int], matrix_size: int, table
     return walk(outer, [step * matrix_size for step in broadcast_strides(sizes, len(outer))], tables)
 
 
+@lru_cache(maxsize=1024)
+def _tiles(matrices: int, rows: int, columns: int, depth: int, threads: int) -> Tiling:
+    if rows == 1:
+        return row_tiling(matrices, columns, depth, threads)
+    return tiling(matrices, rows, columns, depth, threads, row_size=depth, most_rows=MAX_TILE_ROWS)
+
+
 class MatMul(CpuKernel[ops.MatMul]):
     reads_gaps = writes_gaps = True
 
@@ -72,7 +81,8 @@ class MatMul(CpuKernel[ops.MatMul]):
             self.packed = {1: panels(right.type.array)}
         self._pack = 0 if right.is_constant else pack_panels.address
         self._epilogue = Epilogue(node)
-        self._kernel, self._multiply = matmul.address, multiply.address
+        self._kernel = matmul.address
+        self._multiply, self._multiply_row = multiply.address, multiply_row.address
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
         *outer, depth, columns = inputs[1].sizes
@@ -89,9 +99,9 @@ class MatMul(CpuKernel[ops.MatMul]):
         if right_matrices == 1:
             outer, rows = [], math.prod(outer) * rows
         matrices = math.prod(outer)
-        tiles = tiling(matrices, rows, columns, depth, self.threads, row_size=depth, most_rows=MAX_TILE_ROWS)
+        tiles = _tiles(matrices, rows, columns, depth, self.threads)
         arguments = Arguments(
-            self._multiply,
+            self._multiply_row if rows == 1 else self._multiply,
             left.address,
             _stack(left.shape[:-2], outer, rows * left.pitch, tables) if outer else Walk(),
             left.pitch,
