@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from numba.core import types
@@ -19,7 +20,7 @@ from trinn.backends.cpu.kernels.tiling import (
     walk,
 )
 from trinn.backends.cpu.native import Call, Native
-from trinn.backends.cpu.records import FLOATS, WORDS, Bytes, Floats, Tables, call, pointer, read
+from trinn.backends.cpu.records import FLOATS, WORDS, Bytes, Floats, Tables, call, pack, pointer, read
 from trinn.backends.cpu.simd import LINE, SQUARE, copy_bytes, load_rows, store_rows, transposed
 from trinn.backends.cpu.staging import LANES, PointerType, inline
 from trinn.backends.tensor import Tensor
@@ -33,14 +34,13 @@ _HALVES = PointerType(types.int16)
 class Side(NamedTuple):
     """A stack of matrices, with strides in elements."""
 
-    address: Bytes
     outer: Walk
     pitch: int
     stride: int
 
 
-class Arguments(NamedTuple):
-    """The target's stride is 1."""
+class Layout(NamedTuple):
+    """All of a copy but its two addresses. The target's stride is 1."""
 
     source: Side
     target: Side
@@ -53,8 +53,14 @@ class Arguments(NamedTuple):
     tile_columns: int
 
 
+class Arguments(NamedTuple):
+    source: Bytes
+    target: Bytes
+    layout: int
+
+
 @inline
-def _copy_elements(job: Arguments, source: Any, target: Any, rows: int, columns: int) -> None:
+def _copy_elements(job: Layout, source: Any, target: Any, rows: int, columns: int) -> None:
     pitch, stride = job.source.pitch, job.source.stride
     target_pitch, target_stride = job.target.pitch, job.target.stride
     if columns < min(rows, LANES):  # the longer loop goes inside
@@ -66,7 +72,7 @@ def _copy_elements(job: Arguments, source: Any, target: Any, rows: int, columns:
 
 
 @inline
-def _transpose(job: Arguments, source: Floats, target: Floats, rows: int, columns: int) -> None:
+def _transpose(job: Layout, source: Floats, target: Floats, rows: int, columns: int) -> None:
     stride, pitch = job.source.stride, job.target.pitch
     for column in range(0, columns, LANES):
         for row in range(0, rows, LANES):
@@ -78,17 +84,16 @@ def _transpose(job: Arguments, source: Floats, target: Floats, rows: int, column
 
 @Native
 def copy(arguments: int, tile: int, scratch: int) -> int:
-    job = read(Arguments, arguments, 0)
+    ends = read(Arguments, arguments, 0)
+    job = read(Layout, ends.layout, 0)
     band, across = divmod(tile, ceil_div(job.columns, job.tile_columns))
     stack, down = divmod(band, ceil_div(job.rows, job.tile_rows))
     row, column, size = down * job.tile_rows, across * job.tile_columns, job.itemsize
     rows, columns = min(job.tile_rows, job.rows - row), min(job.tile_columns, job.columns - column)
     for matrix in range(stack * job.tile_matrices, min((stack + 1) * job.tile_matrices, job.matrices)):
         start = offset(job.source.outer, matrix) + row * job.source.pitch + column * job.source.stride
-        source = job.source.address + start * size
-        target = (
-            job.target.address + (offset(job.target.outer, matrix) + row * job.target.pitch + column) * size
-        )
+        source = ends.source + start * size
+        target = ends.target + (offset(job.target.outer, matrix) + row * job.target.pitch + column) * size
         if job.source.stride == 1 and columns >= 4:
             for index in range(rows):
                 line = source + index * job.source.pitch * size
@@ -110,7 +115,18 @@ def _copy_call(
     kernel: int, shape: Sequence[int], ends: Sequence[tuple[int, Sequence[int]]], itemsize: int, threads: int
 ) -> Call:
     """`ends` are the address and the strides of the source, and then of the target."""
-    sizes, strides = merge_axes(shape, [steps for _, steps in ends], 2)
+    (source, source_steps), (target, target_steps) = ends
+    steps = tuple(source_steps), tuple(target_steps)
+    layout, tiles, tables = _lay_out(tuple(shape), steps, itemsize, threads)
+    return call(kernel, Arguments(source, target, layout), tiles, tables)
+
+
+@lru_cache(maxsize=1024)
+def _lay_out(
+    shape: tuple[int, ...], both_strides: tuple[tuple[int, ...], ...], itemsize: int, threads: int
+) -> tuple[int, int, Tables]:
+    """A `Layout`'s address, its tiles, and what holds it. A decoder needs the same few at every step."""
+    sizes, strides = merge_axes(shape, both_strides, 2)
     if strides[1][-1] > 1:  # the target's rows have one element each
         sizes, strides = [*sizes, 1], [[*steps, 1] for steps in strides]
     is_transpose = 1 in strides[0][:-1] and strides[0][-1] > 1
@@ -119,19 +135,14 @@ def _copy_call(
         for numbers in (sizes, *strides):
             numbers.insert(-1, numbers.pop(axis))
     (*outer, rows, columns), tables = sizes, Tables()
-    source, target = (
-        Side(address, walk(outer, steps, tables), pitch, stride)
-        for (address, _), (*steps, pitch, stride) in zip(ends, strides, strict=True)
-    )
+    source, target = (Side(walk(outer, steps, tables), pitch, stride) for *steps, pitch, stride in strides)
     matrices, budget = math.prod(outer), tile_budget(math.prod(sizes), threads)
     tile_columns = even_block(columns, budget // (min(rows, 4 * LINE) if is_transpose else 1), LINE)
     tile_rows = even_block(rows, budget // min(tile_columns, columns), LINE if is_transpose else 1)
     tile_matrices = even_block(matrices, budget // (rows * columns))
     tiles = ceil_div(matrices, tile_matrices) * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
-    arguments = Arguments(
-        source, target, itemsize, matrices, rows, columns, tile_matrices, tile_rows, tile_columns
-    )
-    return call(kernel, arguments, tiles, tables)
+    layout = Layout(source, target, itemsize, matrices, rows, columns, tile_matrices, tile_rows, tile_columns)
+    return tables.add(pack(layout)), tiles, tables
 
 
 class View(CpuKernel[ops.View]):
