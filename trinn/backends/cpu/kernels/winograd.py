@@ -62,6 +62,9 @@ _COLUMNS = max(32, PANEL)
 _FEWEST_CHANNELS, _FEWEST_PATCHES = 16, 9
 """With fewer, the transforms, or fetching weights four times the size, cost more than is saved."""
 
+_BLAS_COLUMNS = 512
+"""A wider product would wake numpy's own threads, which then spin for far longer than it takes."""
+
 _MOST_PATCHES = 9 * ROWS
 _CACHED_FLOATS = 1 << 16
 """Half of a 512 KB L2 cache, for the transformed inputs and the products of one tile."""
@@ -141,9 +144,15 @@ def _transformed_weights(weights: Array) -> Array:
     rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
     matrix = np.kron(*[np.array([*rows, [0, 0, 1]])] * 2).astype(np.float32)
     outputs, _, _, channels = weights.shape
-    padded = np.pad(weights.reshape(outputs, 9, channels), [(0, -outputs % _COLUMNS), (0, 0), (0, 0)])
-    blocks = padded.reshape(-1, _COLUMNS, 9, channels).transpose(0, 2, 3, 1)
-    return panels((matrix @ blocks.reshape(len(blocks), 9, -1)).reshape(-1, _POSITIONS, channels, _COLUMNS))
+    by_tap = weights.reshape(outputs, 9, channels).transpose(1, 2, 0)
+    if outputs % _COLUMNS:
+        by_tap = np.pad(by_tap, [(0, 0), (0, 0), (0, -outputs % _COLUMNS)])
+    # Packing comes first, while the weights are a quarter of their final size.
+    piece = math.gcd(channels * _COLUMNS, _BLAS_COLUMNS)
+    pieces = panels(by_tap).reshape(9, -1, channels * _COLUMNS // piece, piece).transpose(1, 2, 0, 3)
+    result = np.empty((len(pieces), _POSITIONS, pieces.shape[1], piece), np.float32)
+    np.matmul(matrix, pieces, out=result.swapaxes(1, 2))
+    return result
 
 
 def _both_ways(
