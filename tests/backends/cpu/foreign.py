@@ -1,0 +1,45 @@
+"""Programs for `test_targets`. Each needs a process of its own, since the target is fixed at import."""
+
+import platform
+import sys
+
+import llvmlite.binding as llvm
+
+
+def check_answers():
+    from tests.backends.cpu.support import check, noise
+    from trinn.backends.cpu import CpuBackend, staging
+    from trinn.graph import ops
+    from trinn.graph.ir import apply
+    from trinn.testing.harness import opened
+
+    with opened(CpuBackend(threads=2)) as cpu:
+        for rows in (1, 4, 13):
+            check(cpu, lambda a, b: apply(ops.MatMul(), a, b), noise(rows, 37), noise(37, 75))
+        check(cpu, lambda x: apply(ops.Softmax(), x), noise(5, 23))
+        check(cpu, lambda x: apply(ops.Transpose((1, 0)), x), noise(11, 19))
+    print(staging.LANES, "lanes")
+
+
+def print_neon_assembly():
+    """Numba optimises for the host whatever it is told, so only the last step is really for ARM."""
+    import numba  # noqa: F401 (it must see the true machine)
+
+    platform.machine = lambda: "aarch64"
+    from trinn.backends.cpu import scheduler
+    from trinn.backends.cpu.compilation import compiled
+    from trinn.backends.cpu.kernels import gemm, normalization, packing
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(features="+neon")
+    for kernel in (gemm.multiply, normalization.softmax, packing.pack_panels, scheduler.serve):
+        text = compiled(kernel.function, kernel.function.__name__).get_llvm_str()
+        assert "llvm.x86" not in text
+        module = llvm.parse_assembly(text)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        print(machine.emit_assembly(module))
+
+
+if __name__ == "__main__":
+    {"answers": check_answers, "neon": print_neon_assembly}[sys.argv[1]]()
