@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,9 @@ from trinn.compiler.stages import Stage
 from trinn.errors import Error, MemoryLimitError
 from trinn.graph.ir import Graph, Node
 
+_WORTH_COLLECTING = 64 << 20
+"""Bytes of weights. A full collection holds up every thread for tens of milliseconds."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -48,6 +52,7 @@ async def load_model(system: ActorSystem, source: ModelSource, options: Options)
     with _named(graph.name):
         signature, program = await _compile(system, graph, options)
         del graph  # the plans hold all the weights that are still needed
+        await trio.to_thread.run_sync(_free_graphs, program)
         networks = await _start(system, signature.model, program, options)
     explanation = _explain(signature, networks, options)
     return Model(
@@ -88,6 +93,13 @@ async def _compile(system: ActorSystem, graph: Graph, options: Options) -> tuple
         )
 
     return Signature.of(graph), await trio.to_thread.run_sync(assemble, analysis, plan)
+
+
+def _free_graphs(program: Program) -> None:
+    """Nodes and values refer to each other, so their weights outlive a graph until the collector runs."""
+    arrays = [constant.array for plan in program.plans() for constant in plan.constants.values()]
+    if sum(array.nbytes for array in arrays) > _WORTH_COLLECTING:
+        gc.collect()
 
 
 async def _place(system: ActorSystem, analysis: Analysis, options: Options) -> dict[Node, Placement]:

@@ -41,9 +41,11 @@ def read_model(
         if re.match(pattern, contents[:1024]):
             raise ModelError(f"{name}: this is not an ONNX or TFLite model: it is {description}")
     refuse_signature(name, signature)
-    from trinn.graph.onnx import import_onnx
+    from trinn.graph.onnx import import_onnx, parse_onnx
 
-    return import_onnx(contents, name=name, folder=folder, outputs=outputs)
+    model = parse_onnx(contents, name=name)
+    del contents  # or the weights would be in memory three times over
+    return import_onnx(model, name=name, folder=folder, outputs=outputs)
 
 
 def refuse_signature(name: str, signature: str | None) -> None:

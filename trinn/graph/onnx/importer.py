@@ -44,6 +44,14 @@ def import_onnx(
     return Graph(inputs, results, name=name)
 
 
+def parse_onnx(contents: bytes, *, name: str) -> onnx.ModelProto:
+    """The first step of `import_onnx`, for a caller that wants to drop `contents` before the second."""
+    try:
+        return _parse(contents)
+    except ModelError as error:
+        raise ModelError(f"{name}: {error}") from error.__cause__
+
+
 def _parse(model: bytes | onnx.ModelProto) -> onnx.ModelProto:
     if not isinstance(model, onnx.ModelProto):
         try:
