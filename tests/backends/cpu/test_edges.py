@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.backends.cpu.support import around, built, check, noise, run
+from tests.backends.cpu.support import around, assert_close, built, check, noise, run, with_epilogue
 from trinn import graph
 from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, tiling
 from trinn.backends.cpu.kernels.gemv import STREAMS
+from trinn.backends.cpu.kernels.upsampling import Upsampling
 from trinn.backends.cpu.kernels.winograd import Winograd
 from trinn.backends.cpu.simd import LINE
 from trinn.backends.cpu.staging import LANES
@@ -62,6 +63,29 @@ def test_convolution(cpu, convolve, channels, strides, dilations):
     x, weights = noise(2, 17, 23, channels), noise(PANEL + 3, 3, 4, channels)
     check(cpu, partial(build, weights=weights), x)
     check(cpu, partial(build, groups=2), noise(1, 6, 5, 2 * channels), noise(2 * LANES + 2, 3, 4, channels))
+
+
+@pytest.mark.parametrize("channels", [3, 9])
+def test_convolution_to_one_pixel(cpu, channels):
+    weights, bias = noise(5 * PANEL + 1, 3, 3, channels), noise(5 * PANEL + 1)
+    build = partial(graph.conv, weights=weights, bias=bias, padding=[(1, 0), (0, 1)])
+    check(cpu, build, noise(1, 2, 2, channels))
+    check(cpu, partial(graph.conv, weights=weights[1:], groups=2), noise(1, 3, 3, 2 * channels))
+    check(cpu, partial(graph.conv_transpose, weights=weights, padding=1), noise(1, 1, 1, channels))
+
+
+@pytest.mark.parametrize("outputs", [1, 3, PANEL + 1])
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [((2, 2), 2, 0), ((4, 3), (2, 3), [(1, 2), (0, 0)]), ((2, 2), 2, "same_upper"), ((4,), 4, 0)],
+)
+def test_upsampling(cpu, outputs, window, strides, padding):
+    x, weights = noise(2, *[5, 7][: len(window)], 6), noise(outputs, *window, 6)
+    options = {"weights": weights, "bias": noise(outputs), "strides": strides, "padding": padding}
+    node = built(partial(graph.conv_transpose, **options), x)
+    assert Upsampling.refusal(node.op, node) is None
+    assert_close(cpu, node, x)
+    assert_close(cpu, with_epilogue(node, lambda y, scale: y * y * scale, noise(outputs)), x)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 700, 3), (1, 700, 3), (1, 14, 14, 130)])

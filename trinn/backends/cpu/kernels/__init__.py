@@ -20,6 +20,7 @@ from trinn.backends.cpu.kernels.pooling import Pooling
 from trinn.backends.cpu.kernels.recurrent import Recurrent
 from trinn.backends.cpu.kernels.reduction import Reduction
 from trinn.backends.cpu.kernels.resize import Resize
+from trinn.backends.cpu.kernels.upsampling import Upsampling
 from trinn.backends.cpu.kernels.winograd import Winograd
 from trinn.backends.interface import Kernel
 from trinn.graph import ops
@@ -31,6 +32,7 @@ _KERNELS: list[tuple[type[ops.Op], type[CpuKernel[Any]]]] = [
     (ops.Conv, Depthwise),
     (ops.Conv, Winograd),
     (ops.Conv, Convolution),
+    (ops.ConvTranspose, Upsampling),
     (ops.ConvTranspose, Convolution),
     (ops.Gather, Lookup),
     (ops.Gather, Gather),

@@ -12,6 +12,7 @@ from trinn.backends.cpu.kernels import epilogue
 from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.epilogue import Epilogue, Output, Remainder, complete
 from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, Product, Tiling, multiply, tiling
+from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
 from trinn.backends.cpu.kernels.images import Images, images, locate, pixel, unless_planar
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
@@ -214,7 +215,7 @@ class Convolution(CpuKernel[Filter]):
         self._pack = 0 if weights.is_constant else pack_panels.address
         self._epilogue = Epilogue(node)
         self._kernel = (convolve_transposed if self._is_transposed else convolve).address
-        self._multiply = multiply.address
+        self._multiply, self._multiply_row = multiply.address, multiply_row.address
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
         return 4 * self.op.groups * packed_floats(self._depth, self._columns) if self._pack else 0
@@ -231,7 +232,7 @@ class Convolution(CpuKernel[Filter]):
         pixels = math.prod(outputs[0].shape[:-1])
         matrices, tiles = self._tiling(source, pixels)
         arguments = Arguments(
-            self._multiply,
+            self._multiply_row if pixels == 1 else self._multiply,
             source,
             tables.add(self._zeros),
             self._in_runs,
@@ -248,6 +249,8 @@ class Convolution(CpuKernel[Filter]):
     def _tiling(self, source: Images, pixels: int) -> tuple[int, Tiling]:
         """How many separate products there are, and the tiles of each."""
         matrices, rows = self.op.groups, pixels
+        if pixels == 1:
+            return matrices, row_tiling(matrices, self._columns, self._depth, self.threads)
         if self._is_transposed:
             matrices, rows = matrices * pixels // source.x.output, ceil_div(source.x.output, source.x.stride)
         row_size = self._channels * min(self._taps, 2 * source.x.stride)  # neighbouring windows overlap

@@ -49,17 +49,19 @@ def _rows(sums: Vector) -> tuple[Vector, ...]:
 
 @Native
 def multiply_row(arguments: int, scratch: int) -> int:
-    """Compute a `Product` of one row and one tap."""
+    """Compute a `Product` of one row."""
     product = read(Product, arguments, 0)
-    left, size, count = product.table[0], product.panel_size, ceil_div(product.columns, PANEL)
+    size, count = product.panel_size, ceil_div(product.columns, PANEL)
     mode = flush_subnormals()
     for first in range(0, count, STREAMS):
         # Where fewer are left, the last panel stands in for those that are missing.
         panel, last = product.panels + first * size, count - 1 - first
         panels = panel, panel + min(1, last) * size, panel + min(2, last) * size, panel + min(3, last) * size
         sums = full(_SUMS, 0.0)
-        for index in range(product.depth):
-            sums = _add_products(sums, left[index], panels, index * PANEL)
+        for tap in range(product.taps):
+            left, start = product.table[tap], product.offsets[tap]
+            for index in range(product.depth):
+                sums = _add_products(sums, left[index], panels, (start + index) * PANEL)
         results = _rows(sums)
         for stream in range(min(STREAMS, last + 1)):
             done = (first + stream) * PANEL
