@@ -15,8 +15,12 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import trinn.sync
-from tests.graph.onnx.models import run, run_peer
+from tests.graph.onnx.models import load, run, run_peer
+from trinn.backends.opencl import OpenCLBackend
+from trinn.compiler.placement import Preferences
+from trinn.compiler.program import analyse
 from trinn.errors import UnsupportedError
+from trinn.testing.harness import opened
 
 # The type codes of booleans, and of the integers and floats that numpy has.
 PLAIN_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bhiqBHIQefd"}
@@ -152,9 +156,29 @@ def test_nearly_all_plain_cases_are_expected_to_pass():
     assert sum(not expected_failure(case) for case in PLAIN) >= 0.97 * len(PLAIN)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("opencl", marks=pytest.mark.opencl)])
-def test_most_float32_cases_need_no_fall_back(backend, request):
-    native = sum(map(request.getfixturevalue(f"{backend}_first").is_native, FLOAT32))
+def test_most_float32_cases_run_wholly_on_cpu(cpu_first):
+    assert_most_are_native(cpu_first.is_native, "cpu")
+
+
+@pytest.mark.opencl
+def test_most_float32_cases_run_wholly_on_opencl(opencl_device):
+    """Loading would build every program, so this goes only as far as the placement."""
+
+    def is_native(case):
+        try:
+            stages = analyse(load(case.model), preferences).plain_stages()
+            preferences.candidates([node for stage in stages for node in stage.computed])
+        except UnsupportedError:
+            return False
+        return True
+
+    with opened(OpenCLBackend(opencl_device)) as bench:
+        preferences = Preferences([bench.backend], fallback=False)
+        assert_most_are_native(is_native, "opencl")
+
+
+def assert_most_are_native(is_native, backend):
+    native = sum(map(is_native, FLOAT32))
     print(f"{native} of {len(FLOAT32)} float32 cases run wholly on {backend}")
     assert native >= 0.8 * len(FLOAT32)
 
