@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from trinn.api.hub import HUB_PREFIX, download
 from trinn.backends.reference import evaluate
 from trinn.errors import ModelError
+from trinn.graph import limits
 from trinn.graph.formats import read_model, refuse_signature
 from trinn.graph.ir import Graph, folding, nodes
 
@@ -25,8 +26,9 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | None, signature: st
     if isinstance(source, Graph):
         refuse_signature(source.name, signature)
         return source if outputs is None else _with_outputs(source, outputs)
-    with folding(evaluate):
+    with folding(evaluate), limits.importing():
         if isinstance(source, bytes | bytearray | memoryview):
+            limits.earn(len(source))
             return read_model(bytes(source), name="model", folder=None, outputs=outputs, signature=signature)
         if isinstance(source, str | os.PathLike):
             path = (
@@ -42,15 +44,20 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | None, signature: st
 
             name = source.graph.name or "model"
             refuse_signature(name, signature)
+            # Piece by piece, since protobuf cannot measure more than 2 GB.
+            pieces = [*source.graph.node, *source.graph.initializer, *source.graph.sparse_initializer]
+            limits.earn(sum(piece.ByteSize() for piece in (*pieces, *source.functions)))
             return import_onnx(source, name=name, outputs=outputs)
     raise TypeError(f"a model is a path, bytes, an onnx.ModelProto or a Graph, not {type(source).__name__}")
 
 
 def _contents(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        contents = path.read_bytes()
     except OSError as error:
         raise ModelError(f"{path}: cannot read it: {error.strerror}") from error
+    limits.earn(len(contents))
+    return contents
 
 
 def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:

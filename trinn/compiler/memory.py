@@ -15,7 +15,9 @@ from typing import NamedTuple
 from trinn.backends.interface import Backend, Kernel
 from trinn.compiler.plan import Block, Instruction, Operation, Within
 from trinn.compiler.transfers import Located
+from trinn.errors import ModelError
 from trinn.graph.ir import Value
+from trinn.graph.limits import MOST_OVERLAPS
 
 
 class _Moment(NamedTuple):
@@ -150,6 +152,7 @@ def _conflicts(lives: list[_Life], operations: list[Operation]) -> dict[Block, l
 
     conflicts: dict[Block, list[Block]] = defaultdict(list)
     active: list[_Life] = []
+    overlaps = 0
     for life in lives:
         if life.writes:
             first = life.writes[0]
@@ -165,6 +168,9 @@ def _conflicts(lives: list[_Life], operations: list[Operation]) -> dict[Block, l
             if other.block.memory is life.block.memory and not other.precedes(life.writes):
                 conflicts[life.block].append(other.block)
                 conflicts[other.block].append(life.block)
+        overlaps += len(conflicts[life.block])
+        if overlaps > MOST_OVERLAPS:
+            raise ModelError(f"too many tensors are alive together; the limit is {MOST_OVERLAPS:,} pairs")
         active.append(life)
     return conflicts
 

@@ -12,8 +12,8 @@ from trinn.compiler.precision import halve
 from trinn.compiler.routing import Routing
 from trinn.compiler.stages import Stage, split
 from trinn.errors import KernelError, ModelError
-from trinn.graph import ops
-from trinn.graph.ir import Graph, Node
+from trinn.graph import limits, ops
+from trinn.graph.ir import Graph, Node, nodes
 from trinn.graph.passes import optimize
 from trinn.graph.types import Array, TensorType
 
@@ -53,6 +53,12 @@ class Program:
 
 
 def analyse(graph: Graph, preferences: Preferences) -> Analysis:
+    constants = {value for node in nodes(graph) for value in node.inputs if value.is_constant}
+    with limits.optimizing(sum(value.type.nbytes for value in constants)):
+        return _analyse(graph, preferences)
+
+
+def _analyse(graph: Graph, preferences: Preferences) -> Analysis:
     try:
         graph = optimize(graph, evaluate, preferences.may_fuse)
     except KernelError as error:  # of an operation on constants
@@ -61,7 +67,7 @@ def analyse(graph: Graph, preferences: Preferences) -> Analysis:
         graph = halve(graph, preferences)
     stages = split(graph)
     loops = [stage.loop for stage in stages if stage.loop]
-    return Analysis(graph, stages, {node: analyse(_loop(node).body, preferences) for node in loops})
+    return Analysis(graph, stages, {node: _analyse(_loop(node).body, preferences) for node in loops})
 
 
 def assemble(analysis: Analysis, plan: Callable[[Stage], Plan]) -> Program:

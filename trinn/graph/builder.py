@@ -17,6 +17,7 @@ from trinn.errors import ModelError
 from trinn.graph import ops
 from trinn.graph.dims import Dim, normalize_axis, unknown
 from trinn.graph.ir import Operand, Value, apply, apply_all, as_value, constant, elementwise, supported_dtype
+from trinn.graph.limits import check_shape
 from trinn.graph.ops.algebra import Accumulation, Reduction
 from trinn.graph.ops.movement import Combination, PadMode
 from trinn.graph.ops.random import Distribution
@@ -33,6 +34,7 @@ def placeholder(name: str, dtype: DTypeLike, shape: Sequence[int | str | None] |
     if shape is None:
         return Value(TensorType(supported_dtype(dtype), None), name=name)
     dims = tuple(_declared(size, axis, len(shape)) for axis, size in enumerate(shape))
+    check_shape(dims)
     return Value(TensorType(supported_dtype(dtype), dims), name=name)
 
 

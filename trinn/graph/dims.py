@@ -18,6 +18,9 @@ from trinn.errors import ModelError
 
 _serials = itertools.count()
 
+_MOST_FACTORS, _LARGEST = 64, 1 << 62
+"""A product beyond these becomes opaque. Squaring a size over and over would make it endlessly long."""
+
 
 @dataclass(frozen=True, slots=True)
 class Symbol:
@@ -48,11 +51,15 @@ class Symbol:
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, Symbol):
-            factors = tuple(sorted(self.factors + other.factors))
-            return Symbol(self.scale * other.scale, factors, self.nominal * other.nominal)
-        if other in (0, 1):
+            scale, factors = self.scale * other.scale, tuple(sorted(self.factors + other.factors))
+        elif other in (0, 1):
             return self if other else 0
-        return Symbol(self.scale * other, self.factors, self.nominal * other)
+        else:
+            scale, factors = self.scale * other, self.factors
+        guess = min(self.nominal * nominal(other), _LARGEST)
+        if len(factors) > _MOST_FACTORS or abs(scale) > _LARGEST:
+            return _derived("*", self, other, guess)
+        return Symbol(scale, factors, guess)
 
     __rmul__ = __mul__
 

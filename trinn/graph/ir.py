@@ -19,8 +19,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import limits
 from trinn.graph.dims import Shape
-from trinn.graph.ops import Dequantize, Loop, Map, Op, Switch, Types
+from trinn.graph.ops import Dequantize, Loop, Map, Op, Recurrent, Suppress, Switch, Types
+from trinn.graph.ops.windows import Windowed
 from trinn.graph.types import Array, DType, NotYetKnown, Quantization, TensorType
 
 Evaluator: TypeAlias = Callable[[Op, Sequence[Array]], Sequence[Array]]
@@ -196,6 +198,7 @@ def attributed_to(*sources: Source) -> Iterator[None]:
 def constant(contents: ArrayLike, dtype: DTypeLike | None = None) -> Value:
     """A value that is known at load. The array is not copied until the graph is loaded."""
     array = np.asarray(contents, dtype)
+    limits.check_shape(array.shape)
     return Value(TensorType.of(array.astype(supported_dtype(array.dtype), copy=False)))
 
 
@@ -216,6 +219,7 @@ def apply_all(op: Op, *inputs: Value) -> tuple[Value, ...]:
     """The outputs of `op`: a new node's, or constants where they are already known."""
     types = [value.type for value in inputs]
     results = op.infer(types)
+    limits.spend_nodes(max(len(results), len(inputs) // 4))
     evaluator = _evaluator.get()
     if evaluator is not None and _is_worth_folding(op, types, results):
         return tuple(map(constant, evaluator(op, [tensor.array for tensor in types])))
@@ -237,11 +241,16 @@ def apply(op: Op, *inputs: Value) -> Value:
 def _is_worth_folding(op: Op, inputs: Types, results: Types) -> bool:
     if isinstance(op, Switch | Loop | Dequantize) or any(tensor.value is None for tensor in inputs):
         return False
+    if isinstance(op, Windowed | Recurrent | Suppress):  # the evaluator takes them a step at a time
+        return False
     if not op.is_pure or not all(tensor.is_static for tensor in results):
         return False
     # Twice the inputs, so that weights stored as float16 always widen.
-    allowance = 2 * sum(tensor.nbytes for tensor in inputs) + FOLDING_GROWTH
-    return sum(tensor.nbytes for tensor in results) <= allowance
+    given, made = (sum(tensor.nbytes for tensor in tensors) for tensors in (inputs, results))
+    if made > 2 * given + FOLDING_GROWTH:
+        return False
+    is_small = all(tensor.is_small for tensor in (*inputs, *results))
+    return is_small or limits.spend_on_folding(made, op.work(inputs, results))
 
 
 def _symbols(op: Op, inputs: Types, result: TensorType) -> Array | None:

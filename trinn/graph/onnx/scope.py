@@ -13,6 +13,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import limits
 from trinn.graph.control import Enter
 from trinn.graph.ir import Source, Value, attributed_to, constant
 from trinn.graph.onnx.custom import custom_for
@@ -48,6 +49,7 @@ class Context:
         """A function has an opset of its own."""
         outer, self.opset = self.opset, standard_opset(function.opset_import) or self.opset
         self.calls.append(call)
+        limits.check_nesting(len(self.calls))
         yield
         self.calls.pop()
         self.opset = outer
@@ -63,6 +65,8 @@ class Scope:
     """The tensors of one graph. `outer` gives its inputs, and whatever else it does not define."""
 
     def __init__(self, context: Context, graph: GraphProto, outer: Callable[[str], Item]) -> None:
+        limits.check_nesting(len(context.places))
+        limits.spend_nodes(1 + len(graph.node) + len(graph.initializer))
         self._context = context
         self._outer = outer
         self._values: dict[str, Item] = {}
@@ -110,6 +114,7 @@ class Scope:
         self, function: FunctionProto, node: NodeProto, source: Source, inputs: list[Item]
     ) -> list[Item]:
         body = body_of(function, node)
+        limits.spend_bytes(body.ByteSize())  # each call has its own copy of the body's constants
         wanted = [inner for inner, outer in zip(function.output, node.output, strict=False) if outer]
         scope = Scope(self._context, body, outermost(dict(itertools.zip_longest(function.input, inputs))))
         with self._context.inside(function, source):

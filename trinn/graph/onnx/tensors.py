@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import limits
 from trinn.graph.dims import show
 from trinn.graph.types import Array, DType
 
@@ -49,6 +50,7 @@ def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | Non
     shape = tuple(tensor.dims)
     if any(size < 0 for size in shape):
         raise ModelError(f"{show(shape)} is not a valid shape")
+    limits.check_shape(shape)
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densify(read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder), shape)
     dtype = dtype_of(tensor.data_type)
@@ -62,6 +64,7 @@ def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | Non
 
 
 def _densify(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    limits.spend_bytes(math.prod(shape) * values.itemsize)
     dense = np.zeros(shape, values.dtype)
     coordinates = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
     dense.flat[np.ravel_multi_index(coordinates, shape)] = values
@@ -77,6 +80,7 @@ def _read_external(entries: dict[str, str], folder: Path | None, dtype: DType, c
     try:
         if offset + length > (size := path.stat().st_size):
             raise ModelError(f'"{location}" has {size} bytes, but its data ends at byte {offset + length}')
+        limits.earn(length)
         return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset)
     except OSError as error:
         raise ModelError(f'cannot read "{location}": {error.strerror}') from error

@@ -10,6 +10,7 @@ import numpy as np
 
 from trinn.errors import ModelError
 from trinn.graph.dims import Shape
+from trinn.graph.limits import check_shape
 from trinn.graph.types import Array, DType, NotYetKnown, TensorType
 
 Types: TypeAlias = Sequence[TensorType]
@@ -54,9 +55,12 @@ class Op:
     def infer(self, inputs: Types) -> tuple[TensorType, ...]:
         dtypes = self.dtypes(inputs)
         try:
-            return tuple(map(TensorType, dtypes, self.shapes(inputs)))
+            shapes = self.shapes(inputs)
         except NotYetKnown:
             return tuple(TensorType(dtype, None) for dtype in dtypes)
+        for shape in shapes:
+            check_shape(shape)
+        return tuple(map(TensorType, dtypes, shapes))
 
 
 def same_dtype(inputs: Types, kinds: str = "biuf") -> DType:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 
 from trinn.errors import ModelError
 from trinn.graph.dims import Dim, Shape, differ, nominal, show, unify
+from trinn.graph.limits import MOST_TAPS
 from trinn.graph.ops.base import Op, Types, require_rank, same_dtype
 from trinn.graph.types import DType
 
@@ -44,6 +45,8 @@ class Windowed(Op):
             raise ModelError("strides, dilations and padding must each cover every spatial axis")
         if not all(0 < step < 2**31 for step in self.strides + self.dilations):
             raise ModelError("strides and dilations must be positive 32-bit numbers")
+        if not isinstance(self.padding, str) and any(abs(w) >= 2**31 for pair in self.padding for w in pair):
+            raise ModelError(f"padding must be 32-bit numbers, got {self.padding}")
 
     def window(self, inputs: Types) -> Shape:
         """The number of taps along each spatial axis."""
@@ -70,6 +73,8 @@ class Windowed(Op):
         window, sizes = self.window(inputs), inputs[0].shape[1:-1]
         if len(window) != len(sizes) or any(nominal(taps) < 1 for taps in window):
             raise ModelError(f"{show(window)} is not a window over {len(sizes)} axes")
+        if math.prod(taps for taps in window if isinstance(taps, int)) > MOST_TAPS:
+            raise ModelError(f"a window of {show(window)} is over the limit of {MOST_TAPS:,} taps")
         outputs = tuple(
             self._output(axis, size, (window[axis] - 1) * self.dilations[axis] + 1)
             for axis, size in enumerate(sizes)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import flatbuffers
 import tflite
 
+from trinn.graph import limits
+
 
 class Option(NamedTuple):
     value: Any
@@ -80,4 +82,6 @@ def read_vector(table: Any, accessor: str) -> list[Any]:
     """A vector of numbers, which is empty if the table has none."""
     if getattr(table, f"{accessor}IsNone")():
         return []
-    return list(getattr(table, f"{accessor}AsNumpy")().tolist())
+    vector = getattr(table, f"{accessor}AsNumpy")()
+    limits.spend_bytes(8 * vector.nbytes)  # as Python's numbers; many tables can share one vector
+    return list(vector.tolist())

@@ -12,6 +12,7 @@ import numpy as np
 import tflite
 
 from trinn.errors import ModelError, UnsupportedError
+from trinn.graph import limits
 from trinn.graph.dims import show
 from trinn.graph.tflite.options import Option, enumerator, read_options, read_vector
 from trinn.graph.tflite.sparsity import Sparsity, read_sparsity
@@ -24,9 +25,6 @@ COMPLEX_BITS = np.dtype(np.uint64)
 
 _SCHEMA_VERSION = 3
 _OMITTED = -1
-_DEEPEST_NESTING = 32
-_MOST_AXES = 32
-_MOST_ELEMENTS = 2**40
 _NUMPY_TYPES = {"BOOL", "FLOAT16", "FLOAT32", "FLOAT64"} | {
     f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)
 }
@@ -64,12 +62,14 @@ class Tensor:
         """What it holds before any operator has run: a view of the file, or real zeros for a variable."""
         if not _is_possible(self.shape):
             raise ModelError(f'tensor "{self.name}" cannot have the shape {show(self.shape)}')
+        needed = math.prod(self.shape) * self.dtype.itemsize
+        if self.is_variable or self.sparsity is not None:
+            limits.spend_bytes(needed)
         if self.is_variable:
             zeros = self.quantization.zero_points if self.quantization and self.type == "INT8" else ()
             return np.broadcast_to(np.array(next(iter(zeros), 0)).astype(self.dtype), self.shape)
         if self.sparsity is not None:
             return self._densified(self.sparsity)
-        needed = math.prod(self.shape) * self.dtype.itemsize
         if needed and not self.data:
             raise ModelError(f'tensor "{self.name}" is read before anything gives it a value')
         if len(self.data) != needed:
@@ -89,9 +89,9 @@ class Tensor:
 
 
 def _is_possible(shape: Sequence[int]) -> bool:
-    if len(shape) > _MOST_AXES or any(size < 0 for size in shape):
+    if len(shape) > limits.MOST_AXES or any(size < 0 for size in shape):
         return False
-    return math.prod(max(size, 1) for size in shape) <= _MOST_ELEMENTS
+    return math.prod(max(size, 1) for size in shape) <= limits.MOST_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +160,7 @@ class _Reader:
             for table in _tables(model, "Buffers")
         ]
         self._codes = _tables(model, "OperatorCodes")
+        self._subgraph_tables = _tables(model, "Subgraphs")
         self._subgraphs: dict[int, Subgraph] = {}
 
     def entry(self, signature: str | None) -> Entry:
@@ -176,10 +177,9 @@ class _Reader:
         return Entry(subgraph, _read_ends(table, "Inputs", subgraph), _read_ends(table, "Outputs", subgraph))
 
     def _subgraph(self, index: int, depth: int) -> Subgraph:
-        if depth > _DEEPEST_NESTING:
-            raise ModelError(f"subgraphs call themselves, or are nested more than {_DEEPEST_NESTING} deep")
+        limits.check_nesting(depth)
         if index not in self._subgraphs:
-            table = _pick(_tables(self._model, "Subgraphs"), index, "subgraph")
+            table = _pick(self._subgraph_tables, index, "subgraph")
             self._subgraphs[index] = self._read_subgraph(table, depth)
         return self._subgraphs[index]
 
@@ -205,13 +205,15 @@ class _Reader:
             subgraph = self._subgraph(options.pop(name).value, depth + 1)
             options[name.removesuffix("_index")] = Option(subgraph, is_default=False)
         large_options = table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize()
+        custom_options = _read_bytes(table, "CustomOptions", *large_options, self._file)
+        limits.spend_bytes(len(custom_options))
         return Operator(
             _text(code.CustomCode()) if is_custom else builtin,
             is_custom,
             inputs=[None if index == _OMITTED else _pick(tensors, index, "tensor") for index in inputs],
             outputs=[_pick(tensors, index, "tensor") for index in read_vector(table, "Outputs")],
             options=options,
-            custom_options=bytes(_read_bytes(table, "CustomOptions", *large_options, self._file)),
+            custom_options=bytes(custom_options),
         )
 
 
@@ -273,7 +275,9 @@ def _read_quantization(table: tflite.QuantizationParameters, shape: Sequence[int
 
 
 def _tables(table: Any, accessor: str) -> list[Any]:
-    return [getattr(table, accessor)(index) for index in range(getattr(table, f"{accessor}Length")())]
+    tables = [getattr(table, accessor)(index) for index in range(getattr(table, f"{accessor}Length")())]
+    limits.spend_nodes(len(tables))  # many offsets can lead to one table
+    return tables
 
 
 def _pick(items: Sequence[T], index: int, what: str) -> T:
@@ -283,4 +287,5 @@ def _pick(items: Sequence[T], index: int, what: str) -> T:
 
 
 def _text(encoded: bytes | None) -> str:
+    limits.spend_bytes(len(encoded or b""))
     return (encoded or b"").decode(errors="replace")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from trinn.errors import Error, ModelError, UnsupportedError
+from trinn.graph import limits
 from trinn.graph.builder import placeholder
 from trinn.graph.ir import Source, Value, attributed_to, constant
 from trinn.graph.tflite.quantized import Call, lower_quantized
@@ -27,6 +28,7 @@ def call(subgraph: Subgraph, arguments: Sequence[Value], state: State) -> list[V
         raise ModelError(
             "the tensors that it passes to a subgraph differ in number or dtype from those taken"
         )
+    limits.spend_nodes(1 + len(subgraph.operators))
     scope = Scope(dict(zip(subgraph.inputs, arguments, strict=True)), state)
     scope.lower_all(subgraph.operators)
     return [scope.value(tensor) for tensor in subgraph.outputs]

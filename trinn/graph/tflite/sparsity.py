@@ -10,6 +10,7 @@ import numpy as np
 import tflite
 
 from trinn.errors import ModelError
+from trinn.graph import limits
 from trinn.graph.dims import show
 from trinn.graph.tflite.options import enumerator, read_vector
 from trinn.graph.types import Array
@@ -70,6 +71,7 @@ def _descend(parents: Array, level: int | _Compressed, size: int) -> Array:
     if isinstance(level, int):
         if level != size:
             raise ModelError(f"a dense level of {level} stands for an axis of {size}")
+        limits.spend_bytes(parents.nbytes * size)
         return np.ravel(parents[:, None] * size + np.arange(size))
     counts = np.diff(level.segments)
     if (

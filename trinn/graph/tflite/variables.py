@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
+from trinn.graph import limits
 from trinn.graph.ir import Value
 from trinn.graph.tflite.reader import Operator, Subgraph, Tensor
 
@@ -37,13 +38,15 @@ def _touched(operator: Operator) -> list[Variable]:
     return [*variable_tensors([operator]), *([_ANY_RESOURCE] if uses_resource else [])]
 
 
-def walk(operators: Iterable[Operator]) -> Iterator[Operator]:
+def walk(operators: Iterable[Operator], depth: int = 0) -> Iterator[Operator]:
     """The operators, and all those that they may run on every request."""
+    limits.check_nesting(depth)
     for operator in operators:
         yield operator
         if operator.kind != "CALL_ONCE":
             for subgraph in operator.subgraphs:
-                yield from walk(subgraph.operators)
+                limits.spend_nodes(1 + len(subgraph.operators) // 4)
+                yield from walk(subgraph.operators, depth + 1)
 
 
 def variable_tensors(operators: Iterable[Operator]) -> list[Tensor]:

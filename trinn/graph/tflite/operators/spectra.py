@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trinn.errors import ModelError, UnsupportedError
-from trinn.graph import builder
+from trinn.graph import builder, limits
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.ops.base import require_rank
 from trinn.graph.tflite.operators.bits import reinterpret
@@ -41,6 +41,7 @@ def rfft2d(x: Value, lengths: Value) -> Value:
 
 
 def _waves(length: int, frequencies: int) -> tuple[Value, Value]:
+    limits.spend_bytes(2 * length * frequencies * FLOAT32.itemsize)
     angles = np.outer(np.arange(length), np.arange(frequencies)) % length * (-2 * np.pi / length)
     return constant(np.cos(angles), FLOAT32), constant(np.sin(angles), FLOAT32)
 
