@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from trinn.actors.copying import copy_into, copy_of
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.binding import Arrays, Binding
 from trinn.compiler.plan import Instruction, Operation, Plan, Within
 from trinn.graph.ir import Node, Value
-from trinn.graph.types import TensorType
+from trinn.graph.types import Array, TensorType
 
 SHAPES_KEPT = 64
 """How many bindings a plan remembers, and how many frames an arena does."""
@@ -95,12 +96,14 @@ class Frame:
     def write_inputs(self, arrays: Arrays, skip: Container[int] = ()) -> None:
         for position, view in self._inputs:
             if position not in skip:
-                view[...] = arrays[position]
+                copy_into(view, cast("Array", arrays[position]))
         for array, view in self._worked_out:
             view[...] = array
 
     def read_outputs(self, skip: Container[int] = ()) -> Arrays:
-        return [view if view is None or at in skip else view.copy() for at, view in enumerate(self._outputs)]
+        return [
+            view if view is None or at in skip else copy_of(view) for at, view in enumerate(self._outputs)
+        ]
 
     def tensor(self, value: Value) -> Tensor:
         if value in self._tensors:

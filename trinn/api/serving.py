@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import TypeAlias
 
+from trinn.actors.copying import copy_of
 from trinn.actors.request import Ticket
 from trinn.api.scopes import Lifetime
 from trinn.api.signature import Inputs, TensorInfo, check_inputs, misfit
@@ -33,7 +34,7 @@ class Entrance:
 
     def copied(self, inputs: Inputs) -> Inputs:
         """Checked inputs in the form that they came in, which the caller can no longer change."""
-        arrays = [array.copy() for array in self.checked(inputs)]
+        arrays = [copy_of(array) for array in self.checked(inputs)]
         if not isinstance(inputs, Mapping):
             return arrays[0]
         return {info.name: array for info, array in zip(self._inputs, arrays, strict=True)}

@@ -1,0 +1,24 @@
+"""Large arrays are copied by several threads."""
+
+import numpy as np
+import pytest
+
+from trinn.actors import copying
+
+NUMBERS = np.arange(7 * 11 * 13, dtype=np.float32).reshape(7, 11, 13)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [NUMBERS, NUMBERS.T, NUMBERS[::2], NUMBERS.astype(">f4"), NUMBERS[:0], NUMBERS[0, 0, 1, ...]],
+    ids=["plain", "transposed", "strided", "big-endian", "empty", "scalar"],
+)
+def test_every_element_arrives(monkeypatch, array):
+    monkeypatch.setattr(copying, "BYTES_PER_THREAD", 64)
+    monkeypatch.setattr(copying, "MOST_THREADS", 3)
+    target = np.full(array.shape, np.nan, np.float32)
+    copying.copy_into(target, array)
+    np.testing.assert_array_equal(target, array)
+    copy = copying.copy_of(array)
+    assert not np.shares_memory(copy, array)
+    np.testing.assert_array_equal(copy, array, strict=True)
