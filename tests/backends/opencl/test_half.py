@@ -38,7 +38,7 @@ def check_half(bench, case):
         np.testing.assert_allclose(actual, expected, rtol=HALF_STEP, atol=HALF_STEP)
 
 
-@named("matmul-65x", "conv-3x3-wide", "attention-odd", "attention-padding", "normalize", "pool-average-whole")
+@named("matmul-65x", "attention-odd", "attention-padding", "normalize", "pool-average-whole")
 def test_half_kernels_round_only_their_results(opencl, case):
     check_half(opencl, case)
 

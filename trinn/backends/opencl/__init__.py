@@ -1,8 +1,9 @@
 """The backend for GPUs, and for any other device with an OpenCL 1.2 driver.
 
-`devices` finds the hardware. The planners (`elementwise`, `movement`, `reductions`, `products` and
-`windows`) turn a node and its tensors into `calls` of the kernels in `cl/`, and never touch a device.
-`programs` builds those kernels, `commands` binds the calls, and `feeder` runs them.
+`devices` finds the hardware. The planners (`elementwise`, `movement`, `reductions`, `products`, `windows`,
+`attention` and `integers`) turn a node and its tensors into `calls` of the kernels in `cl/`, and never touch
+a device. `tiles` and `tunings` say how products are cut up. `programs` builds the kernels, `commands` binds
+the calls, and `feeder` runs them.
 """
 
 from trinn.backends.opencl.backend import OpenCLBackend

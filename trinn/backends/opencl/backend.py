@@ -103,7 +103,7 @@ class OpenCLBackend(Backend):
         """Pinned memory, which is what drivers map such a buffer to. It is unmapped with its last view."""
         if nbytes > MOST_PINNED:
             return None
-        size, access = nbytes + 2 * ALIGNMENT, cl.map_flags.READ | cl.map_flags.WRITE
+        size, access = nbytes + 2 * ALIGNMENT, cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE)
         try:
             pinned = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
             raw, _ = cl.enqueue_map_buffer(self._side_queue, pinned, access, 0, (size,), np.dtype(np.uint8))

@@ -15,7 +15,7 @@ import pyopencl as cl
 
 from trinn.backends.interface import Span, Token
 from trinn.backends.opencl.commands import Fault, Lane, Step
-from trinn.backends.opencl.devices import is_gpu, translating_errors
+from trinn.backends.opencl.devices import translating_errors
 from trinn.backends.threaded import ring
 from trinn.errors import DeviceError
 
@@ -23,9 +23,6 @@ from trinn.errors import DeviceError
 # A pause is a share of the time that the work has taken so far, which bounds how late its end is seen.
 PAUSE_SHARE = 1 / 32
 SHORTEST_PAUSE, LONGEST_PAUSE = 20e-6, 2e-3
-
-SPIN_SECONDS = 2e-3
-"""A GPU's last job is polled without a pause for this long, since even the shortest sleep would show."""
 
 
 class Mark(NamedTuple):
@@ -74,7 +71,6 @@ class Feeder:
     def __init__(self, name: str, side_queue: cl.CommandQueue, doorbell: socket.socket, traced: bool) -> None:
         timing = cl.command_queue_properties.PROFILING_ENABLE if traced else 0
         self._queues = [cl.CommandQueue(side_queue.context, properties=timing) for _ in Lane]  # type: ignore[arg-type]
-        self._spin_seconds = SPIN_SECONDS if is_gpu(side_queue.device) else 0.0
         self._traced = traced
         self._side_queue = side_queue
         self._doorbell = doorbell
@@ -151,9 +147,6 @@ class Feeder:
 
     def _pause(self) -> float:
         elapsed = time.perf_counter() - self._last_progress
-        if elapsed < self._spin_seconds and len(self._running) == 1:
-            self._doorbell.getsockname()  # only to let go of the GIL: `time.sleep(0)` really sleeps
-            return 0.0
         return min(max(elapsed * PAUSE_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)
 
     def _retire(self) -> None:
@@ -169,6 +162,7 @@ class Feeder:
             self._ended.append(job)
             if job.report or job.error or (not self._running and self._waiting.empty()):
                 ring(self._doorbell)
+            job.steps, job.frontier, job.marks, job.faults = (), [], [], []  # slow, so after the ring
 
     def _has_ended(self, job: Job) -> bool:
         """Whether the device is done with all of `job` that was enqueued. If so, its errors are noted."""
@@ -186,5 +180,4 @@ class Feeder:
                         job.fail(error, position)
         except Exception as error:
             job.fail(error)
-        job.steps, job.frontier, job.marks, job.faults = (), [], [], []
         return True

@@ -88,46 +88,40 @@ class Tiling(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """The cycles that one term of the depth takes on a compute unit: in all, and for each of its groups."""
+    """Nanoseconds on a compute unit: for a term of the depth, in all and per group, and to end a tile."""
 
     latency: float
     per_group: float
+    epilogue: float
 
 
-# The paces are fitted to the layers of ResNet-50 and MiniLM at batches of 1 to 32 on an NVIDIA H200,
-# where the best of these three tiles is on average within 5% of the best of seventeen.
+# The paces are fitted to the layers of ResNet-50 and MiniLM at batches of 1 and 32 on an NVIDIA H200.
 GPU_TILES: dict[Tile | TensorTile, Pace] = {
-    Tile(128, 64, 16, 2, 2): Pace(latency=29, per_group=92),
-    Tile(64, 64, 16, 2, 1): Pace(latency=12, per_group=48),
-    Tile(32, 32, 32, 1, 1): Pace(latency=14, per_group=17),
+    Tile(64, 128, 16, 2, 2): Pace(latency=12, per_group=45.6, epilogue=1200),
+    Tile(64, 64, 16, 2, 1): Pace(latency=3.5, per_group=25.4, epilogue=490),
+    Tile(32, 32, 32, 1, 1): Pace(latency=6.6, per_group=9.2, epilogue=160),
 }
 TENSOR_TILES: dict[Tile | TensorTile, Pace] = {
-    TensorTile(128, 128, 32, 64, 64, 3): Pace(latency=8, per_group=18),
-    TensorTile(128, 64, 32, 64, 32, 4): Pace(latency=6, per_group=11),
-    TensorTile(64, 64, 64, 32, 32, 3): Pace(latency=4, per_group=7),
-    TensorTile(32, 32, 64, 32, 16, 4): Pace(latency=4, per_group=3),
+    TensorTile(128, 64, 64, 32, 64, 2): Pace(latency=6.1, per_group=3.1, epilogue=1600),
+    TensorTile(64, 64, 64, 32, 32, 3): Pace(latency=3.3, per_group=2.3, epilogue=780),
+    TensorTile(32, 64, 64, 32, 16, 4): Pace(latency=2.0, per_group=1.9, epilogue=460),
 }
 SPARE_TILES = (
-    Tile(128, 128, 8, 2, 2),
     Tile(128, 128, 16, 2, 2),
-    Tile(64, 128, 16, 2, 2),
+    Tile(128, 64, 16, 2, 2),
     Tile(64, 64, 16, 1, 1),
     Tile(32, 64, 32, 1, 1),
-    Tile(32, 32, 64, 1, 1),
     Tile(16, 32, 32, 1, 1),
-    TensorTile(128, 128, 32, 64, 32, 3),
+    TensorTile(128, 128, 32, 64, 64, 3),
+    TensorTile(128, 64, 32, 64, 32, 4),
     TensorTile(64, 128, 32, 32, 64, 4),
-    TensorTile(128, 64, 64, 32, 64, 2),
     TensorTile(64, 64, 32, 32, 32, 4),
-    TensorTile(32, 64, 64, 32, 16, 4),
+    TensorTile(32, 32, 64, 32, 16, 4),
 )
 """Only a tuner picks these."""
 
-EPILOGUE_TERMS = 30
-"""Starting and finishing a tile takes as long as this much depth."""
-
-LAUNCH_CYCLES, ARRIVAL_CYCLES = 20_000, 3_000
-PARTIALS_PER_CYCLE = 16
+LAUNCH_NANOSECONDS, ARRIVAL_NANOSECONDS = 10_000, 1_500
+PARTIALS_PER_NANOSECOND = 20
 """What slices add: a second launch or a count of arrivals, and sums for one group to collect."""
 
 SLICE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -160,19 +154,21 @@ def tilings(limits: Limits, problem: Problem, *, spares: bool = False) -> list[T
 def choose_tiling(limits: Limits, problem: Problem) -> Tiling:
     candidates = tilings(limits, problem) if limits.is_gpu else []
     return min(
-        candidates, key=functools.partial(_cycles, limits, problem), default=Tiling(plain_tile(limits), 1)
+        candidates,
+        key=functools.partial(_nanoseconds, limits, problem),
+        default=Tiling(plain_tile(limits), 1),
     )
 
 
-def _cycles(limits: Limits, problem: Problem, tiling: Tiling) -> float:
+def _nanoseconds(limits: Limits, problem: Problem, tiling: Tiling) -> float:
     tile, slices = tiling
     pace = (TENSOR_TILES if problem.tensor_cores else GPU_TILES)[tile]
     tiles = problem.batch * ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns)
-    terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth + EPILOGUE_TERMS
-    multiplying = terms * (pace.latency + ceil_div(tiles * slices, limits.compute_units) * pace.per_group)
+    terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth
+    groups = ceil_div(tiles * slices, limits.compute_units)
+    multiplying = terms * pace.latency + groups * (terms * pace.per_group + pace.epilogue)
     if slices == 1:
         return multiplying
     collected = slices * tile.rows * tile.columns * ceil_div(tiles, limits.compute_units)
-    return (
-        multiplying + (ARRIVAL_CYCLES if limits.has_ptx else LAUNCH_CYCLES) + collected / PARTIALS_PER_CYCLE
-    )
+    meeting = ARRIVAL_NANOSECONDS if limits.has_ptx else LAUNCH_NANOSECONDS
+    return multiplying + meeting + collected / PARTIALS_PER_NANOSECOND

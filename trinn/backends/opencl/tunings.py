@@ -38,7 +38,7 @@ def load_tunings(path: Path | None, limits: Limits) -> dict[Problem, Tiling]:
             problem: tiling
             for problem, wish in wishes.items()
             for tiling in tilings(limits, problem, spares=True)
-            if tiling == wish
+            if (tiling.tile, tiling.slices) == wish
         }
     except (ValueError, TypeError, KeyError, ArithmeticError):
         return {}

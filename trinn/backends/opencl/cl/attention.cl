@@ -37,7 +37,8 @@ HELPER void compare(local const HeadRow *queries, local const HeadRow *keys, flo
 #pragma unroll
             for (int j = 0; j < KEYS_EACH; j++) {
                 const float4 key = keys[j * THREADS_ACROSS][quad];
-                sums[i][j] = sums[i][j] + query.x * key.x + query.y * key.y + query.z * key.z + query.w * key.w;
+                sums[i][j] = sums[i][j] + query.x * key.x + query.y * key.y;
+                sums[i][j] = sums[i][j] + query.z * key.z + query.w * key.w;
             }
         }
     }
@@ -54,8 +55,10 @@ HELPER float sum_of(float4 quad) {
 // The axes of `grid` are the block of queries, the head and the batch. The mask, which may be null, is
 // float even beside float16 tensors, since models hide keys with numbers that float16 cannot hold.
 KERNEL attention(Shape grid, int queries, int keys, int depth, int width, float scale,
-                 INPUT(real, q), Strides q_strides, int q_pitch, INPUT(real, k), Strides k_strides, int k_pitch,
-                 INPUT(real, v), Strides v_strides, int v_pitch, OUTPUT(real, y), Strides y_strides, int y_pitch,
+                 INPUT(real, q), Strides q_strides, int q_pitch,
+                 INPUT(real, k), Strides k_strides, int k_pitch,
+                 INPUT(real, v), Strides v_strides, int v_pitch,
+                 OUTPUT(real, y), Strides y_strides, int y_pitch,
                  INPUT(float, mask), Strides mask_strides, int mask_pitch, int mask_step) {
     local HeadRow query_rows[QUERIES];
     local HeadRow key_rows[KEYS];  // the keys, and then their values
@@ -99,7 +102,8 @@ KERNEL attention(Shape grid, int queries, int keys, int depth, int width, float 
             const int column = across + i % KEYS_EACH * THREADS_ACROSS;
             const int query = min(first_query + row, queries - 1);
             const int key = first_key + column;
-            const float bias = key >= keys ? -INFINITY : is_masked ? mask[query * mask_pitch + key * mask_step] : 0;
+            float bias = key < keys ? 0 : -INFINITY;
+            if (key < keys && is_masked) bias = mask[query * mask_pitch + key * mask_step];
             ((local float *)scores[row])[column] = sums[i / KEYS_EACH][i % KEYS_EACH] * scale + bias;
         }
         barrier(CLK_LOCAL_MEM_FENCE);

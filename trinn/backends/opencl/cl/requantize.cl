@@ -16,7 +16,8 @@ typedef struct {
 
 // `scales` are the bits of floats, or fixed-point multipliers.
 #define SCALING_PARAMETERS \
-    Rounding rounding, INPUT(int, offsets), INPUT(int, scales), INPUT(int, shifts), EPILOGUE_PARAMETERS
+    Rounding rounding, TENSOR(const int, offsets), TENSOR(const int, scales), TENSOR(const int, shifts), \
+    EPILOGUE_PARAMETERS
 #define SCALING_ARGUMENTS \
     rounding, offsets, offsets_offset, scales, scales_offset, shifts, shifts_offset, EPILOGUE_ARGUMENTS
 

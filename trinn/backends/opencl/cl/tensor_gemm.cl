@@ -34,10 +34,12 @@ HELPER uint address_of(local const uint4 *chunk) {
 // An offset of -1 gives zeros.
 HELPER void start_copy(local uint4 *target, global const real *source, int offset) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(address_of(target)), "l"(source + max(offset, 0)), "r"(offset < 0 ? 0 : 16) : "memory");
+                 :: "r"(address_of(target)), "l"(source + max(offset, 0)), "r"(offset < 0 ? 0 : 16)
+                 : "memory");
 }
 
-HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end, Layout layout) {
+HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end,
+                        Layout layout) {
 #if WHOLE_CHUNKS
     start_copy(target, a, find_term(row, term, end, layout));
 #else
@@ -159,6 +161,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
 
     if (!JOIN_SLICES(sums, tile, stages)) return;
     const bool is_odd = lane % 2;
+    const int own_column = 8 * is_odd + 4 * (lane / 2 % 2);
 #pragma unroll
     for (int block = 0; block < SUM_QUADS / 4; block++) {  // two squares, one above the other
         const float4 *own = sums + 4 * block;
@@ -166,7 +169,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
             swap_for_quad(own[0].lo, own[1].lo, is_odd), swap_for_quad(own[0].hi, own[1].hi, is_odd),
             swap_for_quad(own[2].lo, own[3].lo, is_odd), swap_for_quad(own[2].hi, own[3].hi, is_odd)};
         const int top = first_row + warp_top + 2 * block % SQUARES_DOWN * 16 + lane / 4;
-        const int left = first_column + warp_left + 2 * block / SQUARES_DOWN * 16 + 8 * is_odd + (lane & 2) * 2;
+        const int left = first_column + warp_left + 2 * block / SQUARES_DOWN * 16 + own_column;
         const int4 lines = top + (int4)(0, 8, 16, 24);
         finish_block(quads, lines + offset_of(tile, row_shifts), left + offset_of(tile, column_shifts),
                      (lines < rows) & (columns - left), EPILOGUE_ARGUMENTS);

@@ -1,0 +1,79 @@
+"""Tunings: how they are found, kept and used."""
+
+import json
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from tests.backends.opencl.test_limits import BY_NAME, LARGE_GPU
+from trinn.backends.caching import read_entry, write_entry
+from trinn.backends.opencl import OpenCLBackend, tuner
+from trinn.backends.opencl.tiles import PLAIN_TILES, Problem, Tile, Tiling
+from trinn.backends.opencl.tunings import FORMAT, load_tunings, save_tunings, tunings_path
+from trinn.cli.app import main
+from trinn.testing.harness import opened
+from trinn.testing.suite import check
+
+PROBLEM = Problem(1, 65, 67, 33)
+TILING = Tiling(Tile(16, 32, 32, 1, 1), 1)
+
+
+@pytest.fixture
+def path(opencl_device, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRINN_CACHE", str(tmp_path))
+    return tunings_path(opencl_device)
+
+
+def test_a_backend_uses_the_saved_tiling(opencl_device, path):
+    save_tunings(path, {PROBLEM: TILING})
+    case = BY_NAME["matmul-65x33x67"]
+    with opened(OpenCLBackend(opencl_device)) as bench:
+        node = case.node()
+        (call,), _ = bench.backend.prepare(node).rehearse(node.input_types, [node.outputs[0].type])
+        assert TILING.tile.macros.items() <= dict(call.source.macros).items()
+        assert check(bench, case, gaps=False) is None
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda contents: contents | {"format": FORMAT + 1},
+        lambda contents: (
+            contents | {"tunings": [contents["tunings"][0] | {"tile": list(Tile(7, 7, 7, 1, 1))}]}
+        ),
+        lambda contents: contents | {"tunings": [{"problem": 1}]},
+        lambda contents: [],
+    ],
+    ids=["format", "unknown-tile", "entry", "list"],
+)
+def test_tunings_that_are_not_understood_are_ignored(path, spoil):
+    save_tunings(path, {PROBLEM: TILING})
+    assert load_tunings(path, LARGE_GPU) == {PROBLEM: TILING}
+    write_entry(path, json.dumps(spoil(json.loads(read_entry(path)))).encode())
+    assert load_tunings(path, LARGE_GPU) == {}
+
+
+@pytest.mark.parametrize(("seconds", "wins"), [(0.5, True), (0.99, False)])
+def test_only_a_clear_gain_displaces_the_default(seconds, wins):
+    default = Tiling(PLAIN_TILES[0], 1)
+    assert (tuner.Trial(PROBLEM, default, {default: 1.0, TILING: seconds}).best == TILING) is wins
+
+
+def test_the_command_times_products_and_keeps_earlier_tunings(path, monkeypatch, capsys, tmp_path):
+    a, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "ay")
+    b = numpy_helper.from_array(np.ones((24, 40), np.float32), "b")
+    network = helper.make_graph([helper.make_node("MatMul", ["a", "b"], ["y"])], "product", [a], [y], [b])
+    source = tmp_path / "product.onnx"
+    source.write_bytes(helper.make_model(network).SerializeToString())
+    monkeypatch.setattr(tuner, "tilings", lambda *problem, spares: [TILING])  # each tile is a program
+    save_tunings(path, {PROBLEM: TILING})
+    assert main(["tune", str(source), "--shape", "a=9,24"]) == 0
+    assert "1 x 9 x 40 x 24" in capsys.readouterr().out
+    saved = [Problem(**entry["problem"]) for entry in json.loads(read_entry(path))["tunings"]]
+    assert saved == [PROBLEM, Problem(1, 9, 40, 24)]
+
+
+def test_only_opencl_can_be_tuned(capsys):
+    assert main(["tune", "unread.onnx", "--backend", "cpu"]) == 2
+    assert "only OpenCL" in capsys.readouterr().err
