@@ -6,10 +6,14 @@ beforehand on a machine that has the model's own engine. Times run from a numpy 
 """
 
 import argparse
+import itertools
+import re
+import statistics
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +26,12 @@ import trinn
 from benchmarks import engines, figures, timing
 from benchmarks.figures import markdown, milliseconds, times
 from benchmarks.sources import Arrays
+from trinn.compiler.placement import Precision
+
+BACKENDS = ("opencl", "cpu", "reference")
+TOLERANCES: Mapping[Precision, float] = {"float32": figures.TOLERANCE, "float16": 2e-2}
+TRACED_RUNS = 10
+SETTLING_ITEMS = 12
 
 _OUTPUT = "output"
 
@@ -43,16 +53,49 @@ class Subject:
 
 @dataclass(frozen=True)
 class Row:
+    """`latencies` are by engine, and `kernels` are the device's seconds in each kind of operation."""
+
     title: str
+    precision: Precision
     error: float
-    latency: float
-    torch_latency: float | None
+    latencies: Mapping[str, float]
+    kernels: Mapping[str, float]
+    streamed: float
+
+    @property
+    def is_right(self) -> bool:
+        return self.error <= TOLERANCES[self.precision]
+
+    @property
+    def ratio(self) -> float | None:
+        return self.latencies["trinn"] / self.latencies["torch"] if "torch" in self.latencies else None
 
     def cells(self) -> list[str]:
-        verdict = "right" if self.error <= figures.TOLERANCE else "WRONG"
-        ratio = self.latency / self.torch_latency if self.torch_latency else None
-        durations = map(milliseconds, (self.latency, self.torch_latency))
-        return [self.title, f"{self.error:.1e} ({verdict})", *durations, times(ratio)]
+        error = f"{self.error:.1e}{'' if self.is_right else ' WRONG'}"
+        own, peer, compiled = (
+            milliseconds(self.latencies.get(engine)) for engine in ("trinn", "torch", "compiled")
+        )
+        busy = sum(self.kernels.values())
+        streaming = [
+            milliseconds(busy),
+            milliseconds(self.streamed),
+            times(self.streamed / busy if busy else None),
+        ]
+        return [self.title, self.precision, error, own, peer, times(self.ratio), compiled, *streaming]
+
+
+HEADER = [
+    "Model",
+    "Precision",
+    "Error",
+    "trinn",
+    "PyTorch",
+    "Ratio",
+    "Compiled",
+    "Kernels",
+    "Streamed",
+    "Over kernels",
+]
 
 
 def exported(folder: Path, *, small: bool) -> Iterator[Subject]:
@@ -115,11 +158,53 @@ def _recording(path: Path) -> Path:
     return path.with_name(f"{path.name}.npz")
 
 
-async def examine(subject: Subject) -> list[Row]:
-    async with trinn.open_runtime(backends=["opencl", "cpu", "reference"]) as runtime:
-        model = await runtime.load(subject.path)
-        _print_placement(subject.path.stem, runtime, model)
-        return [await _measure(model, case, subject.network) for case in subject.cases]
+async def examine(subject: Subject, precision: Precision, compiled: bool) -> list[Row]:
+    kernels = await _kernel_times(subject, precision)  # which also warms the caches
+    started = time.perf_counter()
+    async with trinn.open_runtime(backends=BACKENDS) as runtime:
+        model = await runtime.load(subject.path, precision=precision)
+        await model.run(subject.cases[0].feeds)
+        name = f"{subject.path.stem}, {precision}"
+        print(
+            f"{name}: opened, loaded and first run in {time.perf_counter() - started:.2f} s, with warm caches"
+        )
+        _print_placement(name, runtime, model)
+        rows = []
+        for case, busy in zip(subject.cases, kernels, strict=True):
+            error = figures.worst_error(await model.run(case.feeds), case.expected)
+            jobs = await _torch_jobs(subject.network, case, precision, compiled)
+            latencies = await timing.latencies_in_turn(
+                {"trinn": partial(model.run, case.feeds), **jobs}, rounds=3
+            )
+            streamed = await _streamed(model, case, count=max(int(2 * timing.TURN / latencies["trinn"]), 4))
+            rows.append(Row(case.title, precision, error, latencies, busy, streamed))
+        return rows
+
+
+async def _kernel_times(subject: Subject, precision: Precision) -> list[Mapping[str, float]]:
+    """For each case, by the device's own clock and without the copies. Tracing needs a runtime of its own."""
+    events: list[Any] = []
+    results: list[Mapping[str, float]] = []
+    async with trinn.open_runtime(backends=BACKENDS, trace=events.append) as runtime:
+        model = await runtime.load(subject.path, precision=precision)
+        for case in subject.cases:
+            await timing.latency(partial(model.run, case.feeds))
+            events.clear()
+            for _ in range(TRACED_RUNS):
+                await model.run(case.feeds)
+            seconds = defaultdict[str, float](float)
+            for event in events:
+                if event.get("cat") == "kernel" and event["name"] not in ("Upload", "Download"):
+                    seconds[re.split("[+(]", event["name"])[0]] += event["dur"] * 1e-6 / TRACED_RUNS
+            results.append(seconds)
+    return results
+
+
+async def _streamed(model: trinn.Model, case: Case, count: int) -> float:
+    """The seconds from one result to the next, once every arena is bound and the pipeline is full."""
+    async with model.stream([case.feeds] * (SETTLING_ITEMS + count + 1)) as results:
+        arrivals = [time.perf_counter() async for _ in results]
+    return (arrivals[-1] - arrivals[SETTLING_ITEMS]) / count
 
 
 def _print_placement(name: str, runtime: trinn.Runtime, model: trinn.Model) -> None:
@@ -137,39 +222,52 @@ def _print_placement(name: str, runtime: trinn.Runtime, model: trinn.Model) -> N
         print(f"  {count} x {description}")
 
 
-async def _measure(model: trinn.Model, case: Case, network: Any) -> Row:
-    error = figures.worst_error(await model.run(case.feeds), case.expected)
-    jobs: dict[str, timing.Job] = {"trinn": partial(model.run, case.feeds)}
-    if network is not None:
-        try:
-            jobs["torch"] = await _torch_job(network, case)
-        except RuntimeError as failure:
-            print(f"  {case.title}: PyTorch failed, and is left out: {failure}")
-    latencies = await timing.latencies_in_turn(jobs, rounds=3)
-    return Row(case.title, error, latencies["trinn"], latencies.get("torch"))
-
-
-async def _torch_job(network: Any, case: Case) -> timing.Job:
+async def _torch_jobs(
+    network: Any, case: Case, precision: Precision, compiled: bool
+) -> dict[str, timing.Job]:
+    if network is None:
+        return {}
     from benchmarks.networks import CudaGraph
 
-    job = partial(CudaGraph(network, case.feeds).run, case.feeds)
-    error = figures.worst_error({_OUTPUT: await job()}, case.expected)
-    print(f"  {case.title}: PyTorch's own relative error is {error:.1e}")
-    return job
+    jobs: dict[str, timing.Job] = {}
+    for engine in ["torch", "compiled"] if compiled else ["torch"]:
+        try:
+            peer = CudaGraph(network, case.feeds, half=precision == "float16", compiled=engine == "compiled")
+        except RuntimeError as failure:
+            print(f"  {case.title}: {engine} failed, and is left out: {failure}")
+            continue
+        error = figures.worst_error({_OUTPUT: await peer.run(case.feeds)}, case.expected)
+        print(f"  {case.title}: the relative error of {engine} is {error:.1e}")
+        jobs[engine] = partial(peer.run, case.feeds)
+    return jobs
 
 
-def compare(subjects: Sequence[Subject]) -> bool:
+def compare(subjects: Sequence[Subject], *, compiled: bool) -> bool:
     """Whether every model ran and was right. One that fails does not cost the others their figures."""
     rows, all_ran = [], True
-    for subject in subjects:
+    for precision, subject in itertools.product(TOLERANCES, subjects):
         try:
-            rows += trio.run(examine, subject)
+            rows += trio.run(examine, subject, precision, compiled)
         except trinn.Error as error:
-            print(f"{subject.path.stem} failed: {type(error).__name__}: {error}")
+            print(f"{subject.path.stem} failed in {precision}: {type(error).__name__}: {error}")
             all_ran = False
-    header = ["Model", "Relative error", "trinn, ms", "PyTorch, ms", "trinn / PyTorch"]
-    print("", markdown(header, [row.cells() for row in rows]), sep="\n")
-    return all_ran and all(row.error <= figures.TOLERANCE for row in rows)
+    print("", "Milliseconds in each kind of kernel", _kernel_table(rows), sep="\n")
+    print(
+        "", "Milliseconds from numpy to numpy", markdown(HEADER, [row.cells() for row in rows]), "", sep="\n"
+    )
+    for precision in TOLERANCES:
+        if ratios := [row.ratio for row in rows if row.precision == precision and row.ratio]:
+            mean = times(statistics.geometric_mean(ratios))
+            print(f"{precision}: trinn takes {mean} PyTorch's time, as the geometric mean of {len(ratios)}")
+    return all_ran and all(row.is_right for row in rows)
+
+
+def _kernel_table(rows: Sequence[Row]) -> str:
+    kinds = sorted({kind for row in rows for kind in row.kernels})
+    cells = [
+        [row.title, row.precision, *(milliseconds(row.kernels.get(kind)) for kind in kinds)] for row in rows
+    ]
+    return markdown(["Model", "Precision", *kinds], cells)
 
 
 def main() -> int:
@@ -177,6 +275,7 @@ def main() -> int:
     parser.add_argument("models", nargs="*", type=Path, metavar="MODEL")
     parser.add_argument("--record", action="store_true", help="only write MODEL.npz beside each MODEL")
     parser.add_argument("--small", action="store_true", help="shrink the networks, for OpenCL on a CPU")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
     options = parser.parse_args()
     if options.record:
         for path in options.models:
@@ -184,7 +283,8 @@ def main() -> int:
         return 0
     further = [recorded(path) for path in options.models]
     with tempfile.TemporaryDirectory() as folder:
-        return 0 if compare([*exported(Path(folder), small=options.small), *further]) else 1
+        subjects = [*exported(Path(folder), small=options.small), *further]
+        return 0 if compare(subjects, compiled=options.compile) else 1
 
 
 if __name__ == "__main__":
