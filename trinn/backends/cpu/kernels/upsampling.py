@@ -44,8 +44,8 @@ class Upsampling(CpuKernel[ops.ConvTranspose]):
             op = replace(node.op, anchor=op)
         self._inner = Convolution(Node(op, (Value(x.type), *wide), node.sources), self.threads)
         self._types = [TensorType(FLOAT32, value.shape) for value in wide]
-        self.packed = {position: value.type.array for position, value in enumerate(wide, 1)}
-        self.packed, self._inner.packed = self.packed | self._inner.packed, {}
+        arrays = {position: value.type.array for position, value in enumerate(wide, 1)}
+        self.packed, self._inner.packed = {**arrays, **self._inner.packed}, {}
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
         constants = [replace(tensor, type=wide) for tensor, wide in zip(inputs[1:], self._types, strict=True)]
