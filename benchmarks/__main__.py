@@ -30,21 +30,21 @@ def measure(name: str, options: argparse.Namespace) -> Result:
             engine: stack.enter_context(Contender(engine, path, feeds, options.backends))
             for engine in (own_peer(path), "openvino", "trinn")
         }
-        _check(contenders, own_peer(path), result)
+        _check(contenders, own_peer(path), result, is_quantized=name in corpus.QUANTIZED_SET)
         for _ in range(options.rounds):
             _time_one_round(contenders, result, latency_only=options.latency_only)
     return result
 
 
-def _check(contenders: Mapping[str, Contender], oracle: str, result: Result) -> None:
-    outputs = {}
+def _check(contenders: Mapping[str, Contender], oracle: str, result: Result, *, is_quantized: bool) -> None:
+    outputs, tolerance = {}, figures.QUANTIZED_TOLERANCE if is_quantized else figures.TOLERANCE
     for engine, contender in contenders.items():
         with _noting_failure(engine, result):
             outputs[engine] = contender.ask("outputs")
             if oracle not in outputs:
                 raise EngineError(f"it cannot be checked without {oracle}")
             error = result.errors[engine] = figures.worst_error(outputs[engine], outputs[oracle])
-            if error > figures.TOLERANCE:
+            if error > tolerance:
                 raise EngineError(f"its outputs differ from those of {oracle} by {error:.1e}")
 
 

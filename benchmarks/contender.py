@@ -12,10 +12,11 @@ import trio
 
 from benchmarks import timing
 from benchmarks.engines import Engine, open_engine
+from benchmarks.generation import Generation
 from benchmarks.sources import Arrays
 from trinn.api.cores import usable_cores
 
-Question = Literal["outputs", "latency", "stream"]
+Question = Literal["outputs", "latency", "stream", "tokens"]
 
 _FEWEST_ITEMS_PER_CORE = 4  # below this, filling and draining the pipeline would be most of a stream
 
@@ -44,9 +45,9 @@ class Contender:
         self._process.join()
         self._pipe.close()
 
-    def ask(self, question: Question) -> Any:
+    def ask(self, question: Question, *arguments: object) -> Any:
         try:
-            self._pipe.send(question)
+            self._pipe.send((question, arguments))
             answer = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join()
@@ -60,13 +61,13 @@ async def _serve(
     pipe: Connection, name: str, path: Path, feeds: Arrays, backends: Sequence[str] | None
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
-    question = pipe.recv()
+    question, arguments = pipe.recv()
     try:
         async with open_engine(name, path, backends) as engine:
             answers = _Answers(engine, feeds)
             while True:
-                pipe.send(await getattr(answers, question)())
-                question = await trio.to_thread.run_sync(pipe.recv)
+                pipe.send(await getattr(answers, question)(*arguments))
+                question, arguments = await trio.to_thread.run_sync(pipe.recv)
     except Exception as error:
         pipe.send(EngineError(f"{type(error).__name__}: {error}"))
 
@@ -75,9 +76,13 @@ class _Answers:
     def __init__(self, engine: Engine, feeds: Arrays) -> None:
         self._engine = engine
         self._feeds = feeds
+        self._generation = Generation(engine, feeds)
 
     async def outputs(self) -> Arrays:
         return await self._engine.run(self._feeds)
+
+    async def tokens(self, count: int) -> list[tuple[int, float]]:
+        return [await self._generation.step() for _ in range(count)]
 
     async def latency(self) -> float:
         return await timing.latency(self.outputs)

@@ -10,6 +10,9 @@ import numpy as np
 TOLERANCE = 1e-3
 """The relative error that any one output may have."""
 
+QUANTIZED_TOLERANCE = 0.25
+"""The same for quantised models, where fast kernels round or saturate, and each layer adds to it."""
+
 Rounds = dict[str, list[float]]
 """For each engine, its seconds in each round."""
 
