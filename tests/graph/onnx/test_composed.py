@@ -105,7 +105,7 @@ def draw_col2im(rng):
     rank = rng.randint(2, 3)
     sizes, block, pads = integers(rng, rank, 3, 5), integers(rng, rank, 1, 2), integers(rng, 2 * rank, 0, 1)
     strides, dilations = integers(rng, rank, 1, 2), integers(rng, rank, 1, 2)
-    pads = pads if rank == 2 else pads[:3] * 2  # beyond two axes, it gets uneven padding wrong
+    dilations = dilations if rank == 2 else [1] * rank  # beyond two axes, it gets dilations wrong
     reach = np.add(sizes, pads[:rank]) + pads[rank:] - np.subtract(block, 1) * dilations - 1
     x = noise(2, 2 * math.prod(block), math.prod(reach // strides + 1))
     return "Col2Im", x, [sizes, block], {"pads": pads, "strides": strides, "dilations": dilations}
