@@ -58,6 +58,9 @@ class Config:
     half_precision: bool = False
     """Whether `precision="float16"` applies to it: its float16 kernels are fast, and sum in float32."""
 
+    joins_projections: bool = False
+    """Whether one product should make attention's queries, keys and values, which then all have gaps."""
+
     can_copy: bool = False
     """Whether it has `Backend.copy`, which lets state stay in its memory between requests."""
 
@@ -82,7 +85,10 @@ class Kernel(ABC):
 
     reads_gaps: bool = False
     writes_gaps: bool = False
-    """Whether input 0, and whether output 0, may have a `Tensor.gap`. No other tensor ever has one."""
+    """Whether input 0, and whether output 0, may have a `Tensor.gap`."""
+
+    gapped_inputs: int = 1
+    """How many inputs, from the first, `reads_gaps` is true of."""
 
     def workspace(self, inputs: Types, outputs: Types) -> int:
         """How many bytes of temporary memory it needs for these static types."""

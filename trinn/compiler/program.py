@@ -9,6 +9,7 @@ from trinn.backends.reference import evaluate
 from trinn.compiler.placement import Preferences
 from trinn.compiler.plan import Plan
 from trinn.compiler.precision import halve
+from trinn.compiler.projections import join_projections
 from trinn.compiler.routing import Routing
 from trinn.compiler.stages import Stage, split
 from trinn.errors import KernelError, ModelError
@@ -63,6 +64,7 @@ def _analyse(graph: Graph, preferences: Preferences) -> Analysis:
         graph = optimize(graph, evaluate, preferences.may_fuse)
     except KernelError as error:  # of an operation on constants
         raise ModelError(str(error)) from None
+    graph = join_projections(graph, preferences)
     if preferences.precision == "float16":
         graph = halve(graph, preferences)
     stages = split(graph)

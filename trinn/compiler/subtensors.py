@@ -159,8 +159,8 @@ class Sharing:
     def _require_readers_allow_gaps(self, value: Value, parent: Node | None) -> None:
         for reader in self._readers[value]:
             instruction = self._instructions.get(reader)
-            reads_gaps = instruction is not None and instruction.kernel.reads_gaps
-            if reader is not parent and not (reads_gaps and value not in reader.inputs[1:]):
+            allowed = instruction.kernel.gapped_inputs if instruction and instruction.kernel.reads_gaps else 0
+            if reader is not parent and value in reader.inputs[allowed:]:
                 raise _MustCopy(f"{reader} cannot read rows with gaps")
 
     def _mark_gapped(self, value: Value) -> None:

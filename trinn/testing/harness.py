@@ -72,7 +72,9 @@ class Bench:
         tensor = TensorType(array.dtype, array.shape)
         if value.is_constant:
             return self._guarded(Tensor(tensor), kernel.packed.get(position, array))
-        return self._activation(tensor, array, part=gaps and kernel.reads_gaps and not position)
+        return self._activation(
+            tensor, array, part=gaps and kernel.reads_gaps and position < kernel.gapped_inputs
+        )
 
     def _activation(self, tensor: TensorType, contents: Array | None, *, part: bool) -> Tensor:
         config = self.backend.config

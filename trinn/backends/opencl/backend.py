@@ -20,7 +20,7 @@ from trinn.backends.opencl.tiles import Problem, Tiling
 from trinn.backends.opencl.tunings import load_tunings, tunings_path
 from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer
 from trinn.graph.ir import Node
-from trinn.graph.ops import Types
+from trinn.graph.ops import Attention, Types
 from trinn.graph.types import Array
 
 MOST_PINNED = 1 << 30
@@ -34,6 +34,7 @@ class OpenCLKernel(Kernel):
         planner = planner_for(node)
         self.packed = planner.packed
         self.reads_gaps, self.writes_gaps = planner.reads_gaps, planner.writes_gaps
+        self.gapped_inputs = 3 if isinstance(node.op, Attention) else 1
         self.plan = planner.plan
         self._limits = limits
         self._programs = programs

@@ -76,6 +76,7 @@ def configure(device: cl.Device) -> Config:
         bandwidth=peak / 40,
         overhead=10e-6 if gpu else 40e-6,
         half_precision=True,
+        joins_projections=True,
         can_copy=True,
         binds_slowly=True,
     )
