@@ -35,3 +35,12 @@ class OverloadedError(Error):
 
 class ClosedError(Error):
     """The model or its runtime has been closed."""
+
+
+def restated(error: Error, context: object) -> Error:
+    """The same kind of error with `context` before its message. A plug-in's subclass becomes its base."""
+    kind = next(base for base in type(error).__mro__ if base.__module__ == __name__)
+    assert issubclass(kind, Error)
+    renewed = kind(f"{context}: {error}")
+    renewed.__cause__ = error.__cause__
+    return renewed

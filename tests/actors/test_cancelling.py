@@ -178,3 +178,24 @@ async def test_clean_up_can_use_a_runtime_that_is_being_cancelled():
                 farewell = await model.run(sample())
             await trio.lowlevel.checkpoint()
     assert scope.cancelled_caught and farewell
+
+
+async def test_a_model_that_is_closing_as_the_runtime_ends(nursery):
+    async with trinn.open_runtime(backends=[Puppet()]) as runtime:
+        model = await runtime.load(chain(2))
+        Call(nursery, model.run, sample())
+        await settle()
+        closing = Call(nursery, model.aclose)
+        await settle()
+    await settle()
+    assert closing.done and closing.error is None
+
+
+async def test_a_trace_that_fails_spoils_no_request_and_is_raised_at_the_end():
+    def full_disk(event):
+        raise OSError("no space")
+
+    with pytest.raises(OSError, match="no space"):
+        async with trinn.open_runtime(backends=[Eager()], trace=full_disk) as runtime:
+            outputs = await (await runtime.load(chain(2))).run(sample())
+    assert outputs

@@ -9,6 +9,7 @@ from tests.doubles import Eager, dense, named, sample
 from tests.support import interpret
 from trinn import graph as g
 from trinn.graph import ops
+from trinn.graph.control import Turn, branch, loop
 from trinn.graph.ir import apply, apply_all
 
 
@@ -105,3 +106,26 @@ async def test_an_endless_loop_can_be_cancelled(runtime):
         await model.run({"limit": 2**62, "x": sample(2)})
     assert scope.cancelled_caught
     assert (await model.run({"limit": 1, "x": sample(2)}))["last"].shape == (4,)
+
+
+async def test_a_loop_on_constants_stays_in_its_branch(runtime):
+    x, flag = g.placeholder("x", np.float32, [2]), g.placeholder("flag", np.bool_, [])
+
+    def endless(enter):
+        return loop(lambda turn, carried, enter: Turn([carried[0] + 1]), [g.constant(sample(2))])
+
+    (y,) = branch(flag, endless, lambda enter: [-enter(x)])
+    model = await runtime.load(g.Graph([x, flag], {"y": y}))
+    assert (await model.run({"x": [1, 2], "flag": False}))["y"].tolist() == [-1, -2]
+
+
+async def test_a_long_range_takes_its_memory_from_the_arena():
+    limit = g.placeholder("limit", np.int64, [])
+    graph = g.Graph(
+        [limit], {"y": g.reduce(apply(ops.Range(), g.constant(0), limit, g.constant(1)), "sum", [0])}
+    )
+    async with trinn.open_runtime(backends=["reference"], memory_limit=10**6) as runtime:
+        model = await runtime.load(graph)
+        assert [(await model.run(n))["y"] for n in (4, 1000, 1000)] == [6, 499500, 499500]
+        with pytest.raises(trinn.MemoryLimitError):
+            await model.run(10**8)

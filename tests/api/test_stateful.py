@@ -1,5 +1,7 @@
 """Private state in a shared model, in host memory and on a device."""
 
+import gc
+
 import numpy as np
 import pytest
 import trio
@@ -143,3 +145,30 @@ async def test_closing_the_handle_or_the_model_ends_its_calls(nursery):
             "sum: the model is closed"
         ] * 2
         assert not device.buffers
+
+
+async def test_state_may_not_outgrow_the_shape_that_its_input_declares(runtime):
+    x, state = (g.placeholder(name, np.float32, shape) for name, shape in [("x", ["n", 2]), ("s", [1, 2])])
+    handle = (await runtime.load(g.Graph([x, state], {"next": x + state, "y": -state}))).stateful(
+        {"s": "next"}
+    )
+    with pytest.raises(trinn.InputError, match=r'the state "s" float32 \[1, 2\], which became \[3, 2\]'):
+        await handle.run(np.ones((3, 2), np.float32))
+    assert [(await handle.run(row(1)))["y"][0, 0] for _ in range(2)] == [0, -1]
+
+
+async def test_state_that_is_reshaped_on_its_way_out(runtime):
+    x, state = (g.placeholder(name, np.float32, shape) for name, shape in [("x", [1, 2]), ("s", [2, 1])])
+    after = g.matmul(g.reshape(state, [1, 2]) + x, np.eye(2))
+    handle = (
+        await runtime.load(g.Graph([x, state], {"next": g.reshape(after, [2, 1]), "y": -after}))
+    ).stateful({"s": "next"})
+    assert [(await handle.run(row(1)))["y"][0, 0] for _ in range(3)] == [-1, -2, -3]
+
+
+async def test_a_dropped_handle_frees_its_state():
+    async with trinn.open_runtime(backends=[Eager(host_memory=False)]) as runtime:
+        await (await runtime.load(accumulator())).stateful(FEEDBACK).run(row(1))
+        gc.collect()
+        await settle()
+        assert runtime.statistics().backends["puppet"].live_bytes == 0

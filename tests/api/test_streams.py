@@ -1,6 +1,7 @@
 """`trinn.map` and `model.stream`, in virtual time wherever time matters."""
 
 import itertools
+import queue
 import threading
 
 import numpy as np
@@ -174,3 +175,39 @@ async def test_leaving_early_cancels_inside_the_model():
 def test_wrong_options(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         trinn.map(slowly, [], **options)
+
+
+async def test_idle_sync_sources_leave_trios_threads_alone():
+    trio.to_thread.current_default_thread_limiter().total_tokens = 1
+    idle = queue.SimpleQueue()
+    async with trinn.map(reciprocal, iter(idle.get, None)):
+        await settle()
+        async with trinn.open_runtime(backends=["reference"]) as runtime:
+            assert await (await runtime.load(chain(1))).run(sample())
+    idle.put(None)
+
+
+async def test_a_generators_clean_up_is_not_cut_short(autojump_clock):
+    closed = []
+
+    async def camera():
+        try:
+            yield 1
+            yield 2
+        finally:
+            await trio.sleep(1)
+            closed.append(True)
+
+    async with trinn.map(slowly, camera(), in_flight=1) as results:
+        await trio.sleep(5)
+        assert results.statistics().submitted == 1
+    assert closed
+
+
+async def test_a_closed_model_ends_a_stream_that_returns_errors():
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        model = await runtime.load(chain(1))
+        with pytest.raises(trinn.ClosedError):
+            async with model.stream(itertools.repeat(sample()), errors="return") as results:
+                async for _ in results:
+                    await model.aclose()

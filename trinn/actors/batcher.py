@@ -109,6 +109,7 @@ class Batcher:
     def _withdraw(self, call: _Call) -> None:
         if call.run is None:
             self._dequeue(call)
+            self._dispatch()  # the next may be due already
             return
         call.run.calls.remove(call)
         if not call.run.calls:

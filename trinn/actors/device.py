@@ -91,7 +91,8 @@ class DeviceActor:
     def _cancel(self, request: Request) -> None:
         for token, submission in self.window.items():
             if submission.request is request:
-                self.backend.cancel(token)
+                with suppress(Exception):  # then the task just runs to its end
+                    self.backend.cancel(token)
 
     def _fill_window(self) -> None:
         while self.waiting:

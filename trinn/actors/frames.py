@@ -86,9 +86,7 @@ class Frame:
         positions = {value: position for position, value in enumerate(plan.inputs)}
         fed = [(value, self.tensor(value).array) for value in plan.fed if value not in binding.absent]
         self._inputs = [(positions[value], view) for value, view in fed if value in positions]
-        self._worked_out = [
-            (binding.type_of(value).array, view) for value, view in fed if value not in positions
-        ]
+        self._worked_out = [(value, view) for value, view in fed if value not in positions]
         self._outputs = [
             None if value in binding.absent else self.tensor(value).array for value in plan.outputs
         ]
@@ -97,8 +95,8 @@ class Frame:
         for position, view in self._inputs:
             if position not in skip:
                 copy_into(view, cast("Array", arrays[position]))
-        for array, view in self._worked_out:
-            view[...] = array
+        for value, view in self._worked_out:
+            view[...] = self.binding.contents(value)
 
     def read_outputs(self, skip: Container[int] = ()) -> Arrays:
         return [

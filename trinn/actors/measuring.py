@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,7 @@ from trinn.compiler.plan import Plan
 from trinn.compiler.planning import plan_stage
 from trinn.compiler.profile import Profile, Timing, key_of, sample_of
 from trinn.compiler.stages import Stage
+from trinn.errors import KernelError, MemoryLimitError
 from trinn.graph.ir import Node, Value
 
 TRIES = 3
@@ -47,13 +49,12 @@ async def measure(
                 costs[node][backend] = _guess(node, backend)
                 continue
             timings, key = profiles[backend].timings, key_of(sample)
-            if key not in timings or len(timings[key].bring + timings[key].send) != len(
-                node.inputs + node.outputs
-            ):
+            if key not in timings:
                 progress.info("timing %s on %s", node.op.name, backend.id)
-                timings[key] = await _time_alone(system, sample, backend, backends)
-                changed.add(profiles[backend])
-            costs[node][backend] = timings[key]
+                with suppress(KernelError, MemoryLimitError):  # the guessed sizes may be too large
+                    timings[key] = await _time_alone(system, sample, backend, backends)
+                    changed.add(profiles[backend])
+            costs[node][backend] = timings.get(key) or _guess(node, backend)
     for profile in changed:
         await trio.to_thread.run_sync(profile.save)
     return costs

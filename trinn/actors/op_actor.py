@@ -59,7 +59,11 @@ class OpActor:
         if recording is None:
             return
         if request.detour is not None:
-            recording = self._redirected(recording, request.frame, request.detour)
+            try:
+                recording = self._redirected(recording, request.frame, request.detour)
+            except Exception as error:
+                request.fail(blame(error, self.device.backend.id))
+                return
         submission = Submission(
             request,
             Firing(self._model, *request.ticket, self._name, self.operation.critical_path),
@@ -87,8 +91,9 @@ class OpActor:
         for position, node in enumerate(recording.nodes):
             if node in detour.sources:
                 steps[position] = backend.copy(detour.sources[node], frame.tensor(node.outputs[0]))
-            elif node in detour.targets:
-                steps[position] = backend.copy(frame.tensor(node.inputs[0]), detour.targets[node])
+            elif node in detour.targets:  # the state may be a reshaping of what is downloaded
+                source = frame.tensor(node.inputs[0])
+                steps[position] = backend.copy(source, Tensor(source.type, detour.targets[node].buffer))
         return recording._replace(task=backend.record(steps), steps=steps)
 
     async def _record(self, request: Request, inputs: list[Delivery]) -> Recording | None:

@@ -95,15 +95,16 @@ class Recurrence:
 
     async def _spare(self, resident: _Resident, current: State, nbytes: int) -> Buffer:
         """A buffer of `nbytes` or more, other than the one that holds the current state."""
+        room = nbytes
         in_use = current.buffer if isinstance(current, Tensor) else None
         for buffer in [buffer for buffer in resident.buffers if buffer is not in_use]:
             if buffer.nbytes >= nbytes:
                 return buffer
             resident.buffers.remove(buffer)
             self._manager.free_dynamic(self._network.account, buffer)
-            nbytes += nbytes // 2  # it has grown, as a decoder's cache does on every step
+            room += nbytes // 2  # it has grown, as a decoder's cache does on every step
         resident.buffers.append(
-            await self._manager.allocate_dynamic(self._network.account, resident.device, nbytes)
+            await self._manager.allocate_dynamic(self._network.account, resident.device, nbytes, room)
         )
         return resident.buffers[-1]
 

@@ -11,7 +11,7 @@ import trio
 from trinn.actors.frames import Frame, Recording
 from trinn.backends.interface import Token
 from trinn.backends.tensor import Tensor
-from trinn.errors import Error, KernelError, MemoryLimitError
+from trinn.errors import Error, KernelError, MemoryLimitError, restated
 from trinn.graph.ir import Node, Value
 
 
@@ -159,16 +159,11 @@ class Submission:
 
 def blame(error: Exception, culprit: Node | str) -> Error:
     """`error` as one of trinn's, naming the node or device that it came from."""
-    kind = (
-        type(error)
-        if isinstance(error, Error)
-        else MemoryLimitError
-        if isinstance(error, MemoryError)
-        else KernelError
-    )
-    detail = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-    blamed = kind(f"{culprit}: {detail}")
-    blamed.__cause__ = None if isinstance(error, Error) else error
+    if isinstance(error, Error):
+        return restated(error, culprit)
+    kind = MemoryLimitError if isinstance(error, MemoryError) else KernelError
+    blamed = kind(f"{culprit}: {type(error).__name__}: {error}")
+    blamed.__cause__ = error
     return blamed
 
 

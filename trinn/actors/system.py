@@ -55,10 +55,14 @@ class ActorSystem:
             actor = SimulatedDevice if backend.config.simulated else DeviceActor
             self.devices[backend] = actor(backend, listener, self.policy)
 
-    def close_backends(self) -> None:
-        """This blocks until every device has stopped, and only then frees their memory."""
-        self._opened.close()
-        self.manager.free_everything()
+    async def close_backends(self) -> None:
+        """Wait until every device has stopped, and only then free their memory."""
+        try:  # with a limiter of its own, since whatever holds trio's threads may be waiting for this
+            await trio.to_thread.run_sync(self._opened.close, limiter=trio.CapacityLimiter(1))
+        finally:
+            self.manager.free_everything()
+        if self.tracer is not None and self.tracer.error is not None:
+            raise self.tracer.error
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:

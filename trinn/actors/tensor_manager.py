@@ -76,7 +76,7 @@ class TensorManager:
         account = Account(plan, limit, reserved=nbytes)
         self._ledger.accounts[account] = None
         try:
-            await self._room_for(0)
+            await self._make_reserved_room()
             await trio.to_thread.run_sync(store_constants, account)
         except BaseException:
             self.close_account(account)
@@ -119,13 +119,21 @@ class TensorManager:
         self._ledger.note_use(account, arena)
         return arena.frames.get(binding)
 
-    async def allocate_dynamic(self, account: Account, memory: Backend, nbytes: int) -> Buffer:
+    async def allocate_dynamic(self, account: Account, memory: Backend, least: int, most: int) -> Buffer:
         """A buffer that outlives requests, as state does. The caller must hold no lease."""
-        await self._room_for(nbytes)
-        return self._ledger.allocate_dynamic(account, memory, nbytes)
+        if not self._ledger.make_room(most):
+            self._ledger.refuse_if_hopeless(most := least, "its state")
+            account.reserved += least  # or requests would take the room as soon as it is free
+            try:
+                await self._make_reserved_room()
+            finally:
+                account.reserved -= least
+                self._inbox.send(self._admit)
+        return self._ledger.allocate_dynamic(account, memory, most)
 
     def free_dynamic(self, account: Account, buffer: Buffer) -> None:
-        self._inbox.send(partial(self._ledger.free_dynamic, account, buffer))
+        self._ledger.free_dynamic(account, buffer)
+        self._inbox.send(self._admit)
 
     def free_everything(self) -> None:
         """For when every backend has stopped."""
@@ -137,9 +145,8 @@ class TensorManager:
                 self._take_back(lease)
             self._close_if_idle(account)
 
-    async def _room_for(self, nbytes: int) -> None:
-        while not self._ledger.make_room(nbytes):
-            self._ledger.refuse_if_hopeless(nbytes, "its state" if nbytes else "loading it")
+    async def _make_reserved_room(self) -> None:
+        while not self._ledger.make_room(0):
             await self._room_changed.park()
 
     @property

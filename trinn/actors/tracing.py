@@ -46,6 +46,8 @@ def event_sink(trace: Trace) -> Iterator[Callable[[Event], object]]:
 
 class Tracer:
     def __init__(self, emit: Callable[[Event], object], backends: list[Backend]) -> None:
+        self.error: Exception | None = None
+        """The first failure to emit. It ends the trace, not the requests, and is raised at the end."""
         self._emit = emit
         self._start = trio.current_time()
         self._ids = itertools.count()
@@ -134,6 +136,17 @@ class Tracer:
         self, phase: str, category: str, name: str, process: int, lane: int, at: float, **more: object
     ) -> None:
         micros = round((at - self._start) * 1e6, 3)
-        self._emit(
-            {"ph": phase, "cat": category, "name": name, "pid": process, "tid": lane, "ts": micros, **more}
-        )
+        event = {
+            "ph": phase,
+            "cat": category,
+            "name": name,
+            "pid": process,
+            "tid": lane,
+            "ts": micros,
+            **more,
+        }
+        try:
+            if self.error is None:
+                self._emit(event)
+        except Exception as error:
+            self.error = error

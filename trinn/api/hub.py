@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import posixpath
 from pathlib import Path
+from typing import TypeGuard
 
 from trinn.backends.caching import cache_folder
 from trinn.errors import ModelError, UnsupportedError
 
 HUB_PREFIX = "hf://"
+
+
+def is_on_the_hub(source: object) -> TypeGuard[str]:
+    return isinstance(source, str) and source.startswith(HUB_PREFIX)
 
 
 def download(address: str) -> Path:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import trio
@@ -18,6 +19,7 @@ from trinn.actors.network import Network
 from trinn.actors.runner import Runner
 from trinn.actors.system import ActorSystem
 from trinn.api.explanation import Explanation, describe_actors, describe_free, describe_memory
+from trinn.api.hub import is_on_the_hub
 from trinn.api.model import Model
 from trinn.api.signature import Signature
 from trinn.api.sources import ModelSource, read_graph
@@ -28,7 +30,7 @@ from trinn.compiler.planning import plan_stage
 from trinn.compiler.program import Analysis, Program, analyse, assemble
 from trinn.compiler.rows import require_independent_rows
 from trinn.compiler.stages import Stage
-from trinn.errors import Error, MemoryLimitError
+from trinn.errors import Error, MemoryLimitError, restated
 from trinn.graph.ir import Graph, Node
 
 _WORTH_COLLECTING = 64 << 20
@@ -48,7 +50,9 @@ class Options:
 
 
 async def load_model(system: ActorSystem, source: ModelSource, options: Options) -> Model:
-    graph = await trio.to_thread.run_sync(read_graph, source, options.outputs, options.signature)
+    read = partial(read_graph, source, options.outputs, options.signature)
+    # A download cannot be stopped, and may take too long to wait for.
+    graph = await trio.to_thread.run_sync(read, abandon_on_cancel=is_on_the_hub(source))
     with _named(graph.name):
         signature, program = await _compile(system, graph, options)
         del graph  # the plans hold all the weights that are still needed
@@ -71,7 +75,7 @@ def _named(model: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise type(error)(f"{model}: {error}") from error.__cause__
+        raise restated(error, model) from error.__cause__
     except MemoryError as error:
         raise MemoryLimitError(f"{model}: there is not enough memory to load it") from error
 

@@ -79,10 +79,13 @@ class Model(trio.abc.AsyncResource):
     async def run_all(self, many: Iterable[Inputs]) -> list[Outputs]:
         """The results of `run` for each, in order, computed concurrently. An error cancels the rest."""
         self._entrance.require_many(many, "run_all")
-        # A generator may hand out one buffer again and again.
-        requests = list(
-            many if isinstance(many, list | tuple | np.ndarray) else map(self._entrance.copied, many)
-        )
+        if isinstance(many, list | tuple | np.ndarray):
+            requests = list(many)
+        else:  # a generator may block, and may hand out one buffer again and again
+            copies = map(self._entrance.copied, many)
+            requests = await trio.to_thread.run_sync(
+                list, copies, limiter=trio.CapacityLimiter(1), abandon_on_cancel=True
+            )
         results: dict[int, Outputs] = {}
         errors: list[Exception] = []
         turns = iter(enumerate(requests))
@@ -149,6 +152,7 @@ class Model(trio.abc.AsyncResource):
         for network in self._networks:
             network.stop()
 
+    @trio.lowlevel.enable_ki_protection
     async def _run(self, inputs: Inputs, ticket: Ticket) -> Outputs:
         arrays = self._entrance.checked(inputs)
         with self._entrance.call(arrays):

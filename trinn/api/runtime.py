@@ -45,7 +45,7 @@ async def open_runtime(
 
     `backends` is a preference list of ids or `Backend` objects; "reference" always comes last. By default
     it is a real GPU if there is one, then "cpu". `threads` is the number of CPU workers, shared by all
-    models. `memory_limit` bounds the bytes of all models' weights, arenas and state together.
+    models. `memory_limit` bounds the bytes of all models' weights, arenas and device state together.
 
     `policy` maps a `Firing` to a sort key, and the least goes first. `trace` is a file to write
     a Chrome trace to, or a function that is given each of its events.
@@ -70,7 +70,7 @@ async def open_runtime(
                     await runtime._close()
     finally:
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(system.close_backends)
+            await system.close_backends()
 
 
 def _create_backends(wanted: Sequence[str | Backend] | None, threads: int) -> list[Backend]:
@@ -95,6 +95,7 @@ class Runtime:
         self._helpers = trio.CapacityLimiter(threads)
         self._models: list[Model] = []
 
+    @trio.lowlevel.enable_ki_protection
     async def load(
         self,
         source: ModelSource,
@@ -156,6 +157,7 @@ class Runtime:
             self._models = [*self._open_models, model]
         return model
 
+    @trio.lowlevel.enable_ki_protection
     async def run_sync(self, function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
         """Call a blocking function in a thread, with at most `threads` such calls at once.
 
@@ -198,6 +200,7 @@ class Runtime:
             raise DeviceError(f'this runtime has no backend "{name}"; it has {", ".join(self._backends)}')
         return self._backends[name]
 
+    @trio.lowlevel.enable_ki_protection
     async def _close(self) -> None:
         """Callers in other tasks leave first, so that none of them still touches an arena."""
         try:

@@ -56,8 +56,9 @@ class Lifetime:
         """Closing this, or the one that it is inside, cancels the body, which then raises `ClosedError`."""
         self.check()
         owners = [self] if self._outer is None else [self, self._outer]
+        scope = trio.CancelScope()
         try:
-            with trio.CancelScope() as scope:
+            with scope:
                 for owner in owners:
                     owner._calls.add(scope)
                 yield

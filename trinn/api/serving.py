@@ -11,7 +11,7 @@ from trinn.actors.request import Ticket
 from trinn.api.scopes import Lifetime
 from trinn.api.signature import Inputs, TensorInfo, check_inputs, misfit
 from trinn.api.streams import Results, Rules, Source, open_stream
-from trinn.errors import Error, InputError
+from trinn.errors import Error, InputError, restated
 from trinn.graph.types import Array
 
 Outputs: TypeAlias = dict[str, Array]
@@ -25,11 +25,11 @@ class Entrance:
     def __init__(
         self, model: str, inputs: Sequence[TensorInfo], numbers: Iterator[int], lifetime: Lifetime
     ) -> None:
-        self.lifetime = lifetime
+        self._lifetime = lifetime
         self._model, self._inputs, self._numbers = model, inputs, numbers
 
     def checked(self, inputs: Inputs) -> list[Array]:
-        self.lifetime.check()
+        self._lifetime.check()
         return check_inputs(self._model, self._inputs, inputs)
 
     def copied(self, inputs: Inputs) -> Inputs:
@@ -44,20 +44,20 @@ class Entrance:
 
     @contextmanager
     def call(self, arrays: Sequence[Array]) -> Iterator[None]:
-        with self.lifetime.call():
+        with self._lifetime.call():
             try:
                 yield
             except InputError as error:
                 raise misfit(self._model, self._inputs, arrays, error) from None
             except Error as error:
-                raise type(error)(f"{self._model}: {error}") from error.__cause__
+                raise restated(error, self._model) from error.__cause__
 
     def stream(self, source: Source[Inputs], start: Callable[[Inputs], Work], rules: Rules) -> Stream:
         self.require_many(source, "stream")
         return open_stream(source, self.copied, start, rules)
 
     def require_many(self, source: object, method: str) -> None:
-        self.lifetime.check()
+        self._lifetime.check()
         if isinstance(source, Mapping):
             raise TypeError(
                 f"{method} takes many requests, but got one mapping; use run, or put it in a list"

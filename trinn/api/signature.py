@@ -89,7 +89,7 @@ def _checked(model: str, info: TensorInfo, given: ArrayLike) -> Array:
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         got = f"a {type(given).__name__} that is no such array ({error})"
     else:
-        if array.dtype.newbyteorder("=") == info.dtype and _fits(array.shape, info):
+        if array.dtype.newbyteorder("=") == info.dtype and fits(array.shape, info):
             return array
         got = type(given).__name__ if array.dtype.kind == "O" else f"{array.dtype} {show(array.shape)}"
     raise InputError(f'{model}: input "{info.name}" must be {_wanted(info)}, got {got}.')
@@ -109,7 +109,7 @@ def _as_array(given: ArrayLike, dtype: DType) -> Array:
     return converted
 
 
-def _fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
+def fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
     if info.shape is None or shape == info.shape:
         return True
     pairs = zip(shape, info.shape, strict=False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from trinn.api.hub import HUB_PREFIX, download
+from trinn.api.hub import download, is_on_the_hub
 from trinn.backends.reference import evaluate
 from trinn.errors import ModelError
 from trinn.graph import limits
@@ -31,11 +31,7 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | None, signature: st
             limits.earn(len(source))
             return read_model(bytes(source), name="model", folder=None, outputs=outputs, signature=signature)
         if isinstance(source, str | os.PathLike):
-            path = (
-                download(source)
-                if isinstance(source, str) and source.startswith(HUB_PREFIX)
-                else Path(source)
-            )
+            path = download(source) if is_on_the_hub(source) else Path(source)
             return read_model(
                 _contents(path), name=path.name, folder=path.parent, outputs=outputs, signature=signature
             )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
@@ -17,7 +19,7 @@ from trinn.actors.runner import Runner
 from trinn.actors.system import ActorSystem
 from trinn.api.scopes import Lifetime, Line
 from trinn.api.serving import Entrance, Outputs, Stream, Work
-from trinn.api.signature import Inputs, Signature, TensorInfo, check_inputs
+from trinn.api.signature import Inputs, Signature, TensorInfo, check_inputs, fits
 from trinn.api.streams import Errors, Overflow, Rules, Source
 from trinn.errors import InputError
 from trinn.graph.types import Array
@@ -42,12 +44,14 @@ class Stateful(trio.abc.AsyncResource):
         self._initial = _initial_state(signature, feedback, initial)
         self._inputs = tuple(info for info in signature.inputs if info.name not in feedback)
         self._outputs = tuple(info for info in signature.outputs if info.name not in feedback.values())
+        self._declared = signature.inputs  # an importer declares of a variable only what cannot change
         self._positions = {info.name: signature.outputs.index(info) for info in self._outputs}
         self._lifetime = Lifetime(f"{signature.model}: the stateful handle", inside=model_lifetime)
         self._entrance = Entrance(signature.model, self._inputs, system.request_numbers, self._lifetime)
         self._recurrence = Recurrence(runner, system.manager, self._links)
         self._state: dict[int, State] | None = None
         self._line = Line()
+        weakref.finalize(self, _close_soon, trio.lowlevel.current_trio_token(), self._recurrence)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -58,6 +62,7 @@ class Stateful(trio.abc.AsyncResource):
     def outputs(self) -> tuple[TensorInfo, ...]:
         return self._outputs
 
+    @trio.lowlevel.enable_ki_protection
     async def run(self, inputs: Inputs, *, priority: int = 0) -> Outputs:
         """One step: as `Model.run`, less the inputs and outputs that carry state."""
         return await self._start(inputs, operator.index(priority))()
@@ -77,6 +82,7 @@ class Stateful(trio.abc.AsyncResource):
         rules = Rules(1 if in_flight is None else in_flight, overflow, errors)
         return self._entrance.stream(source, self._start, rules)
 
+    @trio.lowlevel.enable_ki_protection
     async def reset(self) -> None:
         """Go back to the initial state, after the calls that came before."""
         turn = self._line.join()
@@ -97,6 +103,7 @@ class Stateful(trio.abc.AsyncResource):
     def _start(self, inputs: Inputs, priority: int = 0) -> Work:
         return partial(self._run, inputs, self._entrance.ticket(priority), self._line.join())
 
+    @trio.lowlevel.enable_ki_protection
     async def _run(self, inputs: Inputs, ticket: Ticket, turn: trio.Event) -> Outputs:
         try:
             given = self._entrance.checked(inputs)
@@ -111,8 +118,14 @@ class Stateful(trio.abc.AsyncResource):
         state, others = self._state or self._first_state(given), iter(given)
         arrays = [state[at] if at in state else next(others) for at in range(len(given) + len(state))]
         results = await self._recurrence.run(arrays, ticket)
-        self._state = {position: results[output] for position, output in self._links.items()}
+        self._state = {at: self._checked(at, results[output]) for at, output in self._links.items()}
         return {name: cast("Array", results[position]) for name, position in self._positions.items()}
+
+    def _checked(self, position: int, state: State) -> State:
+        """The kernels rely on the sizes that an input declares, whatever its output gave."""
+        if position < len(self._declared) and not fits(state.shape, info := self._declared[position]):
+            raise InputError(f"the state {info}, which became {list(state.shape)}")
+        return state
 
     def _first_state(self, given: Sequence[Array]) -> dict[int, State]:
         sizes = {
@@ -124,6 +137,12 @@ class Stateful(trio.abc.AsyncResource):
             position: start if isinstance(start, np.ndarray) else _zeros(start, sizes)
             for position, start in self._initial.items()
         }
+
+
+def _close_soon(loop: trio.lowlevel.TrioToken, recurrence: Recurrence) -> None:
+    """A handle that is dropped gives up its device's memory, as it does the host's."""
+    with suppress(trio.RunFinishedError):
+        loop.run_sync_soon(recurrence.close)
 
 
 def _links(signature: Signature, feedback: Mapping[str, str]) -> dict[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, cast, get_args
@@ -115,7 +115,10 @@ class Results(Generic[Item, Result]):
             raise ending
         entry = self._started.popleft()
         self._counts["delivered" if entry.error is None else "failed"] += 1
-        if entry.error is not None and self._rules.errors == "raise":
+        # What is closed stays closed, so a live source would yield that error for ever.
+        if entry.error is not None and (
+            self._rules.errors == "raise" or isinstance(entry.error, ClosedError)
+        ):
             self._end(StopAsyncIteration())
             raise entry.error
         self._latencies.append(trio.current_time() - entry.arrived)
@@ -131,6 +134,11 @@ class Results(Generic[Item, Result]):
     async def _serve(
         self, source: Source[Item], pull: Callable[[], Awaitable[Item]], keep: Callable[[Item], Item]
     ) -> None:
+        # A generator's clean-up belongs in the task that ran it, and is not cancelled with the items.
+        async with aclosing(source) if isinstance(source, AsyncGenerator) else nullcontext():
+            await self._serve_items(pull, keep)
+
+    async def _serve_items(self, pull: Callable[[], Awaitable[Item]], keep: Callable[[Item], Item]) -> None:
         with self._scope:
             async with open_plain_nursery() as self._nursery:
                 try:
@@ -139,8 +147,6 @@ class Results(Generic[Item, Result]):
                 finally:
                     if not self._scope.cancel_called:  # then it was cancelled from outside
                         self._end(ClosedError("the stream is closed"))
-                    if isinstance(source, AsyncGenerator):  # its clean-up belongs in the task that ran it
-                        await source.aclose()
 
     async def _feed(self, pull: Callable[[], Awaitable[Item]], keep: Callable[[Item], Item]) -> None:
         try:
@@ -216,8 +222,8 @@ def _puller(source: Source[Item]) -> Callable[[], Awaitable[Item]]:
         return partial(anext, aiter(source), _END)
     pull = partial(next, iter(source), _END)
     if not isinstance(source, list | tuple):
-        # A source that hangs must not hang the stream's exit too.
-        return partial(trio.to_thread.run_sync, pull, abandon_on_cancel=True)
+        # A source that hangs must not hang the stream's exit too, nor use up trio's own threads.
+        return partial(trio.to_thread.run_sync, pull, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
 
     async def pull_here() -> Item:
         return cast("Item", pull())

@@ -68,6 +68,9 @@ class ThreadedBackend(Backend):
             except Exception as error:
                 job.error, job.failed_step = error, position
                 return
+            except BaseException as error:  # `sys.exit` in a custom operator must not end this thread
+                job.error, job.failed_step = RuntimeError(f"it raised {error!r}"), position
+                return
 
 
 def ring(doorbell: socket.socket) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -150,8 +150,12 @@ class _Reader(Generic[Item]):
 
     async def serve(self) -> None:
         task = asyncio.current_task()
-        while task and not task.cancelling():  # a source may swallow its cancellation
-            await _answer(await self._wanted.get(), self._items.__anext__)
+        try:
+            while task and not task.cancelling():  # a source may swallow its cancellation
+                await _answer(await self._wanted.get(), self._items.__anext__)
+        finally:
+            if isinstance(self._items, AsyncGenerator):
+                await self._items.aclose()
 
     def __aiter__(self) -> Self:
         return self

@@ -54,6 +54,7 @@ class Binding:
         self.absent: set[Value] = set()
         self._types: dict[Value, TensorType] = {}
         self._distinct: dict[Hashable, TensorType] = {}
+        self._postponed: dict[Value, tuple[ops.Op, ops.Types]] = {}
         self._outcomes: dict[Instruction, _Outcome] = {}
         for value, array, matters in zip(plan.inputs, arrays, decisive, strict=True):
             if array is None:
@@ -71,6 +72,10 @@ class Binding:
 
     def types_of(self, values: Sequence[Value]) -> list[TensorType]:
         return [self._types.get(value) or value.type for value in values]
+
+    def contents(self, value: Value) -> Array:
+        """Of a value that the host works out."""
+        return _evaluate(*self._postponed[value])[0] if value in self._postponed else self._types[value].array
 
     def has_work(self, instruction: Instruction) -> bool:
         return self._outcomes[instruction].has_work
@@ -115,7 +120,9 @@ class Binding:
         outputs = op.infer(inputs)
         if isinstance(op, ops.Switch) and not op.is_open(inputs):
             return _Outcome()
-        if rule.evaluated:
+        if rule.evaluated and isinstance(op, ops.Range) and not outputs[0].is_small:
+            self._postponed[rule.node.outputs[0]] = op, inputs  # a binding is kept, so it holds nothing large
+        elif rule.evaluated:
             return _Outcome(tuple(map(TensorType.of, _evaluate(op, inputs))))
         outputs = tuple([self._distinct.setdefault((each.dtype, each.dims), each) for each in outputs])
         if rule.instruction is None or all(0 in tensor.sizes for tensor in outputs):

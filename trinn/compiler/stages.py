@@ -76,6 +76,8 @@ def _is_cheap(node: Node, known: set[Value]) -> bool:
     """Whether the host can evaluate `node` in no time, given the values `known`."""
     if isinstance(node.op, ops.Measure):
         return True
+    if isinstance(node.op, ops.Custom):  # binding happens on the event loop
+        return False
     is_small = all(value.type.is_small for value in node.outputs)
     return is_small and node.op.is_pure and all(value.is_constant or value in known for value in node.inputs)
 

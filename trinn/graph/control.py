@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +23,8 @@ Arm: TypeAlias = Callable[[Enter], Sequence[Value]]
 
 _NO_LIMIT = np.iinfo(np.int64).max
 
+_guard: ContextVar[tuple[Value, bool] | None] = ContextVar("guard", default=None)
+
 
 def branch(condition: Value, if_true: Arm, if_false: Arm) -> list[Value]:
     """The results of one arm, and only that one runs."""
@@ -28,14 +32,27 @@ def branch(condition: Value, if_true: Arm, if_false: Arm) -> list[Value]:
         if condition.type.array.size != 1:
             raise ModelError(f"a condition must have one element, got {condition.type}")
         return list((if_true if condition.type.array.item() else if_false)(lambda value: value))
-    firsts = if_true(functools.cache(functools.partial(_switch, condition, True)))
-    seconds = if_false(functools.cache(functools.partial(_switch, condition, False)))
+    firsts, seconds = _build_arm(if_true, condition, True), _build_arm(if_false, condition, False)
     if len(firsts) != len(seconds):
         raise ModelError(f"one branch has {len(firsts)} output(s), and the other {len(seconds)}")
     return [
         first if first is second else apply(ops.Merge(), condition, first, second)
         for first, second in zip(firsts, seconds, strict=True)
     ]
+
+
+def _build_arm(arm: Arm, condition: Value, when: bool) -> Sequence[Value]:
+    with _guarded_by((condition, when)):
+        return arm(functools.cache(functools.partial(_switch, condition, when)))
+
+
+@contextmanager
+def _guarded_by(guard: tuple[Value, bool] | None) -> Iterator[None]:
+    token = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
 
 
 def _switch(condition: Value, when: bool, x: Value) -> Value:
@@ -70,14 +87,18 @@ def loop(
         return shared.get(outer, outer)
 
     def step(carried: list[Value]) -> list[Value]:
-        turn = body(number, carried, enter)
+        with _guarded_by(None):
+            turn = body(number, carried, enter)
         return [*turn.carried, *turn.scanned, as_value(turn.condition, BOOL)]
 
     names = [f"carried {position}" for position in range(len(first))]
     carried, (*results, again) = feed_back(step, first, names)
     outputs = {"condition": again} | {f"result {position}": value for position, value in enumerate(results)}
     op = ops.Loop(Graph([number, *carried, *shared.values()], outputs, name="loop"), len(first))
-    return list(apply_all(op, as_value(limit, INT64), as_value(condition, BOOL), *first, *shared))
+    limit = as_value(limit, INT64)
+    if limit.is_constant and (guard := _guard.get()):  # a loop on constants alone must stay in its branch too
+        limit = apply(ops.Switch(guard[1]), limit, guard[0])
+    return list(apply_all(op, limit, as_value(condition, BOOL), *first, *shared))
 
 
 def feed_back(
