@@ -17,7 +17,7 @@ from benchmarks import corpus, figures
 from benchmarks.contender import Contender, EngineError
 from benchmarks.engines import own_peer
 from benchmarks.figures import Result, Rounds, markdown, milliseconds, times
-from trinn.api.cores import usable_cores
+from trinn.cores import usable_cores
 
 _ENGINES = ("trinn", "onnxruntime", "litert", "openvino")
 

@@ -14,7 +14,7 @@ from benchmarks import timing
 from benchmarks.engines import Engine, open_engine
 from benchmarks.generation import Generation
 from benchmarks.sources import Arrays
-from trinn.api.cores import usable_cores
+from trinn.cores import usable_cores
 
 Question = Literal["outputs", "latency", "stream", "tokens"]
 

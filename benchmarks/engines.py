@@ -15,7 +15,7 @@ from typing import Protocol
 import trinn
 from benchmarks.sources import Arrays
 from benchmarks.timing import elapsed
-from trinn.api.cores import usable_cores
+from trinn.cores import usable_cores
 
 
 class Engine(Protocol):

@@ -17,7 +17,7 @@ from benchmarks import figures, timing
 from benchmarks.engines import OnnxRuntime
 from benchmarks.figures import markdown, milliseconds, times
 from benchmarks.gpu import Case, exported
-from trinn.api.cores import usable_cores
+from trinn.cores import usable_cores
 
 
 @dataclass(frozen=True)

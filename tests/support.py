@@ -15,6 +15,7 @@ def interpret(graph, feeds):
     outputs, _ = interpret_with_state(graph, feeds, graph.variables)
     return outputs
 
+
 OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
 
 

@@ -16,7 +16,7 @@ import trio
 
 import trinn
 from tests.doubles import Call, Eager, Puppet, chain, sample, settle
-from trinn.api import cores
+from trinn import cores
 
 MODEL = onnx.parser.parse_model("""
     <ir_version: 9, opset_import: ["": 17]>

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import queue
 from functools import partial
 from typing import Any
@@ -10,12 +9,13 @@ from typing import Any
 import numpy as np
 import trio
 
+from trinn.cores import usable_cores
 from trinn.graph.types import Array
 
 BYTES_PER_THREAD = 1 << 20
 """Copying this much takes longer than waking a thread."""
 
-MOST_THREADS = min((os.cpu_count() or 1) // 2, 8)
+MOST_THREADS = min(usable_cores() // 2, 8)
 """One core cannot use all the bandwidth of a large machine's memory, but a few can."""
 
 

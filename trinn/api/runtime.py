@@ -14,7 +14,6 @@ from trinn.actors.executors import ExecutorName
 from trinn.actors.request import Policy
 from trinn.actors.system import ActorSystem
 from trinn.actors.tracing import Trace
-from trinn.api.cores import usable_cores
 from trinn.api.loading import Options, load_model
 from trinn.api.model import Model
 from trinn.api.options import require_at_least, require_choice, require_list
@@ -24,6 +23,7 @@ from trinn.api.statistics import BackendStatistics, RuntimeStatistics
 from trinn.backends import registry
 from trinn.backends.interface import Backend
 from trinn.compiler.placement import Precision, Preferences
+from trinn.cores import usable_cores
 from trinn.errors import DeviceError
 
 LAST_RESORT = "reference"

@@ -15,13 +15,13 @@ import trio
 import typer
 
 import trinn
-from trinn.api.cores import usable_cores
 from trinn.backends import registry
 from trinn.cli import options, plots, terminal
 from trinn.cli.files import write_text
 from trinn.cli.inputs import Request
 from trinn.cli.progress import compilation_progress, progress_bar
 from trinn.cli.session import placement_of, with_runtime
+from trinn.cores import usable_cores
 
 FORMAT = 1
 

@@ -13,7 +13,6 @@ import trio
 import typer
 
 import trinn
-from trinn.api.cores import usable_cores
 from trinn.api.sources import read_graph
 from trinn.backends import Backend, registry
 from trinn.cli import options, terminal
@@ -22,6 +21,7 @@ from trinn.cli.progress import compilation_progress
 from trinn.cli.session import with_runtime
 from trinn.compiler.placement import Preferences
 from trinn.compiler.program import analyse
+from trinn.cores import usable_cores
 from trinn.graph import Graph, Node, ops
 
 DIFFERENT = 3

@@ -3,10 +3,10 @@
 import socket
 from collections.abc import Collection
 
-from trinn.api.cores import usable_cores
 from trinn.backends import Config, registry
 from trinn.backends.interface import ALL_DTYPES
 from trinn.cli import terminal
+from trinn.cores import usable_cores
 from trinn.errors import DeviceError
 from trinn.graph.types import DType
 
