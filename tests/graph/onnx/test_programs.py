@@ -272,3 +272,14 @@ def test_a_random_size_is_drawn_on_every_run(cpu_runtime):
     }"""
     with cpu_runtime.load(parse(text)) as model:
         assert len({model.run(np.float32(1))["y"].size for _ in range(3)}) == 3
+
+
+def test_a_seeded_random_operator_draws_afresh_on_each_turn_of_a_scan(cpu_runtime):
+    text = """g (float[3, 2] x) => (float[3, 2] y) {
+        y = Scan<num_scan_inputs = 1, body = b (float[2] row) => (float[2] noisy) {
+            noise = RandomUniform<shape = [2], seed = 1.0>()
+            noisy = Add(row, noise)
+        }>(x)
+    }"""
+    with cpu_runtime.load(parse(text)) as model:
+        assert len(np.unique(model.run(np.zeros((3, 2), np.float32))["y"])) == 6

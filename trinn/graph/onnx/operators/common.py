@@ -115,10 +115,17 @@ def where_less(a: Operand, b: Operand, if_less: Operand, otherwise: Operand) -> 
 
 
 def repeat(
-    body: Callable[[Value, list[Value], Enter], Turn], first: Sequence[Value], count: Size
+    body: Callable[[Value, list[Value], Enter], Turn],
+    first: Sequence[Value],
+    count: Size,
+    *,
+    unroll: bool = True,
 ) -> list[Value]:
-    """`control.loop` for exactly `count` turns. A few are laid end to end, which is far quicker to run."""
-    if isinstance(count, int) and 0 < count <= MOST_UNROLLED:
+    """`control.loop` for exactly `count` turns. A few are laid end to end, which is far quicker to run.
+
+    A body from a file is not to be unrolled: each copy of a seeded random operator would draw the same.
+    """
+    if unroll and isinstance(count, int) and 0 < count <= MOST_UNROLLED:
         carried, scanned = list(first), []
         for number in range(count):
             turn = body(constant(number, INT64), carried, lambda value: value)

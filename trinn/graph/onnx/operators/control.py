@@ -116,7 +116,7 @@ def scan_8(
         missing = size_of(own[-1], 0) - length
         return Turn([], results[:states] + [_extended(x, missing) for x in results[states:]])
 
-    return repeat(sample, [], size_of(inputs[-1], 0))
+    return repeat(sample, [], size_of(inputs[-1], 0), unroll=False)
 
 
 def _extended(x: Value, rows: Size) -> Value:
@@ -171,4 +171,4 @@ def _scan(
             raise ModelError(f"its body must give {len(states)} state(s)")
         return Turn(results[: len(states)], results[len(states) :])
 
-    return repeat(turn, states, length)
+    return repeat(turn, states, length, unroll=False)
