@@ -85,7 +85,7 @@ def test_uses_follow_replacements():
         return once, twice * twice, twice
 
     rewrite(build(model, [2]), Rule(call("abs", Capture("x")), drop_abs))
-    assert seen == [(1, 2), (1, 3)]
+    assert seen[-2:] == [(1, 2), (1, 3)]  # the rehearsal comes first
 
 
 def test_a_name_captures_one_value_and_only_some_primitives_commute():

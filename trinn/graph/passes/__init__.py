@@ -33,7 +33,7 @@ _PASSES = (
 
 
 def optimize(graph: Graph, evaluator: Evaluator, may_fuse: MayFuse = always) -> Graph:
-    """A new graph with the same inputs and output names. `evaluator` computes ops on constants."""
+    """A graph with the same inputs and output names. `evaluator` computes ops on constants."""
     with folding(evaluator):
         for run_pass in _PASSES:
             graph = run_pass(graph)

@@ -32,6 +32,10 @@ class Pattern:
         """Each way in which `value` fits, given what is already `found`."""
         raise NotImplementedError
 
+    def admits(self, value: Value) -> bool:
+        """Whether the kind of op that gives `value` leaves a match possible."""
+        return True
+
     def __add__(self, other: Pattern | float) -> Pattern:
         return call("add", self, other)
 
@@ -89,6 +93,9 @@ class _Either(Pattern):
         yield from self.first.matches(value, found)
         yield from self.second.matches(value, found)
 
+    def admits(self, value: Value) -> bool:
+        return self.first.admits(value) or self.second.admits(value)
+
 
 @dataclass(frozen=True)
 class _Call(Pattern):
@@ -101,6 +108,9 @@ class _Call(Pattern):
             yield from _match_all(self.inputs, node.inputs, found)
             if self.kind in _COMMUTATIVE:
                 yield from _match_all(self.inputs, node.inputs[::-1], found)
+
+    def admits(self, value: Value) -> bool:
+        return producer(value, self.kind) is not None
 
 
 def call(kind: Kind, *inputs: Pattern | float) -> Pattern:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Source, Value, apply_all, attributed_to, nodes
-from trinn.graph.passes.patterns import Found, Pattern
+from trinn.graph.passes.patterns import Found, Pattern, primitive
 from trinn.graph.types import SMALL, TensorType
 
 MAX_SOURCES = 100
@@ -82,6 +82,8 @@ def in_order(unordered: Iterable[Node]) -> list[Node]:
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
     """`graph` after one sweep. A node's replacement is offered to the rules that come later."""
+    if _Rehearsal(graph, rules).changes_nothing():
+        return graph
     sweep = Sweep(graph, rules)
     for node in nodes(graph):
         sweep.visit(node)
@@ -158,6 +160,33 @@ class Sweep:
 
     def _is_live(self, node: Node | None) -> bool:
         return node is not None and any(map(self.uses.get, node.outputs))
+
+
+class _Rehearsal(Sweep):
+    """A sweep that builds nothing. Most find nothing to do, and a copy is slow to make and to free."""
+
+    def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
+        super().__init__(graph, rules)
+        self.uses, self._nodes = self._old_uses, nodes(graph)
+        self._admitted: dict[Hashable, list[Rule]] = {}
+
+    def changes_nothing(self) -> bool:
+        for node in self._nodes:
+            key = _key(node.op, node.inputs)
+            if key in self._built or all(value.is_constant for value in node.inputs):
+                return False
+            if any(self._try(candidate, node, node.outputs[0]) for candidate in self._rules_for(node)):
+                return False
+            self._built[key] = node.outputs
+        return True
+
+    def _rules_for(self, node: Node) -> list[Rule]:
+        if len(node.outputs) != 1:
+            return []
+        kind = type(node.op), primitive(node)
+        if kind not in self._admitted:
+            self._admitted[kind] = [each for each in self._rules if each.pattern.admits(node.outputs[0])]
+        return self._admitted[kind]
 
 
 def _key(op: ops.Op, inputs: Sequence[Value]) -> Hashable:
