@@ -110,6 +110,7 @@ def repeated(step, count):
 EXPENSIVE = {
     "doubling": "t0 = ConstantOfShape(n) " + repeated("{0} = Concat <axis = 0> ({1}, {1})", 16),
     "many copies": "t0 = ConstantOfShape(n) " + repeated("{0} = Sin({1})", 16),
+    "a scalar along a huge axis": "t1 = Reshape(x, wide) t16 = Add(t1, half)",
     "squared sizes": "t0 = Shape(x) "
     + repeated("{0}a = Mul({1}, {1}) {0}b = Mul({0}a, {0}a) {0} = Mul({0}b, {0}b)", 16),
 }
@@ -117,7 +118,8 @@ EXPENSIVE = {
 
 @pytest.mark.parametrize("body", EXPENSIVE.values(), ids=EXPENSIVE)
 async def test_what_is_too_expensive_to_fold_is_left_for_the_request(runtime, body):
-    source = parsed(f"(float[k] x) => (float[] t16) <int64[1] n = {{{MEBIBYTE}}}> {{ {body} }}")
+    constants = f"int64[1] n = {{{MEBIBYTE}}}, int64[1] wide = {{{1 << 28}}}, float half = {{0.5}}"
+    source = parsed(f"(float[k] x) => (float[] t16) <{constants}> {{ {body} }}")
     tracemalloc.start()
     try:
         await runtime.load(source)

@@ -104,6 +104,16 @@ def spend_bytes(nbytes: int) -> None:
         left.constant_bytes -= nbytes
 
 
+@contextmanager
+def scratch() -> Iterator[None]:
+    """The constants that are folded inside are dropped at the end, so their bytes come back."""
+    left = _budget.get()
+    before = left.constant_bytes if left else 0
+    yield
+    if left:
+        left.constant_bytes = before
+
+
 def spend_on_folding(nbytes: int, work: int) -> bool:
     """Whether the budget has paid for it. What is not folded is no error: kernels compute it."""
     if left := _budget.get():

@@ -16,6 +16,9 @@ from trinn.graph.types import Array
 MAX_EARLY_SHIFT = 16
 """The largest shift that moves past the weights. A large one is there to cancel digits, and must go first."""
 
+MAX_CHANNELS = 1 << 20
+"""A scalar is spread into a vector, whose length a file merely declares."""
+
 _x = Capture("x")
 
 
@@ -57,7 +60,8 @@ def _is_per_channel(operand: Value, x: Value) -> bool:
         return False
     channels = x.shape[-1]
     fits = operand.rank <= x.rank and all(size == 1 for size in operand.shape[:-1])
-    return fits and isinstance(channels, int) and channels > 0 and operand.type.array.size in (1, channels)
+    is_sized = isinstance(channels, int) and 0 < channels <= MAX_CHANNELS
+    return fits and is_sized and operand.type.array.size in (1, channels)
 
 
 def _can_absorb(match: Match, anchor: Node, affine: _Affine) -> bool:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder, quantization
 from trinn.graph.ir import Value, constant, elementwise
+from trinn.graph.limits import scratch
 from trinn.graph.tflite.operators.activations import activate
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.types import FLOAT32, INT32, INT64, Array, DType
@@ -129,7 +130,9 @@ def look_up(function: Callable[..., Value], operands: Sequence[Value], domains: 
     However long its fixed-point arithmetic is, a run only works out an index and gathers.
     """
     grids = np.ix_(*(np.arange(domain.start, domain.stop, dtype=INT64) for domain in domains))
-    table = builder.reshape(function(*map(constant, grids)), [-1])
+    with scratch():
+        answers = function(*map(constant, grids))
+    table = builder.reshape(answers, [-1])
     index, start = builder.cast(operands[0], FLOAT32), domains[0].start
     for operand, domain in zip(operands[1:], domains[1:], strict=True):
         index = index * len(domain) + builder.cast(operand, FLOAT32)
