@@ -40,9 +40,10 @@ async def main(length: int) -> None:
     async with trinn.open_runtime(backends=["cpu", "reference"]) as runtime:
         for name, operators in CHAINS.items():
             await seconds_to_load(runtime, chain(operators, 100))  # which compiles the kernels
-            short, long = [
-                await seconds_to_load(runtime, chain(operators, n)) for n in (length // 10, length)
-            ]
+            # The short chain is timed before and after the long one, so that a drift in speed cancels.
+            lengths = length // 10, length, length // 10
+            before, long, after = [await seconds_to_load(runtime, chain(operators, n)) for n in lengths]
+            short = (before + after) / 2
             rows.append([name, f"{short:.2f} s", f"{long:.2f} s", times(long / short)])
     print(markdown(["Chain", f"{length // 10:,} nodes", f"{length:,} nodes", "Ratio"], rows))
 

@@ -168,7 +168,7 @@ class _Rehearsal(Sweep):
     def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
         super().__init__(graph, rules)
         self.uses, self._nodes = self._old_uses, nodes(graph)
-        self._admitted: dict[Hashable, list[Rule]] = {}
+        self._admitted: dict[tuple[type[ops.Op], str | None], list[Rule]] = {}
 
     def changes_nothing(self) -> bool:
         for node in self._nodes:
