@@ -10,7 +10,7 @@ import pytest
 from tests.backends.opencl.test_half import check_half
 from tests.backends.opencl.test_limits import LARGE_GPU, named
 from trinn.backends.opencl import OpenCLBackend, calls, list_devices
-from trinn.backends.opencl.tiles import GPU_TILES, SPARE_TILES, Tile, Tiling
+from trinn.backends.opencl.tiles import GPU_TILES, SPARE_TILES, Tile, Tiling, fits
 from trinn.testing.cases import CASES
 from trinn.testing.harness import opened
 from trinn.testing.suite import check
@@ -51,7 +51,9 @@ def test_every_small_case(watched, case):
 
 @named("matmul-65x", "conv-pointwise-strided")
 @pytest.mark.parametrize(
-    "tile", [*GPU_TILES, *(tile for tile in SPARE_TILES if isinstance(tile, Tile))], ids=str
+    "tile",
+    [*GPU_TILES, *(tile for tile in SPARE_TILES if isinstance(tile, Tile) and fits(tile, LARGE_GPU))],
+    ids=str,
 )
 def test_every_tile_in_slices(watched, monkeypatch, tile, case):
     monkeypatch.setattr(calls, "choose_tiling", lambda *problem: Tiling(tile, 2))

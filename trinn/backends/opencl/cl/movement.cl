@@ -9,7 +9,7 @@ KERNEL copy(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), Str
     y[offset_of(position, y_strides)] = x[offset_of(position, x_strides)];
 }
 
-// A bad index is written to `fault`, after a 1, and gives zeros, since the kernels behind still run.
+// A bad index gives zeros, since the kernels behind still run. The first is written to `fault`, after a 1.
 KERNEL gather(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), Strides y_strides,
               INPUT(int, indices), Strides index_strides, int indices_are_long,
               int size, int step, global long *fault) {
@@ -23,8 +23,7 @@ KERNEL gather(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), S
     UNIT value = 0;
     if (index >= -size && index < size) {
         value = x[offset_of(position, x_strides) + (int)(index < 0 ? index + size : index) * step];
-    } else {
-        fault[0] = 1;
+    } else if (atomic_xchg((global int *)fault, 1) == 0) {
         fault[1] = index;
     }
     y[offset_of(position, y_strides)] = value;

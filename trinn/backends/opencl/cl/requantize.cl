@@ -24,7 +24,7 @@ typedef struct {
 // Four bytes that lie `step` apart. Past the first `count`, of which there is one at least, the last repeats.
 HELPER int4 load_levels(global const uchar *start, int step, int count, int flip) {
     if (step == 1 && count >= 4) return convert_int4(vload4(0, start)) ^ flip;
-    const int4 places = min((int4)(0, 1, 2, 3), count - 1) * step;
+    const int4 places = min((int4)(0, 1, 2, 3), (int4)(count - 1)) * step;
     return (int4)(start[0], start[places.y], start[places.z], start[places.w]) ^ flip;
 }
 
