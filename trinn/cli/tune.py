@@ -46,7 +46,7 @@ def tune(
                 await model.run(feeds)
             return [await trio.to_thread.run_sync(tuner.trial, problem) for problem in tuner.problems]
 
-    trials = with_runtime(time_products, [tuner, "cpu"], None)
+    trials = with_runtime(time_products, [tuner], None)
     if not trials:
         terminal.say(f"No product of this model runs on {tuner.config.device}, so there is nothing to tune.")
         return

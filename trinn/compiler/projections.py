@@ -51,8 +51,8 @@ def _join(match: Match, preferences: Preferences) -> Value | None:
 
     x, *constants = products[0].inputs
     with standing_for(*products):
-        product = apply(ops.MatMul(), x, *map(joined, range(1, 1 + len(constants))))
-        together = reshaped(product, (batch, positions, heads, 3 * depth))
+        whole = apply(ops.MatMul(), x, *map(joined, range(1, 1 + len(constants))))
+        together = reshaped(whole, (batch, positions, heads, 3 * depth))
         if together is None:
             return None
         parts = [builder.slice_(together, [part * depth], [(part + 1) * depth], [3]) for part in range(3)]
