@@ -59,10 +59,10 @@ class Binding:
         for value, array, matters in zip(plan.inputs, arrays, decisive, strict=True):
             if array is None:
                 self._omit([value])
+            elif matters:
+                self._types[value] = TensorType.of(array.astype(value.dtype))
             else:
-                self._types[value] = TensorType(
-                    value.dtype, array.shape, array.astype(value.dtype) if matters else None
-                )
+                self._types[value] = self._shared(TensorType(value.dtype, array.shape))
         self._apply(plan.rules)
         offsets, self.arena_bytes = lay_out(plan.blocks, self._nbytes)
         self.places = {block.holder: (block.memory, offset) for block, offset in offsets.items()}
@@ -123,14 +123,18 @@ class Binding:
         if rule.evaluated and isinstance(op, ops.Range) and not outputs[0].is_small:
             self._postponed[rule.node.outputs[0]] = op, inputs  # a binding is kept, so it holds nothing large
         elif rule.evaluated:
-            return _Outcome(tuple(map(TensorType.of, _evaluate(op, inputs))))
-        outputs = tuple([self._distinct.setdefault((each.dtype, each.dims), each) for each in outputs])
+            return _Outcome(tuple(self._shared(TensorType.of(array)) for array in _evaluate(op, inputs)))
+        outputs = tuple(map(self._shared, outputs))
         if rule.instruction is None or all(0 in tensor.sizes for tensor in outputs):
             return _Outcome(outputs)
         kernel, config = rule.instruction.kernel, rule.instruction.backend.config
         return _Outcome(
             outputs, True, kernel.workspace(inputs, outputs), estimate(op, inputs, outputs, config)
         )
+
+    def _shared(self, tensor: TensorType) -> TensorType:
+        contents = None if tensor.value is None else tensor.value.tobytes()
+        return self._distinct.setdefault((tensor.dtype, tensor.dims, contents), tensor)
 
     def _lacks_input(self, node: Node, inputs: ops.Types) -> bool:
         if isinstance(node.op, ops.Merge) and node.inputs[0] not in self.absent:

@@ -15,6 +15,7 @@ from trinn.compiler.subtensors import Sharing
 from trinn.compiler.transfers import Located, Transfer, TransferKernel
 from trinn.errors import Error, KernelError
 from trinn.graph import ops
+from trinn.graph.dims import nominal
 from trinn.graph.ir import Node, Value
 from trinn.graph.types import Array, TensorType
 
@@ -108,7 +109,7 @@ def _rules(stage: Located, instructions: Mapping[Node, Instruction]) -> list[Rul
     rules = []
     for node in stage.nodes:
         instruction = instructions.get(node)
-        inputs = [(value.dtype, value.type.dims, value.is_constant) for value in node.inputs]
+        inputs = [(value.dtype, _outline(value.type), value.is_constant) for value in node.inputs]
         parameters = [value.type.array.tobytes() for value in node.parameters if value.is_constant]
         kind = kinds.setdefault(
             (node.op, instruction and instruction.backend, *inputs, *parameters), len(kinds)
@@ -116,6 +117,11 @@ def _rules(stage: Located, instructions: Mapping[Node, Instruction]) -> list[Rul
         varying = tuple(value for value in node.inputs if not value.is_constant)
         rules.append(Rule(node, instruction, node in stage.host, kind, varying))
     return rules
+
+
+def _outline(tensor: TensorType) -> Hashable:
+    """Its sizes, without the names of the unknown ones, which differ from layer to layer."""
+    return tensor.dims and tuple((nominal(dim), isinstance(dim, int)) for dim in tensor.dims)
 
 
 def _take_constants(
