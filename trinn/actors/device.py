@@ -16,7 +16,7 @@ from trinn.actors.tracing import Tracer
 from trinn.backends.interface import Backend, Token
 from trinn.errors import DeviceError
 
-WINDOW_SECONDS = 4e-3
+WINDOW_SECONDS = 8e-3
 """The device is kept this far ahead of Python, and with at least two tasks for each of its lanes.
 
 What waits beyond the window can still be overtaken or dropped.
@@ -143,7 +143,9 @@ class DeviceActor:
     def _must_report(self, submission: Submission) -> bool:
         """Each report takes a core from the workers, so refills are asked for twice a window, no more."""
         self._unreported = [*self._unreported, submission] if self.window else [submission]
-        report = submission.awaited or self.tracer is not None or self._fills(self._unreported, 1 / 2)
+        is_last_batch = not self.waiting and submission.firing.critical_path < WINDOW_SECONDS * 3 / 4
+        wants_refill = not is_last_batch and self._fills(self._unreported, 1 / 2)
+        report = submission.awaited or wants_refill or self.tracer is not None
         if report:
             self._unreported = []
         return report

@@ -13,8 +13,11 @@ from trinn.backends.cpu.workers import HAS_CLOCK, Task, Workers
 from trinn.backends.interface import Backend, Config, Kernel, Token
 from trinn.graph.ir import Node
 
-CORE_FLOPS, CORE_BANDWIDTH = 30e9, 6e9
+CORE_FLOPS, CORE_BANDWIDTH = 70e9, 14e9
 """What one AVX2 core sustains in real layers, per second."""
+
+SCALING = 0.8
+"""One request on `n` cores runs about `n ** SCALING` times as fast as on one."""
 
 
 class CpuBackend(Backend):
@@ -28,8 +31,8 @@ class CpuBackend(Backend):
             device=f"{llvmlite.binding.get_host_cpu_name()}, {self._threads} thread(s)",
             subtensor_alignment=1,
             lanes=self._threads,
-            flops=CORE_FLOPS * self._threads,
-            bandwidth=CORE_BANDWIDTH * self._threads,
+            flops=CORE_FLOPS * self._threads**SCALING,
+            bandwidth=CORE_BANDWIDTH * self._threads**SCALING,
             overhead=2e-6,
         )
         self._workers = Workers(self._threads, self.config.capacity, doorbell)
