@@ -145,7 +145,7 @@ async def test_cancelling_a_load_at_any_moment_leaves_nothing():
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 async def test_real_workers_survive_cancelling_and_end_with_the_runtime(backend):
-    graph, x = chain(12, shape=(256, 128)), sample(256, 128)
+    graph, x, before = chain(12, shape=(256, 128)), sample(256, 128), set(threading.enumerate())
     async with trinn.open_runtime(backends=[backend], threads=3) as runtime:
         model = await runtime.load(graph, granularity="op")
         expected = await model.run(x)
@@ -155,7 +155,9 @@ async def test_real_workers_survive_cancelling_and_end_with_the_runtime(backend)
             np.testing.assert_array_equal((await model.run(x))["y"], expected["y"])
         with trio.move_on_after(1e-3):
             await model.run_all([x] * 100)
-    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("trinn-")]
+    assert not [
+        thread.name for thread in set(threading.enumerate()) - before if thread.name.startswith("trinn-")
+    ]
     assert live_bytes(runtime) == 0
 
 

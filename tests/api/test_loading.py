@@ -162,11 +162,12 @@ async def test_by_default_opencl_is_used_only_on_a_real_gpu(opencl_device):
 
 
 async def test_three_models_share_one_pool_of_threads():
+    before = set(threading.enumerate())
     async with trinn.open_runtime(backends=["cpu"], threads=3) as runtime:
         x = sample()
         for model in [await runtime.load(chain(2), granularity="op") for _ in range(3)]:
             x = (await model.run(x))["y"]
-        assert sum(thread.name.startswith("trinn-cpu") for thread in threading.enumerate()) == 3
+        assert sum(thread.name.startswith("trinn-cpu") for thread in set(threading.enumerate()) - before) == 3
         assert runtime.statistics().models == 3
 
 
