@@ -76,7 +76,7 @@ class Resize(Op):
             row = target.array[position]
             scale = row[1] if row.ndim else row if target.dtype.kind == "f" else None
             if self.coordinates == "region":
-                fractions = np.linspace(*row[2:], output) if output > 1 else row[2:].mean(keepdims=True)
+                fractions = np.linspace(row[2], row[3], output) if output > 1 else row[2:].mean(keepdims=True)
                 centres = np.clip(fractions, 0, 1) * (size - 1)
             else:
                 centres = self._centres(size, output, scale)
@@ -103,7 +103,7 @@ class Resize(Op):
 
     def _stepped(self, positions: Array, span: int, count: int) -> Array:
         if not self.float32_steps:
-            return positions * span / count
+            return np.asarray(positions * span / count)
         return (positions.astype(np.float32) * (np.float32(span) / np.float32(count))).astype(np.float64)
 
     def _taps(self, centres: Array, size: int, scale: float) -> Taps:
