@@ -42,16 +42,16 @@ async def granularity(runtime: trinn.Runtime, folder: Path) -> None:
 async def shapes(runtime: trinn.Runtime, folder: Path) -> None:
     """What a length that MiniLM has never seen costs, beside the same length a moment later."""
     model = await runtime.load(corpus.get("minilm_l6", folder))
-    await model.run(_sentences(1, 128))
-    lengths = np.random.default_rng(0).permutation(np.arange(8, 128))
-    unseen = seen = 0.0
-    for length in lengths:
-        request = partial(model.run, _sentences(1, length))
-        unseen += await timing.elapsed(request)
-        seen += await timing.elapsed(request)
-    means = f"{milliseconds(unseen / len(lengths))} ms unseen, {milliseconds(seen / len(lengths))} ms seen"
-    print(f"  {len(lengths)} lengths from 8 to 127, on average: {means}")
-    print(f"  unseen / seen: {times(unseen / seen)}")
+    await model.run(_sentences(1, 256))
+    for shortest, longest in [(8, 63), (64, 127), (128, 255)]:
+        lengths = np.random.default_rng(0).permutation(np.arange(shortest, longest + 1))
+        unseen = seen = 0.0
+        for length in lengths:
+            request = partial(model.run, _sentences(1, length))
+            unseen += await timing.elapsed(request) / len(lengths)
+            seen += await timing.elapsed(request) / len(lengths)
+        means = f"{milliseconds(unseen)} ms unseen, {milliseconds(seen)} ms seen"
+        print(f"  lengths {shortest} to {longest}, on average: {means}: {times(unseen / seen)}")
 
 
 async def memory(runtime: trinn.Runtime, folder: Path) -> None:

@@ -19,6 +19,8 @@ from trinn.graph.types import Array, TensorType
 SHAPES_KEPT = 64
 """How many bindings a plan remembers, and how many frames an arena does."""
 
+_NO_BYTES = TensorType(np.dtype(np.uint8), (0,))
+
 Item = TypeVar("Item")
 
 
@@ -77,12 +79,11 @@ class Frame:
         plan: Plan,
         binding: Binding,
         buffers: Mapping[Backend, Buffer],
-        constants: Mapping[Value, Buffer],
+        constants: Mapping[Value, Tensor],
     ) -> None:
         self.binding = binding
         self.recordings: dict[Operation, Recording] = {}
-        self._plan, self._buffers, self._constants = plan, buffers, constants
-        self._tensors: dict[Value, Tensor] = {}
+        self._plan, self._buffers, self._tensors = plan, buffers, dict(constants)
         positions = {value: position for position, value in enumerate(plan.inputs)}
         fed = [(value, self.tensor(value).array) for value in plan.fed if value not in binding.absent]
         self._inputs = [(positions[value], view) for value, view in fed if value in positions]
@@ -119,15 +120,13 @@ class Frame:
         return self._tensors[value]
 
     def workspace(self, instruction: Instruction) -> Tensor:
-        raw = TensorType(np.dtype(np.uint8), (self.binding.workspace_bytes(instruction),))
         if instruction not in self.binding.places:
-            return Tensor(raw, self.tensor(instruction.node.outputs[0]).buffer)
+            return Tensor(_NO_BYTES, self.tensor(instruction.node.outputs[0]).buffer)
+        raw = TensorType(_NO_BYTES.dtype, (self.binding.workspace_bytes(instruction),))
         memory, offset = self.binding.places[instruction]
         return Tensor(raw, self._buffers[memory], offset)
 
     def _whole(self, value: Value) -> Tensor:
-        if value in self._constants:
-            return Tensor(value.type, self._constants[value])
         memory, offset = self.binding.places[value]
         return self._at(value, self._buffers[memory], offset)
 

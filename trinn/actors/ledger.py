@@ -11,7 +11,7 @@ import trio
 
 from trinn.actors.frames import Arena
 from trinn.backends.interface import Backend
-from trinn.backends.tensor import Buffer
+from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.binding import Binding
 from trinn.compiler.plan import Plan
 from trinn.errors import DeviceError, Error, MemoryLimitError
@@ -52,7 +52,7 @@ class Account:
     reserved: int = 0
     """The bytes of constants that are promised, and not yet counted as stored."""
 
-    constants: dict[Value, Buffer] = field(default_factory=dict)
+    constants: dict[Value, Tensor] = field(default_factory=dict)
     stored: list[tuple[Backend, Buffer]] = field(default_factory=list)
     dynamic: dict[Buffer, Backend] = field(default_factory=dict)
     pool: list[Arena] = field(default_factory=list)
@@ -200,7 +200,7 @@ def store_constants(account: Account) -> None:
             with _allocating(memory, array.nbytes):
                 buffers[memory, id(array)] = memory.store(array)
             account.stored.append((memory, buffers[memory, id(array)]))
-        account.constants[value] = buffers[memory, id(array)]
+        account.constants[value] = Tensor(value.type, buffers[memory, id(array)])
 
 
 def _new_arena(sizes: Mapping[Backend, int]) -> Arena:

@@ -99,19 +99,22 @@ class Binding:
 
     def _apply(self, rules: Sequence[Rule]) -> None:
         known: dict[Hashable, _Outcome] = {}
+        types = self._types
         for rule in rules:
-            key = (rule.kind, *map(self._types.__getitem__, rule.varying))
-            if rule.evaluated or key not in known:
+            key = (rule.kind, *map(types.__getitem__, rule.varying))
+            if rule.evaluated or (outcome := known.get(key)) is None:
                 try:
-                    known[key] = self._work_out(rule)
+                    outcome = known[key] = self._work_out(rule)
                 except Error as error:
                     raise InputError(f"{rule.node}: {error}") from None
-            if outputs := known[key].outputs:
-                self._types.update(zip(rule.node.outputs, outputs, strict=True))
+            if len(outcome.outputs) == 1:
+                types[rule.node.outputs[0]] = outcome.outputs[0]
+            elif outcome.outputs:
+                types.update(zip(rule.node.outputs, outcome.outputs, strict=True))
             else:
                 self._omit(rule.node.outputs)
             if rule.instruction is not None:
-                self._outcomes[rule.instruction] = known[key]
+                self._outcomes[rule.instruction] = outcome
 
     def _work_out(self, rule: Rule) -> _Outcome:
         op, inputs = rule.node.op, self.types_of(rule.node.inputs)

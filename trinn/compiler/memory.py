@@ -85,9 +85,10 @@ def lay_out(
     ends: dict[Block, int] = {}
     totals: dict[Backend, int] = {}
     for block in blocks:
-        offsets[block] = max([ends[other] for other in block.below], default=0)
-        ends[block] = offsets[block] + _aligned(nbytes(block), block.memory)
-        totals[block.memory] = max(totals.get(block.memory, 0), ends[block])
+        start = offsets[block] = max(map(ends.__getitem__, block.below)) if block.below else 0
+        end = ends[block] = start + _aligned(nbytes(block), block.memory)
+        if end > totals.get(block.memory, -1):
+            totals[block.memory] = end
     return offsets, totals
 
 

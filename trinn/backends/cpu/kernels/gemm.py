@@ -7,6 +7,7 @@ where each row is, in one piece or in one piece for each tap of a window. A tile
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from trinn.backends.cpu.kernels.epilogue import Output, finish, initial_sums
@@ -172,6 +173,7 @@ class Tiling(NamedTuple):
     across: int
 
 
+@lru_cache(maxsize=256)  # repeated layers ask the same
 def tiling(
     matrices: int, rows: int, columns: int, depth: int, threads: int, *, row_size: int, most_rows: int
 ) -> Tiling:
