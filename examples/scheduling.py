@@ -34,7 +34,7 @@ def devices():
     cpu = SimulatedBackend("cpu", lanes=2, cost=lambda work: work.flops / 40e9, compute=False)
     gpu = SimulatedBackend(
         "gpu",
-        cost=lambda work: 100e-6 + work.flops / 400e9,
+        cost=lambda work: 140e-6 + work.flops / 400e9,
         transfer=lambda work: 50e-6 + work.nbytes / 10e9,
         compute=False,
     )
