@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 from tests.graph.passes.support import names, optimized, weights
+from tests.support import interpret
+from trinn.backends.reference import evaluate
+from trinn.graph import Graph, elementwise, placeholder
 from trinn.graph import builder as b
-from trinn.graph import elementwise, placeholder
+from trinn.graph.passes import optimize
 
 END = 2**63 - 1
 INTEGERS = placeholder("i", np.int32, ["n", 3])
@@ -51,6 +54,20 @@ CASES = {
 @pytest.mark.parametrize(("function", "shapes", "expected"), CASES.values(), ids=CASES)
 def test_simplification(function, shapes, expected):
     assert names(optimized(function, *shapes)) == expected
+
+
+@pytest.mark.parametrize(
+    "quotient",
+    [
+        lambda x: b.reduce(x / 41, "max", [0]),
+        lambda x: b.pad(x / 41, [(0, 0), (1, 0)], mode="edge"),
+        lambda x: b.matmul(x, np.eye(2)) / 41,
+    ],
+)
+def test_a_quotient_that_is_rounded_later_stays_exact(quotient):
+    x = b.placeholder("x", np.float32, [1, 2])
+    graph = optimize(Graph([x], {"y": elementwise("floor", quotient(x))}), evaluate)
+    assert interpret(graph, {"x": np.float32([[41, 82]])})["y"].ravel()[-2:].tolist() == [1, 2]
 
 
 def test_a_division_stays_exact_through_movement_to_a_cast():

@@ -195,6 +195,7 @@ def shapes():
         yield Case("FILL", [wrap(ints(2, 3)), fed()])
         yield Case("RANGE", [int32(9), wrap(ints(-1).reshape(())), int32(-3)], outputs=[int32])
     yield Case("RANGE", [float32(0.5), float32(2), float32(0.25)])
+    yield Case("RANGE", [float32(0), float32(0.3), float32(0.1)])
     for axis in (-1, 0, 1):
         operands = [Fed(ints([0, 3, -1], [2, 4, 1])), int32(4), float32(5), float32(-1)]
         yield Case("ONE_HOT", operands, options("OneHot", axis=axis))

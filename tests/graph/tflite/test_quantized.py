@@ -134,6 +134,8 @@ def _along_axes(dtype):
     yield Case("LOG_SOFTMAX", [x], result(dtype, 1 / 16, 127), steps=1)
     yield Case("L2_NORMALIZATION", [x], result(dtype, 1 / 128), options("L2Norm"), steps=1)
     yield Case("RESIZE_BILINEAR", [x, ints(40, 30)], x, options("ResizeBilinear"), steps=1)
+    centred = options("ResizeBilinear", half_pixel_centers=True)
+    yield Case("RESIZE_BILINEAR", [x, ints(224, 224)], x, centred, steps=1)
     yield Case("RESIZE_NEAREST_NEIGHBOR", [x, ints(9, 31)], x, options("ResizeNearestNeighbor"))
 
 

@@ -42,7 +42,8 @@ class Resize(Op):
 
     `coordinates` says where an output position lies in the input; "pixel_centers" is "half_pixel"
     without its final shift by a half. With `float32_steps` a position is a float32 multiple of a float32
-    step, as in LiteRT, which at some sizes tips a tie the other way.
+    step, as in LiteRT, which at some sizes tips a tie the other way. With `ten_bit_steps` both are
+    multiples of 1/1024, as in its kernel for signed integers.
     """
 
     parameters = (1,)
@@ -54,6 +55,7 @@ class Resize(Op):
     exclude_outside: bool = False
     antialias: bool = False
     float32_steps: bool = False
+    ten_bit_steps: bool = False
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         x, target = inputs
@@ -102,6 +104,8 @@ class Resize(Op):
         return centres if self.coordinates in ("asymmetric", "pixel_centers") else centres - 0.5
 
     def _stepped(self, positions: Array, span: int, count: int) -> Array:
+        if self.ten_bit_steps:
+            return np.asarray(np.floor(positions * ((span * 1024 + count // 2) // count)) / 1024)
         if not self.float32_steps:
             return np.asarray(positions * span / count)
         return (positions.astype(np.float32) * (np.float32(span) / np.float32(count))).astype(np.float64)

@@ -40,7 +40,7 @@ def _as_affine(node: Node | None) -> _Affine | None:
         return None
     is_reversed = node.inputs[0].is_constant
     x, operand = node.inputs[::-1] if is_reversed else node.inputs
-    if not _is_per_channel(operand, x) or (is_reversed and name == "div"):
+    if not _is_per_channel(operand, x) or (name == "div" and (is_reversed or scalar(operand) is not None)):
         return None
     one, zero = np.ones(x.type.sizes[-1], x.dtype), np.zeros(x.type.sizes[-1], x.dtype)
     vector = operand.type.array.reshape(-1) * one

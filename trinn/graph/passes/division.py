@@ -10,6 +10,18 @@ from trinn.graph.passes.patterns import Capture, Scalar
 from trinn.graph.passes.rewriting import Match, Rule, rewrite
 
 _JUMPS = frozenset(["floor", "ceil", "round", "cast", "rem", "mod", "equal", "less", "less_equal"])
+_CARRIERS = (
+    ops.Map,
+    ops.Alias,
+    ops.View,
+    ops.Concat,
+    ops.Gather,
+    ops.Pad,
+    ops.Scatter,
+    ops.Reduce,
+    ops.Cumulative,
+    ops.TopK,
+)
 
 
 def replace_divisions(graph: Graph) -> Graph:
@@ -29,9 +41,7 @@ def nodes_before_a_jump(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in reversed(nodes(graph)):
         jumps = isinstance(node.op, ops.Map) and not _JUMPS.isdisjoint(node.op.primitives)
-        passes_on = node in found and isinstance(
-            node.op, ops.Map | ops.Alias | ops.View | ops.Concat | ops.Gather
-        )
-        sensitive = node.inputs if jumps or passes_on else node.parameters
+        passes_on = node in found and isinstance(node.op, _CARRIERS)
+        sensitive = node.inputs if jumps or passes_on or isinstance(node.op, ops.Loop) else node.parameters
         found.update(value.producer for value in sensitive if value.producer)
     return found

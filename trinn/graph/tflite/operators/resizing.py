@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import ops
 from trinn.graph.ir import Value, apply
 from trinn.graph.ops.base import require_rank
 from trinn.graph.ops.resize import Coordinates, Rounding
 from trinn.graph.tflite.operators.operands import entries, vector
+from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 
 _SPATIAL_AXES = (1, 2)
@@ -15,7 +18,7 @@ _SPATIAL_AXES = (1, 2)
 
 @lowers("RESIZE_BILINEAR")
 def resize_bilinear(
-    x: Value, sizes: Value, *, align_corners: bool = False, half_pixel_centers: bool = False
+    x: Value, sizes: Value, *, output: Tensor, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Value:
     if align_corners and half_pixel_centers:
         raise ModelError("align_corners and half_pixel_centers cannot both be set")
@@ -23,7 +26,7 @@ def resize_bilinear(
         raise UnsupportedError(f"an input of {x.dtype} is not supported")
     coordinates: Coordinates = "half_pixel" if half_pixel_centers else "asymmetric"
     op = ops.Resize(_SPATIAL_AXES, "linear", "align_corners" if align_corners else coordinates)
-    return _resize(op, x, sizes)
+    return _resize(replace(op, ten_bit_steps=output.dtype.kind == "i"), x, sizes)
 
 
 @lowers("RESIZE_NEAREST_NEIGHBOR")

@@ -74,6 +74,9 @@ def zeros_like(x: Value) -> Value:
 
 @lowers("RANGE")
 def range_(start: Value, limit: Value, step: Value) -> Value:
+    if start.dtype.kind == "f":  # LiteRT counts the elements in the operands' own precision
+        count = builder.cast(elementwise("ceil", (limit - start) / step), INT64)
+        return builder.cast(positions(count), start.dtype) * step + start
     return apply(ops.Range(), start, limit, step)
 
 
