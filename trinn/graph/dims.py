@@ -27,12 +27,14 @@ class Symbol:
     """An unknown size: `scale` times a product of opaque factors.
 
     `nominal` is a guess, for estimating cost and memory at load. `label` is the model's name for it.
+    `is_positive` says that no valid request makes it 0.
     """
 
     scale: int
     factors: tuple[str, ...]
     nominal: int = field(compare=False)
     label: str | None = field(default=None, compare=False)
+    is_positive: bool = field(default=False, compare=False)
 
     def __repr__(self) -> str:
         return self.label or "?"
@@ -59,7 +61,7 @@ class Symbol:
         guess = min(self.nominal * nominal(other), _LARGEST)
         if len(factors) > _MOST_FACTORS or abs(scale) > _LARGEST:
             return _derived("*", self, other, guess)
-        return Symbol(scale, factors, guess)
+        return Symbol(scale, factors, guess, is_positive=self.is_positive and is_positive(other))
 
     __rmul__ = __mul__
 
@@ -95,6 +97,23 @@ def _derived(operator: str, left: Dim, right: Dim, guess: int) -> Symbol:
 
 def nominal(dim: Dim) -> int:
     return dim.nominal if isinstance(dim, Symbol) else dim
+
+
+def is_positive(dim: Dim) -> bool:
+    return dim.is_positive if isinstance(dim, Symbol) else dim > 0
+
+
+def known_positive(dim: Dim) -> Dim:
+    return replace(dim, is_positive=True) if isinstance(dim, Symbol) else dim
+
+
+def factors_of(dim: Dim) -> set[str]:
+    return set(dim.factors) if isinstance(dim, Symbol) else set()
+
+
+def unless_zero(size: Symbol, otherwise: Dim) -> Symbol:
+    """The size that is `otherwise` where `size` is 0."""
+    return _derived("or", size, otherwise, size.nominal)
 
 
 def product(dims: Iterable[Dim]) -> Dim:

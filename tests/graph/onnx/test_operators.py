@@ -33,6 +33,11 @@ KNOWN_VALUES = {
         {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"},
         [0, 1, 3, 5],
     ),
+    "resize to a size is exact, where ONNX Runtime's float32 falls short of 3": (
+        ("Resize", floats(*range(14)), None, None, [2]),
+        {"nearest_mode": "floor"},
+        [3, 10],
+    ),
     "resize keeps the aspect ratio": (
         ("Resize", floats(1, 2).reshape(1, 2), None, None, [2, 9]),
         {"keep_aspect_ratio_policy": "not_larger"},

@@ -211,6 +211,19 @@ def test_early_files_declare_such_weights_as_uint8():
     assert relative_error(interpret(load(model), feeds)["y"], expected["y"]) < 0.01
 
 
+def test_bilinear_resizing_stays_inside_where_litert_reads_the_next_row():
+    """Rounded to 1/1024, 299 steps of 40 / 300 pass 40."""
+    x = random(np.int8, 1, 2, 40, 1)
+    model, feeds = write_operator("RESIZE_BILINEAR", [x, ints(2, 300)], x, options("ResizeBilinear"))
+    assert interpret(load(model), feeds)["y"][0, :, -1].tolist() == x.array[0, :, -1].tolist()
+
+
+def test_a_tiny_quotient_is_zero_and_an_infinite_one_saturates():
+    a, b = Levels(np.int8([1, -1, 4, 100]), 0.05), Levels(np.int8([100, 100, 4, 0]), 0.05)
+    model, feeds = write_operator("DIV", [a, b], result(np.int8), options("Div"))
+    assert interpret(load(model), feeds)["y"].tolist() == [0, 0, 20, 127]
+
+
 def lstm(steps, *, coupled=False, cell_clip=0.0, peepholes=False):
     x, hidden = random(np.int8, 2, steps, 9, scale=0.06, zero=-20), result(np.int8, 0.0075, 2)
     forward = [weights(np.int8, 12, 9)._replace(scale=scale) for scale in (0.004, 0.003, 0.005, 0.002)]

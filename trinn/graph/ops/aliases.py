@@ -7,7 +7,20 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Dim, Shape, differ, normalize_axes, product, show, unknown
+from trinn.graph.dims import (
+    Dim,
+    Shape,
+    Symbol,
+    differ,
+    factors_of,
+    is_positive,
+    nominal,
+    normalize_axes,
+    product,
+    show,
+    unknown,
+    unless_zero,
+)
 from trinn.graph.ops.base import Op, Types, object_array
 from trinn.graph.types import Array, NotYetKnown
 
@@ -32,20 +45,42 @@ class Reshape(Alias):
         x, wanted = inputs[0], inputs[1].elements()
         if wanted.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in wanted):
             raise ModelError(f"{show(wanted)} is not a valid shape")
-        dims: list[Dim] = []
-        for axis, dim in enumerate(wanted):
-            if dim == 0 and self.zero_copies and x.dims is not None:
-                if axis >= x.rank:
-                    raise ModelError(f"cannot reshape {show(x.shape)} to {show(wanted)}")
-                dims.append(x.shape[axis])
-            else:
-                dims.append(unknown() if dim is None or (dim == 0 and self.zero_copies) else dim)
+        dims = [unknown() if dim is None else dim for dim in wanted]
+        if self.zero_copies:
+            dims = _with_zeros_copied(dims, x.dims)
         if -1 in dims:
             rest = [dim for dim in dims if dim != -1]
             dims[dims.index(-1)] = unknown() if x.dims is None else _remaining(x.shape, rest)
         if x.dims is not None and differ(product(x.shape), product(dims)):
             raise ModelError(f"cannot reshape {show(x.shape)} to {show(wanted)}")
         return (tuple(dims),)
+
+
+def _with_zeros_copied(wanted: list[Dim], shape: Shape | None) -> list[Dim]:
+    """`wanted`, with the size in `shape` for each 0. A size that is computed may turn out to be 0 too."""
+    if shape is None:
+        return [dim if dim == -1 or is_positive(dim) else unknown(nominal(dim)) for dim in wanted]
+    if 0 in wanted[len(shape) :]:
+        raise ModelError(f"cannot reshape {show(shape)} to {show(wanted)}")
+    dims = [shape[axis] if dim == 0 else dim for axis, dim in enumerate(wanted)]
+    return [
+        unless_zero(dim, shape[axis]) if isinstance(dim, Symbol) and _may_copy(dims, axis, shape) else dim
+        for axis, dim in enumerate(dims)
+    ]
+
+
+def _may_copy(dims: list[Dim], axis: int, shape: Shape) -> bool:
+    """Whether a valid request could make `dims[axis]` 0, and so get another size in its place.
+
+    A 0 that empties x is valid only if another axis empties the result.
+    That two unrelated sizes are 0 at once is not allowed for: it would hide the sizes of every transformer.
+    """
+    factors = factors_of(dims[axis])
+    if axis >= len(shape) or is_positive(dims[axis]) or factors <= factors_of(shape[axis]):
+        return False
+    empties_x = factors <= factors_of(product(shape))
+    others = dims[:axis] + dims[axis + 1 :]
+    return not empties_x or any(other in (0, -1) or factors & factors_of(other) for other in others)
 
 
 def _remaining(shape: Shape, rest: list[Dim]) -> Dim:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Dim, Shape, differ, nominal, show, unify
+from trinn.graph.dims import Dim, Shape, differ, known_positive, nominal, show, unify
 from trinn.graph.limits import MOST_TAPS
 from trinn.graph.ops.base import Op, Types, require_rank, same_dtype
 from trinn.graph.types import DType
@@ -81,7 +81,7 @@ class Windowed(Op):
         )
         if any(isinstance(output, int) and output < 1 for output in outputs):
             raise ModelError(f"a window of {show(window)} does not fit in spatial sizes {show(sizes)}")
-        return outputs
+        return tuple(map(known_positive, outputs))
 
     def _output(self, axis: int, size: Dim, extent: Dim) -> Dim:
         stride = self.strides[axis]
