@@ -103,6 +103,15 @@ async def test_a_request_over_a_limit_is_refused(runtime):
         await model.run({"x": [1], "s": [1 << 21, 1 << 21]})
 
 
+async def peak_of_loading(runtime, source):
+    tracemalloc.start()
+    try:
+        await runtime.load(source)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def repeated(step, count):
     return " ".join(step.format(f"t{n + 1}", f"t{n}") for n in range(count))
 
@@ -120,12 +129,51 @@ EXPENSIVE = {
 async def test_what_is_too_expensive_to_fold_is_left_for_the_request(runtime, body):
     constants = f"int64[1] n = {{{MEBIBYTE}}}, int64[1] wide = {{{1 << 28}}}, float half = {{0.5}}"
     source = parsed(f"(float[k] x) => (float[] t16) <{constants}> {{ {body} }}")
-    tracemalloc.start()
-    try:
-        await runtime.load(source)
-        assert tracemalloc.get_traced_memory()[1] < 60 * MEBIBYTE
-    finally:
-        tracemalloc.stop()
+    assert await peak_of_loading(runtime, source) < 60 * MEBIBYTE
+
+
+WIDE = 1 << 25
+SPREAD = {
+    "a norm along a huge axis": lambda: parsed(
+        f"(float[1, {WIDE}] x) => (float[] y) <float e = {{0.1}}, int64[1] last = {{-1}}> "
+        "{ s = Mul(x, x) m = ReduceMean(s, last) v = Add(m, e) r = Sqrt(v) y = Div(x, r) }"
+    ),
+    "the taps of a huge kernel": lambda: parsed(
+        f"(float[1, 1, 4096, 4096] x, float[1, {WIDE}, 1, 1] o) => (float[] y) {{ y = DeformConv(x, x, o) }}"
+    ),
+    "a column less a row of zero points": lambda: make_model(
+        [helper.make_node("MatMulInteger", ["column", "x", "row"], ["y"])],
+        [declare("x", np.uint8, [8192, 1])],
+        constants={"column": np.ones((8192, 1), np.uint8), "row": np.ones((1, 8192), np.uint8)},
+    ),
+}
+
+
+@pytest.mark.parametrize("build", SPREAD.values(), ids=SPREAD)
+async def test_a_declared_size_takes_no_memory_at_load(runtime, build):
+    assert await peak_of_loading(runtime, build()) < 60 * MEBIBYTE
+
+
+async def test_many_tensors_cannot_copy_one_external_file_without_end(runtime, tmp_path):
+    (tmp_path / "weights.bin").write_bytes(bytes(MEBIBYTE))
+    names = [f"w{number}" for number in range(60)]
+    model = make_model([helper.make_node("Max", names, ["y"])])
+    for name in names:
+        tensor = model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[MEBIBYTE])
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value="weights.bin")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(trinn.ModelError, match="too many bytes"):
+        await runtime.load(tmp_path / "model.onnx")
+
+
+async def test_deep_branches_load_without_doubling_the_work_at_each_depth(runtime):
+    body = "y0 = Neg(x)"
+    for depth in range(30):
+        inner, other = f"t () => (float y{depth}) {{ {body} }}", "e () => (float z) { z = Abs(x) }"
+        body = f"y{depth + 1} = If(c) <then_branch = {inner}, else_branch = {other}>"
+    model = await runtime.load(parsed(f"(float x, bool c) => (float y30) {{ {body} }}"))
+    assert (await model.run({"x": 2, "c": True}))["y30"] == -2
 
 
 async def test_a_long_chain_earns_its_nodes_and_needs_no_recursion(runtime):

@@ -158,6 +158,15 @@ async def test_what_cannot_work_is_refused_at_load(source, rule, error, message)
         await run(source)
 
 
+async def test_options_that_share_their_vectors_cannot_expand_without_end():
+    """Each flexbuffer vector is its length, two offsets back to the vector before it, and their types."""
+    vector = flexbuffers.Type.VECTOR << 2
+    levels = bytes([2, 0, 0, 0, 0]) + bytes([2, 5, 6, vector, vector]) * 40
+    custom_operator("Op")(lambda x: x)
+    with pytest.raises(trinn.ModelError, match="too many operations"):
+        await run(tflite_model(levels + bytes([4, vector, 1])))
+
+
 def test_the_decorator_needs_a_name():
     with pytest.raises(TypeError, match="name"):
         custom_operator(overwrite)

@@ -7,10 +7,10 @@ a constant that is doubled again and again. So each load has a budget, which gro
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trinn.errors import ModelError
 from trinn.graph.dims import Dim, show
@@ -20,6 +20,8 @@ MOST_AXES = 32
 
 MOST_ELEMENTS = 1 << 40
 MOST_TAPS = 1 << 20
+MOST_CHANNELS = 1 << 20
+"""The longest vector that a pass spreads a scalar into. A file merely declares the length."""
 DEEPEST_NESTING = 32
 
 MOST_OVERLAPS = 1 << 21
@@ -52,6 +54,7 @@ class _Budget:
     nodes: float
     constant_bytes: int
     folding_work: int
+    counted_files: set[Hashable] = field(default_factory=set)
 
 
 _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
@@ -83,6 +86,13 @@ def earn(bytes_read: int) -> None:
         left.folding_work += bytes_read * FOLDING_WORK_PER_BYTE
 
 
+def earn_once(file: Hashable, size: int) -> None:
+    """For a file beside the model, into which any number of tensors may point."""
+    if (left := _budget.get()) and file not in left.counted_files:
+        left.counted_files.add(file)
+        earn(size)
+
+
 def spend_nodes(count: int = 1) -> None:
     if left := _budget.get():
         left.nodes -= count
@@ -94,7 +104,7 @@ def spend_nodes(count: int = 1) -> None:
 
 
 def spend_bytes(nbytes: int) -> None:
-    """Call this before making a constant that the file does not hold byte for byte."""
+    """Call this before making a constant that the model's own file does not hold byte for byte."""
     if left := _budget.get():
         if nbytes > left.constant_bytes:
             raise ModelError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trinn.graph import builder, ops
+from trinn.graph.dims import broadcast
 from trinn.graph.ir import Value, apply, constant
 from trinn.graph.types import FLOAT32, INT32, DType
 
@@ -15,8 +16,9 @@ def quantize(x: Value, scale: Value, zero: Value, dtype: DType) -> Value:
 
 
 def dequantize(x: Value, scale: Value, zero: Value) -> Value:
-    """`(x - zero) * scale` at once. Constants give a constant, however much larger it is."""
-    if not (x.is_constant and scale.is_constant and zero.is_constant):
+    """`(x - zero) * scale` at once. Constants give a constant of x's shape, whatever folding may spend."""
+    is_constant = x.is_constant and scale.is_constant and zero.is_constant
+    if not is_constant or broadcast(x.shape, scale.shape, zero.shape) != x.shape:
         return (builder.cast(x, scale.dtype) - builder.cast(zero, scale.dtype)) * scale
     with np.errstate(all="ignore"):
         return constant(np.subtract(x.type.array, zero.type.array, dtype=scale.dtype) * scale.type.array)

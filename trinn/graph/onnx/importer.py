@@ -15,7 +15,7 @@ from trinn.graph.onnx.custom import custom_for
 from trinn.graph.onnx.functions import body_of, find_definition
 from trinn.graph.onnx.ordering import needed_nodes, output_names, tensor_names, with_subgraphs
 from trinn.graph.onnx.registry import STANDARD_DOMAINS, find_lowering
-from trinn.graph.onnx.scope import Context, FunctionKey, Scope, initializers, outermost, standard_opset
+from trinn.graph.onnx.scope import Context, FunctionKey, Scope, fed_inputs, outermost, standard_opset
 from trinn.graph.onnx.sequences import Item
 from trinn.graph.onnx.tensors import dtype_of
 
@@ -76,10 +76,7 @@ def _import(
     if missing := ", ".join(sorted(set(_unsupported(nodes, context, {})))):
         raise UnsupportedError(f"unsupported operators at opset {context.opset}: {missing}")
     inputs = _placeholders(graph, context)
-    for info in graph.output:
-        if info.name in names and info.type.WhichOneof("value"):
-            with context.at(f'output "{info.name}"'):
-                _require_tensor(info.type)
+    _require_tensor_outputs(graph, set(names), context)
     scope = Scope(context, graph, outermost({value.name: value for value in inputs}))
     results = zip(names, scope.lower(nodes, names), strict=True)
     return inputs, {name: _output(name, item) for name, item in results}
@@ -123,13 +120,18 @@ def _unsupported(
 
 
 def _placeholders(graph: onnx.GraphProto, context: Context) -> list[Value]:
-    """The inputs. One that has an initializer is a constant."""
-    constants, inputs = initializers(graph), []
-    for info in graph.input:
-        if info.name not in constants:
-            with context.at(f'input "{info.name}"'):
-                inputs.append(_placeholder(info))
+    inputs = []
+    for info in fed_inputs(graph):
+        with context.at(f'input "{info.name}"'):
+            inputs.append(_placeholder(info))
     return inputs
+
+
+def _require_tensor_outputs(graph: onnx.GraphProto, chosen: set[str], context: Context) -> None:
+    for info in graph.output:
+        if info.name in chosen and info.type.WhichOneof("value"):
+            with context.at(f'output "{info.name}"'):
+                _require_tensor(info.type)
 
 
 def _placeholder(info: onnx.ValueInfoProto) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
@@ -14,12 +14,10 @@ from trinn.errors import ModelError
 def needed_nodes(graph: GraphProto, outputs: Iterable[str]) -> list[NodeProto]:
     """The nodes of `graph` that `outputs` depend on, each after its producers and else in file order."""
     nodes, producers = list(graph.node), _producers(graph)
-    dependencies: dict[int, list[int]] = {}
-    stack = [producers[name] for name in outputs if name in producers]
-    while stack:
-        if (index := stack.pop()) not in dependencies:
-            dependencies[index] = [producers[name] for name in _reads(nodes[index]) if name in producers]
-            stack += dependencies[index]
+    dependencies = {
+        index: [producers[name] for name in names if name in producers]
+        for index, names in _needed_reads(nodes, producers, outputs).items()
+    }
     try:
         return [nodes[index] for index in _lowest_first(dependencies)]
     except graphlib.CycleError as error:
@@ -63,13 +61,25 @@ def _subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
 
 
-def _reads(node: NodeProto) -> set[str]:
-    """The node's inputs, and what its subgraphs take from outside."""
-    names = set(node.input)
-    for graph in _subgraphs(node):
-        outputs = output_names(graph)
-        names |= set(outputs).union(*map(_reads, needed_nodes(graph, outputs))) - tensor_names(graph)
-    return names
+def _needed_reads(
+    nodes: Sequence[NodeProto], producers: Mapping[str, int], outputs: Iterable[str]
+) -> dict[int, set[str]]:
+    """The index of each node that `outputs` depend on, and the names that it reads."""
+    reads: dict[int, set[str]] = {}
+    stack = list(outputs)
+    while stack:
+        index = producers.get(stack.pop())
+        if index is not None and index not in reads:
+            reads[index] = set(nodes[index].input).union(*map(_outer_reads, _subgraphs(nodes[index])))
+            stack += reads[index]
+    return reads
+
+
+def _outer_reads(graph: GraphProto) -> set[str]:
+    """What a subgraph takes from outside. A second visit to its nodes would double at each depth."""
+    outputs = output_names(graph)
+    reads = _needed_reads(graph.node, _producers(graph), outputs)
+    return set(outputs).union(*reads.values()) - tensor_names(graph)
 
 
 def _lowest_first(dependencies: dict[int, list[int]]) -> Iterator[int]:

@@ -70,7 +70,7 @@ class Scope:
         self._context = context
         self._outer = outer
         self._values: dict[str, Item] = {}
-        self._initializers = initializers(graph)
+        self._initializers = _initializers(graph)
 
     def lookup(self, name: str) -> Item:
         if name not in self._values:
@@ -150,7 +150,7 @@ class Subgraph:
 
     def inline(self, inputs: Sequence[Item] = (), enter: Enter = lambda value: value) -> list[Item]:
         """Its outputs, given its inputs. Each outer tensor that it reads goes through `enter`."""
-        names = [info.name for info in self.graph.input if info.name not in initializers(self.graph)]
+        names = [info.name for info in fed_inputs(self.graph)]
         if len(names) != len(inputs):
             raise ModelError(f"its graph must have {len(inputs)} input(s), but has {len(names)}")
         given = dict(zip(names, inputs, strict=True))
@@ -170,9 +170,15 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     return int(opset)
 
 
-def initializers(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+def _initializers(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
     dense = {tensor.name: tensor for tensor in graph.initializer}
     return {**dense, **{tensor.values.name: tensor for tensor in graph.sparse_initializer}}
+
+
+def fed_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
+    """An input that has an initializer is a constant."""
+    constants = _initializers(graph)
+    return [info for info in graph.input if info.name not in constants]
 
 
 def outermost(inputs: Mapping[str, Item]) -> Callable[[str], Item]:

@@ -80,7 +80,8 @@ def _read_external(entries: dict[str, str], folder: Path | None, dtype: DType, c
     try:
         if offset + length > (size := path.stat().st_size):
             raise ModelError(f'"{location}" has {size} bytes, but its data ends at byte {offset + length}')
-        limits.earn(length)
+        limits.earn_once(path, size)
+        limits.spend_bytes(length)
         return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset)
     except OSError as error:
         raise ModelError(f'cannot read "{location}": {error.strerror}') from error

@@ -9,6 +9,7 @@ import numpy as np
 
 from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Value, apply, constant
+from trinn.graph.limits import MOST_CHANNELS
 from trinn.graph.passes.patterns import Capture, Constant, call, primitive, scalar
 from trinn.graph.passes.rewriting import Match, rewrite, rule, standing_for
 from trinn.graph.types import Array
@@ -16,8 +17,6 @@ from trinn.graph.types import Array
 MAX_EARLY_SHIFT = 16
 """The largest shift that moves past the weights. A large one is there to cancel digits, and must go first."""
 
-MAX_CHANNELS = 1 << 20
-"""A scalar is spread into a vector, whose length a file merely declares."""
 
 _x = Capture("x")
 
@@ -60,7 +59,7 @@ def _is_per_channel(operand: Value, x: Value) -> bool:
         return False
     channels = x.shape[-1]
     fits = operand.rank <= x.rank and all(size == 1 for size in operand.shape[:-1])
-    is_sized = isinstance(channels, int) and 0 < channels <= MAX_CHANNELS
+    is_sized = isinstance(channels, int) and 0 < channels <= MOST_CHANNELS
     return fits and is_sized and operand.type.array.size in (1, channels)
 
 

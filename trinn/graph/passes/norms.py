@@ -6,6 +6,7 @@ import numpy as np
 
 from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Value, apply, constant
+from trinn.graph.limits import MOST_CHANNELS
 from trinn.graph.passes.patterns import Capture, Constant, Pattern, Scalar, call
 from trinn.graph.passes.rewriting import Match, rewrite, rule
 
@@ -56,7 +57,9 @@ def _normalized(match: Match, x: Value, epsilon: Value, *, center: bool) -> Valu
     if not all(_is_mean_of_rows(node) for node in match.nodes if isinstance(node.op, ops.Reduce)):
         return None
     width = x.shape[-1]
-    if not isinstance(width, int) or x.shape != match.result.shape or not match.is_private:
+    if not isinstance(width, int) or width > MOST_CHANNELS:
+        return None
+    if x.shape != match.result.shape or not match.is_private:
         return None
     op = ops.Normalize(epsilon.type.array.item(), center)
     return apply(op, x, constant(np.ones(width, x.dtype)), constant(np.zeros(width, x.dtype)))

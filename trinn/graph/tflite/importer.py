@@ -13,7 +13,7 @@ from trinn.graph.tflite.scope import Scope, call, placeholder_for
 from trinn.graph.tflite.variables import (
     State,
     Variable,
-    may_change,
+    changing_variables,
     needed_operators,
     variable_tensors,
     walk,
@@ -58,8 +58,8 @@ def _build(entry: Entry, wanted: dict[str, Tensor], name: str) -> Graph:
         inputs[tensor].name = key
     operators = needed_operators(entry.subgraph, wanted.values())
     initial = _initial_state(entry.subgraph.operators, operators, fed=inputs)
-    changing = [variable for variable in initial if may_change(variable, operators)]
-    names = _name_variables(changing, taken=[*entry.inputs, *wanted])
+    changing = changing_variables(initial, operators)
+    names = _name_variables(changing, taken={*entry.inputs, *wanted})
 
     def run(before: list[Value]) -> list[Value]:
         state = initial | dict(zip(changing, before, strict=True))
@@ -94,11 +94,12 @@ def _initial_state(operators: list[Operator], needed: list[Operator], fed: Colle
     return state
 
 
-def _name_variables(variables: Sequence[Variable], taken: Collection[str]) -> list[str]:
+def _name_variables(variables: Sequence[Variable], taken: set[str]) -> list[str]:
     names: list[str] = []
     for variable in variables:
         name = variable if isinstance(variable, str) else variable.name
-        while name in taken or name in names:
+        while name in taken:
             name += "_state"
+        taken.add(name)
         names.append(name)
     return names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -19,17 +20,19 @@ _ANY_RESOURCE = ""
 
 def needed_operators(subgraph: Subgraph, wanted: Iterable[Tensor]) -> list[Operator]:
     """Those that `wanted` depends on, in this run or, through a variable, in a later one."""
-    needed: set[Variable] = set(wanted)
-    operators: list[Operator] = []
-    while True:
-        count, operators = len(operators), []
-        for operator in reversed(subgraph.operators):
-            touched = _touched(operator)
-            if needed.intersection([*operator.outputs, *touched]):
-                needed.update(filter(None, operator.inputs), touched)
-                operators.append(operator)
-        if len(operators) == count:
-            return operators[::-1]
+    touched = {operator: _touched(operator) for operator in subgraph.operators}
+    writers: defaultdict[Variable, list[Operator]] = defaultdict(list)
+    for operator in subgraph.operators:
+        for written in [*operator.outputs, *touched[operator]]:
+            writers[written].append(operator)
+    needed: set[Operator] = set()
+    stack: list[Variable] = list(wanted)
+    while stack:
+        for operator in writers.pop(stack.pop(), []):
+            if operator not in needed:
+                needed.add(operator)
+                stack += [*filter(None, operator.inputs), *touched[operator]]
+    return [operator for operator in subgraph.operators if operator in needed]
 
 
 def _touched(operator: Operator) -> list[Variable]:
@@ -54,14 +57,17 @@ def variable_tensors(operators: Iterable[Operator]) -> list[Tensor]:
     return list(dict.fromkeys(tensor for tensor in inputs if tensor and tensor.is_variable))
 
 
-def may_change(variable: Variable, operators: Sequence[Operator]) -> bool:
-    """A handle that was passed in from elsewhere may be that of any resource variable."""
-    if isinstance(variable, Tensor):
-        return variable in variable_tensors(operators)
+def changing_variables(state: State, operators: Sequence[Operator]) -> list[Variable]:
+    """Those that `operators` may write. A handle that was passed in may be that of any resource variable."""
     inner = list(walk(operators))
     names = {tensor: resource_name(op) for op in inner if op.kind == "VAR_HANDLE" for tensor in op.outputs}
     handles = [tensor for op in inner if op.kind == "ASSIGN_VARIABLE" for tensor in op.inputs[:1] if tensor]
-    return any(names.get(handle, variable) == variable for handle in handles)
+    written = {*variable_tensors(operators), *(names.get(handle, _ANY_RESOURCE) for handle in handles)}
+    return [
+        variable
+        for variable in state
+        if variable in written or (isinstance(variable, str) and _ANY_RESOURCE in written)
+    ]
 
 
 def resource_name(operator: Operator) -> str:

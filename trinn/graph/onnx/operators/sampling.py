@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
 from trinn.graph.ir import Value, as_value, constant, elementwise
@@ -204,9 +202,10 @@ def deformable_conv(
     pictures = batch * offset_group
     offsets = reshaped(offsets, pictures, count, rank, *outputs)
     taps = []
-    for axis, within in enumerate(np.indices(kernel).reshape(rank, count)):
+    for axis in range(rank):
+        within = elementwise("mod", positions(count) / math.prod(kernel[axis + 1 :]), kernel[axis])
         starts = along(positions(outputs[axis]) * strides[axis] - pads[axis], axis, rank)
-        regular = starts + along(constant(within * dilations[axis], INT64), 0, rank + 1)
+        regular = starts + along(within * dilations[axis], 0, rank + 1)
         taps.append(linear_taps(builder.gather(offsets, axis, 2) + builder.cast(regular, x.dtype)))
     x = reshaped(x, pictures, quotient(channels, offset_group), *sizes)
     samples = summed(weighted_pixels(x, along(positions(pictures), 0, rank + 2), taps, zeros_outside=True))

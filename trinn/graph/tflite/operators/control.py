@@ -12,15 +12,14 @@ from trinn.graph.ir import Value, constant
 from trinn.graph.tflite.reader import Operator, Subgraph
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.tflite.scope import call
-from trinn.graph.tflite.variables import State, may_change, resource_name
+from trinn.graph.tflite.variables import State, changing_variables, resource_name
 
 
 @lowers("IF")
 def if_(
     condition: Value, *arguments: Value, then_subgraph: Subgraph, else_subgraph: Subgraph, state: State
 ) -> list[Value]:
-    operators = then_subgraph.operators + else_subgraph.operators
-    changing = [variable for variable in state if may_change(variable, operators)]
+    changing = changing_variables(state, then_subgraph.operators + else_subgraph.operators)
 
     def arm(subgraph: Subgraph, enter: control.Enter) -> list[Value]:
         inner = {variable: enter(value) for variable, value in state.items()}
@@ -40,8 +39,7 @@ def while_(*first: Value, cond_subgraph: Subgraph, body_subgraph: Subgraph, stat
         raise ModelError(f"the body must take and give {len(first)} tensor(s)")
     pairs = zip(body_subgraph.inputs, body_subgraph.outputs, strict=True)
     moving = [position for position, (taken, given) in enumerate(pairs) if taken is not given]
-    operators = cond_subgraph.operators + body_subgraph.operators
-    changing = [variable for variable in state if may_change(variable, operators)]
+    changing = changing_variables(state, cond_subgraph.operators + body_subgraph.operators)
 
     def pack(values: list[Value], variables: State) -> list[Value]:
         return [*(values[position] for position in moving), *(variables[variable] for variable in changing)]
