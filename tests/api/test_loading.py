@@ -83,6 +83,27 @@ async def test_a_model_on_the_hub_brings_its_external_data(runtime, tmp_path, mo
             await runtime.load(address)
 
 
+@pytest.mark.parametrize(
+    "location", ["../weights", "a/../../weights", "/weights", "..\\weights", "C:weights"]
+)
+async def test_external_data_from_the_hub_is_fetched_only_into_its_folder(
+    runtime, tmp_path, monkeypatch, location
+):
+    model = onnx.ModelProto()
+    model.graph.initializer.add(name="w").external_data.add(key="location", value=location)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    fetched = []
+
+    def download(repository, file, local_dir=None):
+        fetched.append(file)
+        return str(tmp_path / "model.onnx")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(trinn.ModelError, match="lies outside its folder"):
+        await runtime.load("hf://owner/repo/model.onnx")
+    assert fetched == ["model.onnx"]
+
+
 def checkpoint(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", pickle.dumps({}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TypeGuard
 
 from trinn.backends.caching import cache_folder
@@ -40,9 +40,15 @@ def download(address: str) -> Path:
 
 
 def _external_files(path: Path) -> set[str]:
+    """The model names them, and each name says where a download is written, so they are checked first."""
     if path.suffix != ".onnx":
         return set()
     import onnx
 
     tensors = onnx.load(path, load_external_data=False).graph.initializer
-    return {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    for name in names:
+        place = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+        if place.anchor or ".." in place.parts:
+            raise ValueError(f'its external data "{name}" lies outside its folder')
+    return names
