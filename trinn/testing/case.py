@@ -68,9 +68,8 @@ def producer_of(value: Value) -> Node:
 def sample(*shape: int, dtype: DTypeLike = np.float32, scale: float = 1.0) -> Array:
     if np.dtype(dtype).kind == "f":
         return np.asarray(_generator.standard_normal(shape) * scale, dtype)
-    return np.asarray(
-        _generator.integers(0, 2, shape) if dtype is bool else _generator.integers(-99, 99, shape)
-    ).astype(dtype)
+    low, high = (0, 2) if dtype is bool else (-99, 99)
+    return np.asarray(_generator.integers(low, high, shape)).astype(dtype)
 
 
 def weights(*shape: int, depth: int = 1) -> Constant:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import socket
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +12,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from trinn.actors.tracing import FORMAT
 from trinn.backends.interface import Config, Kernel, Simulation, Span, Token
 from trinn.backends.reference import evaluate
 from trinn.backends.tensor import Tensor
-from trinn.errors import DeviceError
 from trinn.graph import ops
 from trinn.graph.ir import Node
+from trinn.testing.traces import KernelName, kernel_times
 
 
 @dataclass(frozen=True)
@@ -85,8 +81,8 @@ class SimulatedBackend(Simulation):
             raise ValueError(f"lanes must be at least 1, got {lanes}")
         self.id = id
         self._cost, self._transfer, self._compute = cost, transfer, compute
-        self._measured = {} if profile is None else _kernel_times(Path(profile), id)
-        has_memory = transfer is not None or any(op == "Upload" for op, _, _ in self._measured)
+        self._measured = {} if profile is None else kernel_times(Path(profile), id)
+        has_memory = transfer is not None or any(name.op == "Upload" for name in self._measured)
         self.config = Config(
             device=f"simulated, {lanes} lane(s)",
             host_memory=not has_memory,
@@ -110,7 +106,8 @@ class SimulatedBackend(Simulation):
         return True
 
     def prepare(self, node: Node) -> Kernel:
-        return _SimulatedKernel(self, node.op, *(node.sources[0] if node.sources else ("", "")))
+        operator, source = node.sources[0] if node.sources else ("", "")
+        return _SimulatedKernel(self, node.op, operator, source)
 
     def upload(self, source: Tensor, target: Tensor) -> _Step:
         return self._copy("Upload", source, target)
@@ -143,7 +140,8 @@ class SimulatedBackend(Simulation):
         return min((job.end for job in self._lanes if job is not None), default=math.inf)
 
     def _start(self, job: _Job, lane: int, now: float) -> None:
-        self._lanes[lane], job.end, job.after = job, now, ()
+        self._lanes[lane] = job
+        job.end, job.after = now, ()
         for position, step in enumerate(() if job.cancelled else job.steps):
             job.spans.append(Span(position, lane, job.end, job.end + step.seconds))
             job.end += step.seconds
@@ -156,23 +154,22 @@ class SimulatedBackend(Simulation):
 
     def _copy(self, name: str, source: Tensor, target: Tensor) -> _Step:
         work = Work(name, "", "", str(target.type), 0, target.type.nbytes)
-        return _Step(
-            self._seconds(work, self._transfer or 0.0), lambda: np.copyto(target.array, source.array)
-        )
+        seconds = self._seconds(work, self._transfer or 0.0)
+        return _Step(seconds, lambda: np.copyto(target.array, source.array))
 
     def _seconds(self, work: Work, cost: Cost | None) -> float:
-        seconds = self._measured.get((work.op, work.source, work.output))
+        seconds = self._measured.get(KernelName(work.op, work.source, work.output))
         if seconds is None:
-            seconds = (
-                cost(work)
-                if callable(cost)
-                else cost.get(work.operator)
-                if isinstance(cost, Mapping)
-                else cost
-            )
+            seconds = _declared(cost, work)
         if seconds is not None and not 0 <= seconds < math.inf:
             raise ValueError(f"a cost must be a number of seconds, got {seconds}")
         return work.flops / DEFAULT_FLOPS if seconds is None else seconds
+
+
+def _declared(cost: Cost | None, work: Work) -> float | None:
+    if callable(cost):
+        return cost(work)
+    return cost.get(work.operator) if isinstance(cost, Mapping) else cost
 
 
 @dataclass
@@ -196,25 +193,3 @@ class _SimulatedKernel(Kernel):
                 tensor.array[...] = result
 
         return _Step(self.backend._seconds(work, self.backend._cost), run)
-
-
-def _kernel_times(path: Path, backend: str) -> dict[tuple[str, str, str], float]:
-    """The median seconds of each kernel of a trace, from its first worker's start to its last one's end."""
-    try:
-        trace = json.loads(path.read_bytes())
-        if trace["trinnFormat"] != FORMAT:
-            raise ValueError(f"its format is {trace['trinnFormat']}")
-        moments = defaultdict[tuple[str, str, str], dict[tuple[int, ...], list[float]]](dict)
-        for event in trace["traceEvents"]:
-            if event["cat"] == "kernel" and (about := event["args"])["backend"] == backend:
-                runs = moments[event["name"], about["source"], about["output"]]
-                run = runs.setdefault((about["request"], about["actor"], about["step"]), [])
-                run += event["ts"], event["ts"] + event["dur"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DeviceError(f"{path} is not a trace that trinn wrote: {error!r}") from error
-    if not moments:
-        raise DeviceError(f'{path} has no kernels of a backend "{backend}"')
-    return {
-        key: statistics.median(max(run) - min(run) for run in runs.values()) / 1e6
-        for key, runs in moments.items()
-    }

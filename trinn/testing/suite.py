@@ -37,9 +37,8 @@ def check_backend(backend: Backend, cases: str = "*") -> list[str]:
     if failures:
         details = [f"{name}: {type(error).__name__}: {error}" for name, error in failures.items()]
         summary = f"{backend.id} failed {len(failures)} case(s): {', '.join(failures)}"
-        raise AssertionError("\n\n".join([summary, *details[:SHOWN_FAILURES]])) from next(
-            iter(failures.values())
-        )
+        first, *_ = failures.values()
+        raise AssertionError("\n\n".join([summary, *details[:SHOWN_FAILURES]])) from first
     if not passed:
         raise AssertionError(f'{backend.id} supports no case that is named like "{cases}"')
     return passed
