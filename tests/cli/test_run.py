@@ -138,3 +138,8 @@ def test_names_from_a_model_stay_plain_text(run):
     assert r"[/bold]\x1b[2J" in out
     assert r"[/bold]\x1b[2J" in err
     assert (out + err).replace("\n", "").isprintable()
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_work(run, monkeypatch):
+    monkeypatch.setattr("os.access", lambda *_: False)  # permissions would not stop root
+    assert "cannot be written" in run("absent.onnx --save out.npz").err

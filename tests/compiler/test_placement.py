@@ -103,6 +103,13 @@ async def test_measured_placement_obeys_pins(autojump_clock):
         assert placed(model)[-3:] == [("MatMul", "gpu"), ("Download", "gpu"), ("MatMul", "host")]
 
 
+async def test_a_profile_needs_no_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRINN_CACHE", str(tmp_path / "file" / "cache"))
+    async with loaded(chain(3), [Eager("a"), Eager("b")], placement="measured") as model:
+        await assert_right(model, chain(3), {"x": sample()})
+
+
 async def test_the_profile_is_cached_for_each_device_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("TRINN_CACHE", str(tmp_path))
 
@@ -127,3 +134,5 @@ async def test_the_profile_is_cached_for_each_device_and_survives_damage(tmp_pat
         files["a"].write_text(damage)
         again = await steps_timed()
         assert again[0] and not again[1]
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "a later release")
+    assert all(await steps_timed())

@@ -61,6 +61,7 @@ class Explanation:
     def __str__(self) -> str:
         counts = Counter(actor.backend for actor in self.actors for _ in actor.operations)
         placed = ", ".join(f"{count} on {backend}" for backend, count in counts.most_common()) or "none"
+        header = "actor", "after", "backend", "operation", "output", "source", "reason"
         lines = [
             f"{self.name}: {len(self.actors)} actor(s), {self.executor}, granularity {self.granularity}",
             *(f"input  {info}" for info in self.inputs),
@@ -72,9 +73,7 @@ class Explanation:
                 for backend, memory in self.memory.items()
             ),
             "",
-            *_aligned(
-                [("actor", "after", "backend", "operation", "output", "source", "reason"), *self._rows()]
-            ),
+            *_aligned([header, *self._rows()]),
         ]
         return "\n".join(map(printable, lines))
 
@@ -93,9 +92,13 @@ def _cells(operation: OperationInfo) -> tuple[str, ...]:
     if operation.sources:
         first, *others = operation.sources
         name = first.name if len(first.name) <= 32 else f"...{first.name[-29:]}"
-        source = f"{first.operator} {name}" + f" +{len(others)}" * bool(others)
-    op = operation.op if len(operation.op) <= 36 else f"{operation.op[:32]}...)"
-    return op, operation.output, source, operation.reason
+        source = f"{first.operator} {name} +{len(others)}" if others else f"{first.operator} {name}"
+    return shortened(operation.op), operation.output, source, operation.reason
+
+
+def shortened(op: str) -> str:
+    """For a column of a table. A long name is that of a fused expression, whose steps are in brackets."""
+    return op if len(op) <= 36 else f"{op[:32]}...)"
 
 
 def _aligned(rows: list[tuple[str, ...]]) -> list[str]:

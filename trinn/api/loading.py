@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import trio
 
@@ -21,6 +20,7 @@ from trinn.actors.system import ActorSystem
 from trinn.api.explanation import Explanation, describe_actors, describe_free, describe_memory
 from trinn.api.hub import is_on_the_hub
 from trinn.api.model import Model
+from trinn.api.options import LAST_RESORT, GranularityName, PlacementName
 from trinn.api.signature import Signature
 from trinn.api.sources import ModelSource, read_graph
 from trinn.compiler.heft import place_by_time
@@ -42,9 +42,9 @@ class Options:
     signature: str | None
     outputs: Sequence[str] | None
     preferences: Preferences
-    placement: Literal["preferred", "measured"]
+    placement: PlacementName
     executor: ExecutorName
-    granularity: Literal["auto", "op"]
+    granularity: GranularityName
     max_waiting: int | None
     batch: Batch | None
 
@@ -112,17 +112,18 @@ async def _place(system: ActorSystem, analysis: Analysis, options: Options) -> d
     candidates = await trio.to_thread.run_sync(options.preferences.candidates, nodes)
     placements = {node: places[0] for node, places in candidates.items()}
     if options.placement == "measured":
-        # The last resort is slow to time, and never the quickest.
-        rivals = {
-            node: places[:-1] if len(places) > 1 and places[-1].backend.id == "reference" else places
-            for node, places in candidates.items()
-        }
+        rivals = {node: _worth_timing(places) for node, places in candidates.items()}
         if len({place.backend for places in rivals.values() for place in places}) > 1:
             costs = await measure(system, rivals, backends)
             for stage in stages:
                 timed = await trio.to_thread.run_sync(place_by_time, stage, costs)
                 placements |= {node: place for node, place in timed.items() if len(rivals[node]) > 1}
     return placements
+
+
+def _worth_timing(places: list[Placement]) -> list[Placement]:
+    """The last resort is slow to time, and never the quickest."""
+    return places[:-1] if len(places) > 1 and places[-1].backend.id == LAST_RESORT else places
 
 
 async def _start(system: ActorSystem, name: str, program: Program, options: Options) -> dict[Plan, Network]:

@@ -1,10 +1,16 @@
-"""Checks of the options that callers give. A wrong one is a mistake in the program, not in its data."""
+"""The options that callers give. A wrong one is a mistake in the program, not in its data."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Literal, TypeAlias, TypeVar
+
+GranularityName: TypeAlias = Literal["auto", "op"]
+PlacementName: TypeAlias = Literal["preferred", "measured"]
+
+LAST_RESORT = "reference"
+"""The backend that every list of backends has, since it runs everything."""
 
 Entry = TypeVar("Entry")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from types import MappingProxyType
-from typing import Literal, TypeVar, TypeVarTuple, get_args
+from typing import TypeVar, TypeVarTuple, get_args
 
 import trio
 
@@ -16,7 +16,14 @@ from trinn.actors.system import ActorSystem
 from trinn.actors.tracing import Trace
 from trinn.api.loading import Options, load_model
 from trinn.api.model import Model
-from trinn.api.options import require_at_least, require_choice, require_list
+from trinn.api.options import (
+    LAST_RESORT,
+    GranularityName,
+    PlacementName,
+    require_at_least,
+    require_choice,
+    require_list,
+)
 from trinn.api.scopes import Lifetime, open_plain_nursery
 from trinn.api.sources import ModelSource
 from trinn.api.statistics import BackendStatistics, RuntimeStatistics
@@ -25,8 +32,6 @@ from trinn.backends.interface import Backend
 from trinn.compiler.placement import Precision, Preferences
 from trinn.cores import usable_cores
 from trinn.errors import DeviceError
-
-LAST_RESORT = "reference"
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -43,9 +48,9 @@ async def open_runtime(
 ) -> AsyncIterator[Runtime]:
     """Open the backends and start the shared actors. Nothing runs after the block is left.
 
-    `backends` is a preference list of ids or `Backend` objects; "reference" always comes last. By default
-    it is a real GPU if there is one, then "cpu". `threads` is the number of CPU workers, shared by all
-    models. `memory_limit` bounds the bytes of all models' weights, arenas and device state together.
+    `backends` is a preference list of ids or `Backend` objects, to which "reference" is added.
+    By default it is a real GPU if there is one, then "cpu". `threads` is the number of CPU workers, shared
+    by all models. `memory_limit` bounds the bytes of all models' weights, arenas and device state together.
 
     `policy` maps a `Firing` to a sort key, and the least goes first. `trace` is a file to write
     a Chrome trace to, or a function that is given each of its events.
@@ -55,9 +60,8 @@ async def open_runtime(
     if policy is not None and not callable(policy):
         raise TypeError(f"policy must be a function of a Firing, got {policy!r}")
     wanted = None if backends is None else require_list("backends", backends)
-    system = ActorSystem(
-        await trio.to_thread.run_sync(_create_backends, wanted, threads), policy, trace, limit
-    )
+    created = await trio.to_thread.run_sync(_create_backends, wanted, threads)
+    system = ActorSystem(created, policy, trace, limit)
     try:
         await trio.to_thread.run_sync(system.open_backends)
         async with open_plain_nursery() as nursery:
@@ -104,11 +108,11 @@ class Runtime:
         outputs: Sequence[str] | None = None,
         precision: Precision = "float32",
         backends: Sequence[str] | None = None,
-        placement: Literal["preferred", "measured"] = "preferred",
+        placement: PlacementName = "preferred",
         pins: Mapping[str, str] | None = None,
         fallback: bool = True,
         executor: ExecutorName = "parallel",
-        granularity: Literal["auto", "op"] = "auto",
+        granularity: GranularityName = "auto",
         batch: Batch | None = None,
         max_waiting: int | None = None,
     ) -> Model:
@@ -131,9 +135,9 @@ class Runtime:
         and a model whose rows could influence each other is refused.
         """
         require_choice("precision", precision, get_args(Precision))
-        require_choice("placement", placement, ("preferred", "measured"))
+        require_choice("placement", placement, get_args(PlacementName))
         require_choice("executor", executor, get_args(ExecutorName))
-        require_choice("granularity", granularity, ("auto", "op"))
+        require_choice("granularity", granularity, get_args(GranularityName))
         if not isinstance(batch, Batch | None):
             raise TypeError(f"batch must be a trinn.Batch, such as Batch(max_size=8), got {batch!r}")
         names = self._backends if backends is None else [*require_list("backends", backends), LAST_RESORT]

@@ -49,18 +49,15 @@ class Signature:
 
 
 def describe(name: str, value: Value) -> TensorInfo:
-    tensor = value.type
-    sizes = (
-        None if tensor.dims is None else [dim if isinstance(dim, int) else dim.label for dim in tensor.dims]
-    )
-    return TensorInfo(name, tensor.dtype, None if sizes is None else tuple(sizes), value.quantization)
+    dims = value.type.dims
+    shape = None if dims is None else tuple(dim if isinstance(dim, int) else dim.label for dim in dims)
+    return TensorInfo(name, value.dtype, shape, value.quantization)
 
 
 def _wanted(info: TensorInfo) -> str:
-    sizes = (
-        "of any shape" if info.shape is None else show("?" if size is None else size for size in info.shape)
-    )
-    return f"{info.dtype} {sizes}"
+    if info.shape is None:
+        return f"{info.dtype} of any shape"
+    return f"{info.dtype} {show('?' if size is None else size for size in info.shape)}"
 
 
 def check_inputs(model: str, wanted: Sequence[TensorInfo], inputs: Inputs) -> list[Array]:
@@ -91,8 +88,17 @@ def _checked(model: str, info: TensorInfo, given: ArrayLike) -> Array:
     else:
         if array.dtype.newbyteorder("=") == info.dtype and fits(array.shape, info):
             return array
-        got = type(given).__name__ if array.dtype.kind == "O" else f"{array.dtype} {show(array.shape)}"
+        got = _what_came(given, array)
     raise InputError(f'{model}: input "{info.name}" must be {_wanted(info)}, got {got}.')
+
+
+def _what_came(given: ArrayLike, array: Array) -> str:
+    if array.dtype.kind in "SU":
+        return "text"
+    if array.dtype.kind == "O" and array.ndim:
+        kinds = sorted({type(item).__name__ for item in array.flat})
+        return f"Python objects {show(array.shape)} ({', '.join(kinds)})"
+    return type(given).__name__ if array.dtype.kind == "O" else f"{array.dtype} {show(array.shape)}"
 
 
 def _as_array(given: ArrayLike, dtype: DType) -> Array:

@@ -115,7 +115,8 @@ class Stateful(trio.abc.AsyncResource):
             self._line.leave(turn)
 
     async def _step(self, given: Sequence[Array], ticket: Ticket) -> Outputs:
-        state, others = self._state or self._first_state(given), iter(given)
+        state = self._state or self._first_state(given)
+        others = iter(given)
         arrays = [state[at] if at in state else next(others) for at in range(len(given) + len(state))]
         results = await self._recurrence.run(arrays, ticket)
         self._state = {at: self._checked(at, results[output]) for at, output in self._links.items()}
@@ -147,7 +148,8 @@ def _close_soon(loop: trio.lowlevel.TrioToken, recurrence: Recurrence) -> None:
 
 def _links(signature: Signature, feedback: Mapping[str, str]) -> dict[int, int]:
     """The position of each input that is state, and of the output that feeds it."""
-    inputs, outputs = ([info.name for info in infos] for infos in (signature.inputs, signature.outputs))
+    inputs = [info.name for info in signature.inputs]
+    outputs = [info.name for info in signature.outputs]
     links = {}
     for target, origin in feedback.items():
         for kind, name, names in (("input", target, inputs), ("output", origin, outputs)):
@@ -174,22 +176,17 @@ def _initial_state(
     signature: Signature, feedback: Mapping[str, str], initial: Mapping[str, ArrayLike]
 ) -> dict[int, Array | TensorInfo]:
     """By position: an array, or what to make zeros for once a request tells the sizes that it names."""
-    infos = [
-        *signature.inputs,
-        *(TensorInfo(name, a.dtype, a.shape) for name, a in signature.variables.items()),
-    ]
+    variables = [TensorInfo(name, array.dtype, array.shape) for name, array in signature.variables.items()]
     names = [*feedback, *signature.variables]
     if unknown := [name for name in initial if name not in names]:
         raise InputError(f'{signature.model}: "{unknown[0]}" is not state; the state is {names}')
-    told = {size for info in signature.inputs if info.name not in feedback for size in info.shape or ()} - {
-        None
-    }
+    given = [info for info in signature.inputs if info.name not in feedback]
+    told = {size for info in given for size in info.shape or () if isinstance(size, str)}
     state: dict[int, Array | TensorInfo] = {}
-    for position, info in enumerate(infos):
+    for position, info in enumerate([*signature.inputs, *variables]):
         if info.name in initial:
-            state[position] = check_inputs(signature.model, [info], {info.name: initial[info.name]})[
-                0
-            ].astype(info.dtype)
+            (array,) = check_inputs(signature.model, [info], {info.name: initial[info.name]})
+            state[position] = array.astype(info.dtype)
         elif info.name in names:
             if info.shape is None or not all(isinstance(size, int) or size in told for size in info.shape):
                 raise InputError(

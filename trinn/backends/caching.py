@@ -11,6 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
+from trinn.files import replacing
+
 progress = logging.getLogger("trinn.compile")
 """Gets one INFO record, such as "compiling cpu kernel gemm", before each compilation that no cache spares."""
 
@@ -47,7 +49,5 @@ def write_entry(path: Path, entry: bytes) -> None:
     """Other processes see all of the file or none of it. Where it cannot be written, nothing happens."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
+        with replacing(path) as draft:
             draft.write_bytes(hashlib.sha256(entry).digest() + entry)
-            draft.replace(path)

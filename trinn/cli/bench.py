@@ -15,6 +15,7 @@ import trio
 import typer
 
 import trinn
+from trinn.api.options import LAST_RESORT
 from trinn.backends import registry
 from trinn.cli import options, plots, terminal
 from trinn.cli.files import write_text
@@ -111,7 +112,7 @@ def bench(
     Each caller sends its next request as soon as it has the answer to the last.
     """
     request = Request.parse(inputs or (), shapes or (), seed, pixels)
-    backends = backends or [",".join(registry.default_ids()[:-1])]
+    backends = backends or [",".join(name for name in registry.default_ids() if name != LAST_RESORT)]
     axes = backends, threads or [usable_cores()], executors or Executor, granularities or Granularity
     settings = list(dict.fromkeys(Setting(*values) for values in product(*axes)))
     callers = sorted(set(in_flight or (1, 2, 4, 8)))
@@ -179,7 +180,7 @@ async def measure(model: trinn.Model, feeds: Feeds, callers: int, seconds: float
             await model.run(feeds)
             answered = trio.current_time()
             latencies.append(answered - sent)
-            if not answered - started < seconds:
+            if not answered - started < seconds:  # so that NaN seconds end it too
                 return
 
     started = trio.current_time()
@@ -193,16 +194,14 @@ async def measure(model: trinn.Model, feeds: Feeds, callers: int, seconds: float
 
 def _show(results: Mapping[Setting, Sequence[Result]]) -> None:
     header = "requests/s", "median ms", "p95 ms", "requests", "in flight"
-    rows = [
-        (
-            *(f"{each.per_second:,.1f}", f"{each.median_ms:.3f}", f"{each.p95_ms:.3f}"),
-            *map(str, (each.requests, each.in_flight, *astuple(setting))),
-        )
-        for setting, sweep in results.items()
-        for each in sweep
-    ]
+    rows = [_row(setting, result) for setting, sweep in results.items() for result in sweep]
     terminal.say("")
     terminal.table((*header, "backend", "threads", "executor", "granularity"), rows, numbers=len(header))
+
+
+def _row(setting: Setting, result: Result) -> list[str]:
+    speeds = f"{result.per_second:,.1f}", f"{result.median_ms:.3f}", f"{result.p95_ms:.3f}"
+    return [*speeds, str(result.requests), str(result.in_flight), *map(str, astuple(setting))]
 
 
 def _as_json(

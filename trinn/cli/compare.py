@@ -27,6 +27,8 @@ from trinn.graph import Graph, Node, ops
 DIFFERENT = 3
 """The exit status when the backends part."""
 
+_SHOWN_SOURCES = 3
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -150,8 +152,10 @@ def expose(graph: Graph, preferences: Preferences) -> tuple[Graph, list[Node]]:
 
 
 def _sources_of(node: Node) -> str:
-    named, others = node.sources[:3], node.sources[3:]
-    return " + ".join([*map(str, named), *[f"{len(others)} more"] * bool(others)])
+    names = list(map(str, node.sources))
+    if len(names) > _SHOWN_SOURCES:
+        names[_SHOWN_SOURCES:] = [f"{len(names) - _SHOWN_SOURCES} more"]
+    return " + ".join(names)
 
 
 def _backend_of(node: Node, side: Preferences) -> Backend:
@@ -176,13 +180,8 @@ def _type_of(array: np.ndarray) -> str:
 
 
 def _cells(difference: Difference) -> tuple[str, ...]:
-    return (
-        difference.what,
-        difference.source,
-        ", ".join(difference.backends),
-        difference.result,
-        f"{difference.error:.1e}",
-    )
+    backends = ", ".join(difference.backends)
+    return difference.what, difference.source, backends, difference.result, f"{difference.error:.1e}"
 
 
 def _conclude(differences: Sequence[Difference], pair: str, tolerance: float) -> None:

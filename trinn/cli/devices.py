@@ -41,15 +41,10 @@ def _config(name: str) -> Config:
 
 
 def _cells(config: Config) -> tuple[str, ...]:
+    memory = "host" if config.host_memory else "own"
     alignment = config.subtensor_alignment
-    parts = "no" if alignment is None else "yes" if alignment == 1 else f"aligned to {alignment} bytes"
-    return (
-        config.device,
-        "host" if config.host_memory else "own",
-        config.layout,
-        parts,
-        _dtypes(config.dtypes),
-    )
+    parts = {None: "no", 1: "yes"}.get(alignment, f"aligned to {alignment} bytes")
+    return config.device, memory, config.layout, parts, _dtypes(config.dtypes)
 
 
 def _dtypes(dtypes: Collection[DType]) -> str:

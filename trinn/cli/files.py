@@ -1,11 +1,9 @@
 """Reading and writing files. Each is written whole or not at all, and nothing is ever unpickled."""
 
 import json
-import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,6 +11,7 @@ import numpy as np
 
 from trinn.cli import pixels
 from trinn.errors import InputError
+from trinn.files import replacing
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -75,23 +74,14 @@ def _members(archive: Mapping[str, object]) -> dict[str, np.ndarray]:
     return arrays
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only if the block ends well."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".trinn-") as staging:
-        partial = Path(staging, path.name)
-        yield partial
-        partial.replace(path)
-
-
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text + "\n", encoding="utf-8")
+    with replacing(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Write an .npz file. `np.savez` would mistake a name like "file" for an option."""
-    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)

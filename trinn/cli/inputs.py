@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import typer
@@ -16,6 +16,7 @@ from trinn.cli import terminal
 from trinn.cli.files import Contents, read_inputs
 from trinn.cli.pixels import Pixels
 from trinn.errors import InputError
+from trinn.graph.limits import MOST_AXES
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -38,9 +39,8 @@ class Request:
         cls, inputs: Iterable[str], shapes: Iterable[str], seed: int, pixels: str | None = None
     ) -> "Request":
         contents = [pair for text in inputs for pair in _read(text)]
-        return cls(
-            contents, list(map(_parse_shape, shapes)), seed, None if pixels is None else Pixels.parse(pixels)
-        )
+        arrangement = None if pixels is None else Pixels.parse(pixels)
+        return cls(contents, list(map(_parse_shape, shapes)), seed, arrangement)
 
     def resolve(self, declared: Sequence[TensorInfo]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The inputs that were given, and random ones for all the others."""
@@ -62,7 +62,8 @@ class Request:
         if isinstance(contents, np.ndarray):
             return contents
         if isinstance(contents, list | int | float):
-            return check_inputs("JSON", [tensor], {tensor.name: contents})[0]  # type: ignore[dict-item]
+            numbers: Any = _whole(contents) if tensor.dtype.kind in "iu" else contents
+            return check_inputs("JSON", [tensor], {tensor.name: numbers})[0]
         if self.pixels is None:
             raise InputError(f"state the layout and scaling of {tensor}, such as --pixels nchw,0..1")
         return self.pixels.arrange(contents, tensor)
@@ -97,6 +98,13 @@ def _read(text: str) -> list[tuple[str | None, Contents]]:
         (only,) = contents.values()
         return [(name, only)]
     raise InputError(f'{file} has no array "{name}"; it has {_listed(contents)}')
+
+
+def _whole(item: Any, depth: int = 0) -> Any:
+    """JSON has one kind of number, so some programs write 7 as 7.0. Beyond 2⁵³ that has lost digits."""
+    if isinstance(item, list) and depth < MOST_AXES:
+        return [_whole(each, depth + 1) for each in item]
+    return int(item) if isinstance(item, float) and item.is_integer() and abs(item) < 2**53 else item
 
 
 def _parse_shape(text: str) -> tuple[str, Shape]:

@@ -55,7 +55,7 @@ def inspect(
 
 def _as_table(plan: Explanation) -> str:
     counts = Counter(transfer["kind"] for transfer in _transfers(plan))
-    listed = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items())
+    listed = ", ".join(terminal.counted(count, kind) for kind, count in counts.items())
     summary, _, rows = str(plan).partition("\n\n")
     return f"{summary}\ntransfers: {listed or 'none'}\n\n{rows}"
 

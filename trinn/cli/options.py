@@ -1,20 +1,21 @@
 """The options that several commands share."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 import trinn
 from trinn.actors.executors import ExecutorName
+from trinn.api.options import GranularityName, PlacementName
 from trinn.cli.progress import compilation_progress
 
-GranularityName = Literal["auto", "op"]
-PlacementName = Literal["preferred", "measured"]
-
-Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
+Source = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file, or hf://owner/repo/file.")
+]
 
 Inputs = Annotated[
     list[str] | None,
@@ -101,8 +102,12 @@ def _parse_pins(texts: Iterable[str]) -> dict[str, str]:
 
 def check_destination(path: Path | None) -> Path | None:
     """An option's callback, so that a slip shows before the work and not after it."""
-    if path is not None and not path.parent.is_dir():
+    if path is None:
+        return None
+    if not path.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {path.parent}")
-    if path is not None and path.exists() and not path.is_file():
+    if not os.access(path.parent, os.W_OK):
+        raise typer.BadParameter(f"the folder {path.parent.absolute()} cannot be written")
+    if path.exists() and not path.is_file():
         raise typer.BadParameter(f"{path} is not a regular file")
     return path

@@ -1,9 +1,10 @@
 """The pictures that commands draw. matplotlib is optional, and is loaded only when one is asked for."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from warnings import catch_warnings, filterwarnings
@@ -11,14 +12,16 @@ from warnings import catch_warnings, filterwarnings
 import typer
 
 from trinn.api.explanation import printable
-from trinn.cli.files import replacing
 from trinn.cli.options import check_destination
+from trinn.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = [f"C{number}" for number in range(10)]
+_HATCHES = ("", "///", "...", "xxx")
+_MARKERS = "os^Dv"
 
 
 class Bar(NamedTuple):
@@ -45,14 +48,15 @@ def check_picture(path: Path | None) -> Path | None:
 def draw_timeline(path: Path, title: str, bars: Sequence[Bar]) -> None:
     """A row for each lane, and a colour for each kind of operation. Times are in milliseconds."""
     lanes = list(dict.fromkeys(bar.lane for bar in bars))
-    totals = {
-        kind: sum(bar.length for bar in bars if bar.kind == kind) for kind in {bar.kind for bar in bars}
-    }
+    by_kind = defaultdict(list)
+    for bar in bars:
+        by_kind[bar.kind].append(bar)
     thin = max((bar.start for bar in bars), default=0) / 300  # a white outline would hide such a bar
-    kinds = sorted(totals, key=totals.__getitem__, reverse=True)
-    with _drawing(path, title, (12, max(1.6 + 0.4 * len(lanes), 1 + 0.22 * len(kinds)))) as axes:
-        for kind, (hatch, colour) in zip(kinds, product(["", "///", "...", "xxx"], _COLOURS), strict=False):
-            own = [bar for bar in bars if bar.kind == kind]
+    kinds = sorted(by_kind, key=lambda kind: sum(bar.length for bar in by_kind[kind]), reverse=True)
+    height = max(1.6 + 0.4 * len(lanes), _legend_height(len(kinds)))
+    with _drawing(path, title, (12, height)) as axes:
+        for kind, (hatch, colour) in zip(kinds, cycle(product(_HATCHES, _COLOURS))):
+            own = by_kind[kind]
             axes.barh(
                 [lanes.index(bar.lane) for bar in own],
                 [bar.length for bar in own],
@@ -72,9 +76,8 @@ def draw_timeline(path: Path, title: str, bars: Sequence[Bar]) -> None:
 def draw_tradeoff(path: Path, title: str, curves: Mapping[str, Sequence[Point]]) -> None:
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    with _drawing(path, title, (10, max(5.5, 1 + 0.22 * len(curves)))) as axes:
-        for number, (name, points) in enumerate(curves.items()):
-            colour, marker = _COLOURS[number % len(_COLOURS)], "os^Dv"[number // len(_COLOURS) % 5]
+    with _drawing(path, title, (10, max(5.5, _legend_height(len(curves))))) as axes:
+        for (name, points), (marker, colour) in zip(curves.items(), cycle(product(_MARKERS, _COLOURS))):
             throughputs, latencies, _ = zip(*points, strict=True)
             axes.plot(throughputs, latencies, color=colour, marker=marker, label=printable(name))
             for point in points:
@@ -87,6 +90,11 @@ def draw_tradeoff(path: Path, title: str, curves: Mapping[str, Sequence[Point]])
         axes.set_xlabel("requests a second (each point is marked with its requests in flight)")
         axes.set_ylabel("median latency, ms")
         axes.grid(alpha=0.3)
+
+
+def _legend_height(entries: int) -> float:
+    """In inches."""
+    return 1 + 0.22 * entries
 
 
 @contextmanager
@@ -103,5 +111,5 @@ def _drawing(path: Path, title: str, inches: tuple[float, float]) -> Iterator["A
         yield axes
         if axes.has_data():
             figure.legend(loc="outside right upper", frameon=False)
-        with replacing(path) as partial:
-            figure.savefig(partial)
+        with replacing(path) as draft:
+            figure.savefig(draft)

@@ -12,11 +12,12 @@ import typer
 
 import trinn
 from trinn.actors.tracing import Event, event_sink
+from trinn.api.explanation import shortened
 from trinn.cli import options, plots, terminal
-from trinn.cli.files import replacing
 from trinn.cli.inputs import Request
 from trinn.cli.progress import compilation_progress
 from trinn.cli.session import placement_of, with_runtime
+from trinn.files import replacing
 
 
 class Operation(NamedTuple):
@@ -98,9 +99,13 @@ def profile(
 
     timed = with_runtime(time_requests, backends, threads, trace=events.append)
     seconds, typical = sorted(timed, key=lambda run: run[0])[runs // 2]
-    _report([costs_of(run) for _, run in timed], seconds, top)
+    totals = Totals([costs_of(run) for _, run in timed])
+    _show_operations(totals, top)
+    _show_kinds(totals)
+    latency, total = terminal.duration(seconds), terminal.duration(totals.overall)
+    terminal.say("", f"A traced request takes {latency}, and its operations add up to {total}.")
     if trace is not None:
-        with replacing(trace) as partial, event_sink(partial) as write:
+        with replacing(trace) as draft, event_sink(draft) as write:
             for event in events:
                 write(event)
     if timeline is not None:
@@ -113,8 +118,9 @@ def costs_of(events: Iterable[Event]) -> dict[Operation, Cost]:
     costs: dict[Operation, Cost] = defaultdict(Cost)
     firing = 0
     for event in events:
-        firing += event["cat"] == "firing"
-        if event["cat"] == "kernel":
+        if event["cat"] == "firing":
+            firing += 1
+        elif event["cat"] == "kernel":
             about = event["args"]
             cost = costs[Operation(event["name"], *(about[key] for key in Operation._fields[1:]))]
             cost.spans.append((event["ts"], event["ts"] + event["dur"]))
@@ -122,46 +128,48 @@ def costs_of(events: Iterable[Event]) -> dict[Operation, Cost]:
     return costs
 
 
-def _report(runs: Sequence[dict[Operation, Cost]], latency: float, top: int | None) -> None:
-    seconds = {
-        operation: statistics.median(run[operation].seconds for run in runs) for operation in [*runs[0]]
-    }
-    flops = {operation: runs[0][operation].flops for operation in seconds}
-    total = sum(seconds.values())
+class Totals:
+    """The median seconds of each operation over some requests, and its arithmetic."""
 
-    def figures(operations: Sequence[Operation]) -> tuple[str, ...]:
-        taken, work = (sum(column[each] for each in operations) for column in (seconds, flops))
-        if not taken:
+    def __init__(self, runs: Sequence[dict[Operation, Cost]]) -> None:
+        self.flops = {operation: cost.flops for operation, cost in runs[0].items()}
+        self.seconds = {each: statistics.median(run[each].seconds for run in runs) for each in self.flops}
+        self.overall = sum(self.seconds.values())
+
+    def seconds_of(self, operations: Iterable[Operation]) -> float:
+        return sum(self.seconds[operation] for operation in operations)
+
+    def cells(self, operations: Sequence[Operation]) -> tuple[str, ...]:
+        """Their milliseconds, share and GFLOP/s together."""
+        seconds = self.seconds_of(operations)
+        if not seconds:
             return "0.000", "-", "-"
-        return f"{taken * 1e3:.3f}", f"{taken / total:.1%}", f"{work / taken / 1e9:.1f}"
+        flops = sum(self.flops[operation] for operation in operations)
+        return f"{seconds * 1e3:.3f}", f"{seconds / self.overall:.1%}", f"{flops / seconds / 1e9:.1f}"
 
-    slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)
-    kinds = defaultdict(list)
-    for operation in slowest:
-        kinds[_kind(operation.op)].append(operation)
+
+def _show_operations(totals: Totals, top: int | None) -> None:
+    shown = list(totals.seconds)
+    if top is not None:
+        shown = sorted(shown, key=totals.seconds.__getitem__, reverse=True)[:top]
+    rows = [(*totals.cells([each]), *_names(each)) for each in shown]
     terminal.say("")
-    terminal.table(
-        ("ms", "share", "GFLOP/s", "backend", "operation", "output", "source"),
-        [(*figures([each]), *_names(each)) for each in (seconds if top is None else slowest[:top])],
-        numbers=3,
-    )
-    by_time = sorted(kinds.items(), key=lambda item: -sum(seconds[each] for each in item[1]))
-    terminal.say("")
-    terminal.table(
-        ("ms", "share", "GFLOP/s", "count", "kind"),
-        [(*figures(operations), str(len(operations)), kind) for kind, operations in by_time],
-        numbers=4,
-    )
-    terminal.say(
-        "",
-        f"A traced request takes {terminal.duration(latency)}, "
-        f"and its operations add up to {terminal.duration(total)}.",
-    )
+    terminal.table(("ms", "share", "GFLOP/s", "backend", "operation", "output", "source"), rows, numbers=3)
 
 
 def _names(operation: Operation) -> tuple[str, ...]:
-    op = operation.op if len(operation.op) <= 36 else f"{operation.op[:32]}...)"
-    return operation.backend, op, operation.output, f"{operation.operator} {operation.source}"
+    source = f"{operation.operator} {operation.source}"
+    return operation.backend, shortened(operation.op), operation.output, source
+
+
+def _show_kinds(totals: Totals) -> None:
+    kinds = defaultdict(list)
+    for operation in totals.seconds:
+        kinds[_kind(operation.op)].append(operation)
+    slowest_first = sorted(kinds, key=lambda kind: totals.seconds_of(kinds[kind]), reverse=True)
+    rows = [(*totals.cells(kinds[kind]), str(len(kinds[kind])), kind) for kind in slowest_first]
+    terminal.say("")
+    terminal.table(("ms", "share", "GFLOP/s", "count", "kind"), rows, numbers=4)
 
 
 def _kind(op: str) -> str:

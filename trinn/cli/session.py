@@ -11,6 +11,7 @@ import trio
 import trinn
 from trinn.actors.tracing import Trace
 from trinn.backends import Backend
+from trinn.cli.terminal import counted
 
 T = TypeVar("T")
 
@@ -47,5 +48,5 @@ def _exit_at_once(*_: object) -> NoReturn:
 def placement_of(model: trinn.Model) -> str:
     """Where the model runs, such as "cpu (52 operations) and reference (1 operation)"."""
     counts = Counter(actor.backend for actor in model.explain().actors for _ in actor.operations)
-    shares = [f"{backend} ({count} operation{'s' * (count > 1)})" for backend, count in counts.most_common()]
+    shares = [f"{backend} ({counted(count, 'operation')})" for backend, count in counts.most_common()]
     return " and ".join(shares) or "no backend (there is nothing to compute)"

@@ -31,10 +31,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: int 
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = (gaps[at] + cell if at < numbers else cell + gaps[at] for at, cell in enumerate(row))
+        padded = []
+        for column, cell in enumerate(row):
+            gap = " " * (widths[column] - cell_len(cell))
+            padded.append(gap + cell if column < numbers else cell + gap)
         say("  ".join(padded).rstrip())
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.2f} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

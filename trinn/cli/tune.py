@@ -60,9 +60,7 @@ def tune(
 def _tuner(name: str) -> Tuner:
     if name.partition(":")[0] != "opencl":
         raise typer.BadParameter("only OpenCL devices can be tuned", param_hint="--backend")
-    backend = registry.create(
-        name, threads=1
-    )  # which explains a missing driver, so it comes before the imports
+    backend = registry.create(name, threads=1)  # before the imports, since it explains a missing driver
     from trinn.backends.opencl import OpenCLBackend
     from trinn.backends.opencl.tuner import Tuner
 

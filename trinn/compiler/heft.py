@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from trinn.backends.interface import Backend
 from trinn.compiler.placement import Placement
@@ -52,12 +52,10 @@ class _Flow:
             if isinstance(node.op, ops.Alias):
                 roots[node.outputs[0]] = roots.get(node.inputs[0], node.inputs[0])
         self.outputs = [roots.get(value, value) for value in stage.outputs]
-        self.reads = {
-            node: [
-                (at, roots.get(node.inputs[at], node.inputs[at])) for at in node.op.operands(len(node.inputs))
-            ]
-            for node in stage.computed
-        }
+        self.reads: dict[Node, list[tuple[int, Value]]] = {}
+        for node in stage.computed:
+            inputs = [roots.get(value, value) for value in node.inputs]
+            self.reads[node] = [(position, inputs[position]) for position in node.op.operands(len(inputs))]
         ranks: dict[Node | None, float] = defaultdict(float)
         for node in reversed(self.reads):
             timings = costs[node].values()
@@ -66,6 +64,13 @@ class _Flow:
                 way = ranks[node] + fmean(timing.bring[position] for timing in timings)
                 ranks[value.producer] = max(ranks[value.producer], way)
         self.order = sorted(self.reads, key=lambda node: (-ranks[node], node.serial))
+
+
+class _Trial(NamedTuple):
+    """When a node would end on a backend, and when the inputs that are fetched for it would have come."""
+
+    end: float
+    arrivals: dict[tuple[Value, Backend], float]
 
 
 class _Schedule:
@@ -79,14 +84,14 @@ class _Schedule:
         self._arrived: dict[tuple[Value, Backend], float] = {}
         for node in flow.order:
             trials = {backend: self._trial(node, backend) for backend in choices(node)}
-            backend = self.chosen[node] = min(trials, key=lambda backend: trials[backend][0])
+            backend = self.chosen[node] = min(trials, key=lambda backend: trials[backend].end)
             self._ends[node], arrivals = trials[backend]
             self._free[_resource(backend)] = self._ends[node]
             self._arrived |= arrivals
         self.seconds = max(map(self._on_host, flow.outputs), default=0.0)
 
-    def _trial(self, node: Node, backend: Backend) -> tuple[float, dict[tuple[Value, Backend], float]]:
-        """When it would end there, and when its inputs would have come. Copies occupy the device too."""
+    def _trial(self, node: Node, backend: Backend) -> _Trial:
+        """Copies occupy the device too."""
         timing = self._flow.costs[node][backend]
         now, arrivals = self._free[_resource(backend)], {}
         for position, value in self._flow.reads[node]:
@@ -94,9 +99,10 @@ class _Schedule:
                 now = max(now, self._ends[value.producer])
             elif not value.is_constant and (value, backend) not in self._arrived:
                 now = arrivals[value, backend] = max(now, self._on_host(value)) + timing.bring[position]
-        return now + timing.compute, arrivals
+        return _Trial(now + timing.compute, arrivals)
 
     def _on_host(self, value: Value) -> float:
+        """When it would be in host memory."""
         if value.producer not in self.chosen:
             return 0.0
         node = value.producer

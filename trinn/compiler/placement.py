@@ -40,22 +40,15 @@ class Preferences:
                 found[node] = self.places(node)
             except UnsupportedError as refusal:
                 refusals.append(str(refusal))
+        if len(refusals) > SHOWN_REFUSALS:
+            refusals[SHOWN_REFUSALS:] = [f"And {len(refusals) - SHOWN_REFUSALS} more"]
         if refusals:
-            more = len(refusals) - SHOWN_REFUSALS
-            raise UnsupportedError(". ".join(refusals[:SHOWN_REFUSALS] + [f"And {more} more"] * (more > 0)))
+            raise UnsupportedError(". ".join(refusals))
         return found
 
     def places(self, node: Node) -> list[Placement]:
-        pins = self.pins_of(node)
-        if len(set(pins.values())) > 1:
-            listed = " and ".join(f'"{key}" to {backend.id}' for key, backend in pins.items())
-            raise UnsupportedError(f"{node}: the pins of {listed} meet in one operation, {node.op.name}")
-        if pins:
-            key, backend = next(iter(pins.items()))
-            if (answer := answer_of(backend, node)) is not True:
-                raise UnsupportedError(f'{node}: the pin of "{key}" to {backend.id} cannot be met: {answer}')
-            return [Placement(backend, f'pinned by "{key}"')]
-
+        if pins := self.pins_of(node):
+            return [_pinned(node, pins)]
         places: list[Placement] = []
         refusals: list[str] = []
         for backend in self.backends if self.fallback else self.backends[:1]:
@@ -76,16 +69,24 @@ class Preferences:
 
     def pins_of(self, node: Node) -> dict[str, Backend]:
         """A fused node follows the pins of all its sources. A pin by name overrides those by type."""
-        for keys in ((source.name for source in node.sources), (source.operator for source in node.sources)):
-            if pins := {key: self.pins[key] for key in keys if key in self.pins}:
-                return pins
-        return {}
+        names = [source.name for source in node.sources if source.name in self.pins]
+        types = [source.operator for source in node.sources if source.operator in self.pins]
+        return {key: self.pins[key] for key in names or types}
 
     def _refuse_idle_pins(self, sources: Iterable[Source]) -> None:
         known = {key for source in sources for key in source} if self.pins else set()
         for key in self.pins:
             if key not in known:
-                hint = "".join(
-                    f'; did you mean "{near}"?' for near in difflib.get_close_matches(key, known, 1)
-                )
+                near = difflib.get_close_matches(key, known, 1)
+                hint = f'; did you mean "{near[0]}"?' if near else ""
                 raise UnsupportedError(f'the pin "{key}" is no type or name of an operator that runs{hint}')
+
+
+def _pinned(node: Node, pins: Mapping[str, Backend]) -> Placement:
+    if len(set(pins.values())) > 1:
+        listed = " and ".join(f'"{key}" to {backend.id}' for key, backend in pins.items())
+        raise UnsupportedError(f"{node}: the pins of {listed} meet in one operation, {node.op.name}")
+    key, backend = next(iter(pins.items()))
+    if (answer := answer_of(backend, node)) is not True:
+        raise UnsupportedError(f'{node}: the pin of "{key}" to {backend.id} cannot be met: {answer}')
+    return Placement(backend, f'pinned by "{key}"')

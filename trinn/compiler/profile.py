@@ -5,18 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import os
-import tempfile
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from trinn.backends.caching import cache_folder
+from trinn.backends.caching import cache_path
 from trinn.backends.interface import Backend
 from trinn.errors import Error
+from trinn.files import replacing
 from trinn.graph.dims import nominal
 from trinn.graph.ir import Node, Value
 from trinn.graph.ops import Custom
@@ -79,8 +77,8 @@ class Profile:
 
     def __init__(self, backend: Backend) -> None:
         self._device = f"{backend.id} on {backend.config.device}"
-        folder = None if backend.config.simulated else cache_folder("profiles")
-        self._path = folder and folder / f"{_digest(self._device + _release())}.json"
+        name = f"{_digest(self._device + _release())}.json"
+        self._path = None if backend.config.simulated else cache_path("profiles", name)
         self.timings = self._read()
 
     def _read(self) -> dict[str, Timing]:
@@ -96,10 +94,9 @@ class Profile:
             return
         contents = {"format": FORMAT, "device": self._device, "timings": self._read() | self.timings}
         with suppress(OSError):
-            descriptor, partial = tempfile.mkstemp(dir=self._path.parent)
-            with os.fdopen(descriptor, "w") as file:
-                json.dump(contents, file)
-            Path(partial).replace(self._path)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as draft:
+                draft.write_text(json.dumps(contents))
 
 
 def _timing(compute: float, bring: list[float], send: list[float], handover: float) -> Timing:

@@ -137,7 +137,9 @@ def _counted(node: Node, roles: Roles) -> Counts | None:
 
 
 def _multiplied(op: ops.Map, inputs: Sequence[Array]) -> Array:
-    inputs, steps = np.broadcast_arrays(*inputs), list[Array]()
+    """The mask of the result. `powers` says how often the number of rows is a factor of each element."""
+    inputs = np.broadcast_arrays(*inputs)
+    steps: list[Array] = []
     for step in op.steps:
         powers = sum((steps[position] for position in step.arguments), np.zeros(inputs[0].shape, int))
         keeps_multiples = step.primitive in ("mul", "cast") and step.dtype in (np.int32, np.int64)
@@ -180,6 +182,7 @@ def _broadcast(shapes: Sequence[Shape], roles: Roles) -> Rows:
 
 
 def _common(roles: Roles) -> Rows:
+    """The rows that every one of them must have, along one axis."""
     found = [role for role in roles if isinstance(role, Rows)]
     if len(found) < len(roles):
         raise _Refusal(_PLACES)
@@ -189,12 +192,14 @@ def _common(roles: Roles) -> Rows:
 
 
 def _apart_from(rows: Rows, axes: Sequence[int], reason: str = _MIXES) -> Rows:
+    """`rows`, unless they lie along one of the `axes` that an op works across."""
     if rows.axis in axes:
         raise _Refusal(reason)
     return rows
 
 
 def _without(rows: Rows, axes: Sequence[int]) -> Rows:
+    """The same rows, once `axes` have been removed."""
     return replace(rows, axis=rows.axis - sum(axis < rows.axis for axis in axes))
 
 

@@ -55,16 +55,12 @@ def _stage_numbers(graph: Graph) -> dict[Node, int]:
     numbers: dict[Node, int] = {}
     knowable = {value for value in graph.inputs if value.type.is_small}
     for node in nodes(graph):
-        parameters, is_loop = node.parameters, isinstance(node.op, ops.Loop)
-        earliest = max(
-            (
-                numbers[value.producer] + (value in parameters and value not in knowable)
-                for value in node.inputs
-                if value.producer in numbers
-            ),
-            default=0,
-        )
-        numbers[node] = earliest + (earliest % 2 != is_loop)
+        # A parameter that the host cannot work out must be computed in an earlier stage.
+        awaited = {value for value in node.parameters if value not in knowable}
+        made = {value: numbers[value.producer] for value in node.inputs if value.producer in numbers}
+        earliest = max((number + (value in awaited) for value, number in made.items()), default=0)
+        is_loop, is_odd = isinstance(node.op, ops.Loop), earliest % 2 == 1
+        numbers[node] = earliest if is_loop == is_odd else earliest + 1
         if is_loop:
             knowable.update(value for value in node.outputs if value.type.is_small)
         elif _is_cheap(node, knowable):

@@ -56,7 +56,7 @@ class Sharing:
         if whole in self._conditional:
             raise _MustCopy("it follows a branch")
         axis = normalize_axis(node.op.axis, self._rank(whole))
-        has_gaps = self._cut(node, whole, axis)
+        has_gaps = self._parts_have_gaps(node, whole, axis)
         roots = [part if has_gaps else self._unaliased(part) for part in node.inputs]
         if len(set(roots)) < len(roots):
             raise _MustCopy("an input appears twice")
@@ -85,7 +85,8 @@ class Sharing:
         if step != 1 or not isinstance(size, int) or whole.is_constant:
             raise _MustCopy("it has a step, or cuts a constant or an axis of unknown size")
         start = min(max(start + size if start < 0 else start, 0), size)
-        has_gaps = self._cut(node, whole, axis) or (whole in self.within and self.within[whole].has_gaps)
+        inherits_gaps = whole in self.within and self.within[whole].has_gaps
+        has_gaps = self._parts_have_gaps(node, whole, axis) or inherits_gaps
         self._require_aligned(node, whole, axis, start)
         if has_gaps:
             self._require_aligned(node, whole, whole.rank - 1, whole.shape[-1])
@@ -97,8 +98,7 @@ class Sharing:
             raise _MustCopy("its rank is unknown")
         return value.rank
 
-    def _cut(self, node: Node, whole: Value, axis: int) -> bool:
-        """Whether the parts of `whole` along `axis` have gaps."""
+    def _parts_have_gaps(self, node: Node, whole: Value, axis: int) -> bool:
         if any(self._stage.locations[value].channels_first for value in (*node.inputs, *node.outputs)):
             raise _MustCopy("its tensors are channels first")
         if all(size == 1 for size in whole.shape[:axis]):
@@ -108,19 +108,17 @@ class Sharing:
         return True
 
     def _require_aligned(self, node: Node, value: Value, axis: int, extent: int | Symbol) -> None:
-        """`extent` positions along `axis` must be a whole number of every toucher's alignment."""
+        """`extent` positions along `axis` must be a whole number of each backend's alignment."""
         sizes = (extent, *value.shape[axis + 1 :]) if value.type.dims else ()
         known = math.prod(size.scale if isinstance(size, Symbol) else size for size in sizes)
-        for instruction in self._touchers(node):
-            backend = instruction.backend
-            if backend.config.subtensor_alignment is None:
+        for instruction in self._users_of_parts(node):
+            backend, alignment = instruction.backend, instruction.backend.config.subtensor_alignment
+            if alignment is None:
                 raise _MustCopy(f"{backend.id} has no sub-tensors")
-            if known * value.dtype.itemsize % backend.config.subtensor_alignment:
-                raise _MustCopy(
-                    f"{backend.id} needs parts aligned to {backend.config.subtensor_alignment} bytes"
-                )
+            if known * value.dtype.itemsize % alignment:
+                raise _MustCopy(f"{backend.id} needs parts aligned to {alignment} bytes")
 
-    def _touchers(self, node: Node) -> list[Instruction]:
+    def _users_of_parts(self, node: Node) -> list[Instruction]:
         """`node` itself, and the instructions that would write or read its parts."""
         found, values = [node], list(node.inputs if isinstance(node.op, ops.Concat) else node.outputs)
         seen = set(values)
@@ -128,11 +126,10 @@ class Sharing:
             value = values.pop()
             neighbours = [*self._readers[value], *([value.producer] if value.producer else [])]
             found += neighbours
-            aliases = [other for other in neighbours if isinstance(other.op, ops.Alias)]
-            related = {
-                *self._parts[value],
-                *(v for alias in aliases for v in (alias.inputs[0], *alias.outputs)),
-            }
+            related = set(self._parts[value])
+            for other in neighbours:
+                if isinstance(other.op, ops.Alias):
+                    related.update([other.inputs[0], *other.outputs])
             values += related - seen
             seen |= related
         return [self._instructions[other] for other in found if other in self._instructions]
@@ -147,14 +144,12 @@ class Sharing:
         while pending:
             value, parent = pending.pop()
             self._require_readers_allow_gaps(value, parent)
-            assert value.producer is not None
+            writer = value.producer
+            assert writer is not None
             if self._parts[value]:
-                pending += [(part, value.producer) for part in self._parts[value]]
-            elif (
-                not self._instructions[value.producer].kernel.writes_gaps
-                or value is not value.producer.outputs[0]
-            ):
-                raise _MustCopy(f"{value.producer} cannot write rows with gaps")
+                pending += [(part, writer) for part in self._parts[value]]
+            elif not self._instructions[writer].kernel.writes_gaps or value is not writer.outputs[0]:
+                raise _MustCopy(f"{writer} cannot write rows with gaps")
 
     def _require_readers_allow_gaps(self, value: Value, parent: Node | None) -> None:
         for reader in self._readers[value]:

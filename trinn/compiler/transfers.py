@@ -89,9 +89,8 @@ class Located:
         self.inputs = [self._adopt(value, self._new(value.type, self._home)) for value in stage.inputs]
         for node in stage.nodes:
             if node in stage.host:
-                self.host.add(
-                    self._rebuild(node, [self._described(value) for value in node.inputs], self._home)
-                )
+                inputs = [self._described(value) for value in node.inputs]
+                self.host.add(self._rebuild(node, inputs, self._home))
             elif isinstance(node.op, ops.Alias):
                 source = self.locations[self._described(node.inputs[0])]
                 location = self._home if source.channels_first else source
@@ -139,6 +138,7 @@ class Located:
         return value
 
     def _adopt(self, value: Value, rebuilt: Value) -> Value:
+        """Make `rebuilt` the original of the graph's `value`, from which any copy is made."""
         rebuilt.name = value.name
         self._originals[value] = self._copies[value, self.locations[rebuilt]] = rebuilt
         return rebuilt
@@ -150,6 +150,7 @@ class Located:
         return self._originals[value]
 
     def _fetch(self, value: Value, location: Location) -> Value:
+        """`value` at `location`, which it is brought to the first time."""
         if value.is_constant:  # one for each use, since each kernel may pack it in its own way
             return self._new(value.type, location)
         if (value, location) not in self._copies:
@@ -176,9 +177,8 @@ class Located:
 
     def _absorbed(self, transpose: Node, target: Location) -> Value:
         """A transpose to channels last, for a backend that wants them first: its input is just that."""
-        return self._emit(
-            Relabel(TO_CHANNELS_LAST), self._fetch(transpose.inputs[0], Location(target.memory)), target
-        )
+        source = self._fetch(transpose.inputs[0], Location(target.memory))
+        return self._emit(Relabel(TO_CHANNELS_LAST), source, target)
 
     def _alias(self, node: Node, location: Location) -> Value:
         source, *parameters = node.inputs
