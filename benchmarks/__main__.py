@@ -37,7 +37,8 @@ def measure(name: str, options: argparse.Namespace) -> Result:
 
 
 def _check(contenders: Mapping[str, Contender], oracle: str, result: Result, *, is_quantized: bool) -> None:
-    outputs, tolerance = {}, figures.QUANTIZED_TOLERANCE if is_quantized else figures.TOLERANCE
+    outputs = {}
+    tolerance = figures.QUANTIZED_TOLERANCE if is_quantized else figures.TOLERANCE
     for engine, contender in contenders.items():
         with _noting_failure(engine, result):
             outputs[engine] = contender.ask("outputs")
@@ -83,10 +84,8 @@ def report(results: Mapping[str, Result], options: argparse.Namespace) -> None:
     print(f"\n{usable_cores()} {platform.machine()} cores; backends: {backends}; rounds: {options.rounds}\n")
     print(table("Latency, ms", {name: result.latency for name, result in results.items()}), end="\n\n")
     if not options.latency_only:
-        print(
-            table("Stream, ms per item", {name: result.stream for name, result in results.items()}),
-            end="\n\n",
-        )
+        streams = {name: result.stream for name, result in results.items()}
+        print(table("Stream, ms per item", streams), end="\n\n")
     for name, result in results.items():
         for engine, failure in result.failures.items():
             print(f"{engine} failed on {name}: {failure}")
@@ -118,9 +117,8 @@ def main() -> int:
         print(f"{name}: latency {times(figures.ratio(results[name].latency))}", file=sys.stderr)
     report(results, options)
     if options.json:
-        options.json.write_text(
-            json.dumps({name: asdict(result) for name, result in results.items()}, indent=1)
-        )
+        document = {name: asdict(result) for name, result in results.items()}
+        options.json.write_text(json.dumps(document, indent=1))
     return int(any("trinn" in result.failures for result in results.values()))
 
 

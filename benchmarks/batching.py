@@ -56,10 +56,11 @@ async def compare(path: Path, images: np.ndarray, options: argparse.Namespace) -
             batch = trinn.Batch(max_size=size, max_wait=options.max_wait)
             models[f"max_size={size}"] = await runtime.load(path, fallback=False, batch=batch)
         answers = {title: await model.run_all(images) for title, model in models.items()}
-        rounds = [
+        # The first round binds the batch sizes that occur, and compiles their kernels.
+        _, *rounds = [
             {title: await under_load(model, images, options.seconds) for title, model in models.items()}
             for _ in range(1 + options.rounds)
-        ][1:]  # the first binds the batch sizes that occur, and compiles their kernels
+        ]
     errors = {title: max(map(figures.worst_error, answers[title], answers["none"])) for title in models}
     medians = {title: np.median([each[title] for each in rounds], axis=0) for title in models}
     rows = [

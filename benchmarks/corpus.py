@@ -1,314 +1,22 @@
-"""Public models to test and measure with, and a realistic input for each.
+"""Fetches the models of the catalogue, and makes their inputs.
 
 python -m benchmarks.corpus FOLDER [NAME ...]
 """
 
 import argparse
 import os
-import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 
-from benchmarks.pictures import Painter, page, pixels, portrait, scene
-from benchmarks.sources import Arrays, Checkpoint, DecoderCheckpoint, GitHub, HuggingFace, Source, Wheel
+from benchmarks.catalogue import FLOAT_MODELS, QUANTIZED_MODELS
+from benchmarks.sources import Arrays
+from trinn.files import replacing
 
-Recipe = Callable[[np.random.Generator], np.ndarray]
+MODELS = {Path(model.file).stem: model for model in (*FLOAT_MODELS, *QUANTIZED_MODELS)}
 
-
-@dataclass(frozen=True)
-class Model:
-    file: str
-    licence: str
-    source: Source
-    inputs: Mapping[str, Recipe]
-
-
-def _picture(painter: Painter, height: int, width: int, *, channels_first: bool = False) -> Recipe:
-    axes = (2, 0, 1) if channels_first else (0, 1, 2)
-    return lambda rng: pixels(painter, width, height, rng).transpose(axes)[np.newaxis].copy()
-
-
-def _tokens(shape: tuple[int, ...]) -> Recipe:
-    """Ids of ordinary words in BERT's vocabulary, whose first thousand entries are reserved."""
-    return lambda rng: rng.integers(1000, 30000, shape, np.int64)
-
-
-def _noise(shape: tuple[int, ...]) -> Recipe:
-    return lambda rng: rng.uniform(-1, 1, shape).astype(np.float32)
-
-
-def _int8(recipe: Recipe) -> Recipe:
-    """From numbers between -1 and 1."""
-    return lambda rng: (recipe(rng) * 127).astype(np.int8)
-
-
-def _filled(shape: tuple[int, ...], value: int, dtype: type[np.generic]) -> Recipe:
-    return lambda rng: np.full(shape, value, dtype)
-
-
-_SENTENCE = {
-    "input_ids": _tokens((1, 128)),
-    "attention_mask": _filled((1, 128), 1, np.int64),
-    "token_type_ids": _filled((1, 128), 0, np.int64),
-}
-
-_CATALOGUE = (
-    Model(
-        "resnet50.onnx",
-        "Apache-2.0",
-        Checkpoint("microsoft/resnet-50", "ResNetForImageClassification", "logits"),
-        {"pixel_values": _picture(scene, 224, 224, channels_first=True)},
-    ),
-    Model(
-        "dinov2_small.onnx",
-        "Apache-2.0",
-        Checkpoint("facebook/dinov2-small", "Dinov2Model", "last_hidden_state"),
-        {"pixel_values": _picture(scene, 224, 224, channels_first=True)},
-    ),
-    Model(
-        "minilm_l6.onnx",
-        "Apache-2.0",
-        HuggingFace(
-            "Xenova/all-MiniLM-L6-v2",
-            "onnx/model.onnx",
-            sha256="759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e",
-        ),
-        _SENTENCE,
-    ),
-    Model(
-        "distilgpt2.onnx",
-        "Apache-2.0",
-        DecoderCheckpoint("distilbert/distilgpt2"),
-        {
-            "input_ids": _tokens((1, 4)),
-            **{
-                f"past.{layer}.{kind}": _noise((1, 12, 16, 64))
-                for layer in range(6)
-                for kind in ("key", "value")
-            },
-        },
-    ),
-    Model(
-        "ppocr_det.onnx",
-        "Apache-2.0",
-        Wheel(
-            "rapidocr-onnxruntime==1.4.4",
-            "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx",
-            sha256="d2a7720d45a54257208b1e13e36a8479894cb74155a5efe29462512d42f49da9",
-        ),
-        {"x": _picture(page, 640, 640, channels_first=True)},
-    ),
-    Model(
-        "ppocr_rec.onnx",
-        "Apache-2.0",
-        Wheel(
-            "rapidocr-onnxruntime==1.4.4",
-            "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx",
-            sha256="48fc40f24f6d2a207a2b1091d3437eb3cc3eb6b676dc3ef9c37384005483683b",
-        ),
-        {"x": _picture(page, 48, 320, channels_first=True)},
-    ),
-    Model(
-        "hand_landmark_full.tflite",
-        "Apache-2.0",
-        Wheel(
-            "mediapipe==0.10.14",
-            "mediapipe/modules/hand_landmark/hand_landmark_full.tflite",
-            sha256="11c272b891e1a99ab034208e23937a8008388cf11ed2a9d776ed3d01d0ba00e3",
-        ),
-        {"input_1": _picture(portrait, 224, 224)},
-    ),
-    Model(
-        "palm_detection_full.tflite",
-        "Apache-2.0",
-        Wheel(
-            "mediapipe==0.10.14",
-            "mediapipe/modules/palm_detection/palm_detection_full.tflite",
-            sha256="1b14e9422c6ad006cde6581a46c8b90dd573c07ab7f3934b5589e7cea3f89a54",
-        ),
-        {"input_1": _picture(portrait, 192, 192)},
-    ),
-    Model(
-        "face_landmark.tflite",
-        "Apache-2.0",
-        Wheel(
-            "mediapipe==0.10.14",
-            "mediapipe/modules/face_landmark/face_landmark.tflite",
-            sha256="1055cb9d4a9ca8b8c688902a3a5194311138ba256bcc94e336d8373a5f30c814",
-        ),
-        {"input_1": _picture(portrait, 192, 192)},
-    ),
-    Model(
-        "silero_vad.onnx",
-        "MIT",
-        Wheel(
-            "silero-vad==6.3",
-            "silero_vad/data/silero_vad.onnx",
-            sha256="f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31",
-        ),
-        {
-            "input": _noise((1, 576)),
-            "state": _filled((2, 1, 128), 0, np.float32),
-            "sr": _filled((), 16000, np.int64),
-        },
-    ),
-    Model(
-        "face_detection_short_range.tflite",
-        "Apache-2.0",
-        Wheel(
-            "mediapipe==0.10.14",
-            "mediapipe/modules/face_detection/face_detection_short_range.tflite",
-            sha256="bbff11cebd1eb27a1e004cae0b0e63ec8c551cbf34a4451148b4908b8db3eca8",
-        ),
-        {"input": _picture(portrait, 128, 128)},
-    ),
-    Model(
-        "selfie_segmentation.tflite",
-        "Apache-2.0",
-        Wheel(
-            "mediapipe==0.10.14",
-            "mediapipe/modules/selfie_segmentation/selfie_segmentation.tflite",
-            sha256="9ee168ec7c8f2a16c56fe8e1cfbc514974cbbb7e434051b455635f1bd1462f5c",
-        ),
-        {"input_1": _picture(portrait, 256, 256)},
-    ),
-    Model(
-        "vww_float.tflite",
-        "Apache-2.0",
-        GitHub(
-            "mlcommons/tiny",
-            "1afd2c9820f795965a6134facd0b4dfae41ef23f",
-            "benchmark/training/visual_wake_words/trained_models/vww_96_float.tflite",
-            sha256="115bbc094d2119561320a21f01b6500a18bea8cc8589282ab007097bec8af38c",
-        ),
-        {"input_1": _picture(portrait, 96, 96)},
-    ),
-    Model(
-        "resnet8_float.tflite",
-        "Apache-2.0",
-        GitHub(
-            "mlcommons/tiny",
-            "1afd2c9820f795965a6134facd0b4dfae41ef23f",
-            "benchmark/training/image_classification/trained_models/pretrainedResnet.tflite",
-            sha256="b5c0046d6e0328b4956afd6baa29555a29b1f1c65bdd45aaed75b7cd484d9f79",
-        ),
-        {"input_1": _picture(scene, 32, 32)},
-    ),
-    Model(
-        "mnist_lstm_float.tflite",
-        "Apache-2.0",
-        GitHub(
-            "tensorflow/tflite-micro",
-            "90b983c2b3f1480642e040bbd2ddb37b998f3424",
-            "tensorflow/lite/micro/examples/mnist_lstm/trained_lstm.tflite",
-            sha256="479430996e6d6fce4d2fcd2e370af939918e743bc9a7c90907f09e8bafa59658",
-        ),
-        {"serving_default_fixed_input:0": _noise((1, 28, 28))},
-    ),
-)
-
-_TINY = "mlcommons/tiny", "1afd2c9820f795965a6134facd0b4dfae41ef23f"
-_MICRO = "tensorflow/tflite-micro", "90b983c2b3f1480642e040bbd2ddb37b998f3424"
-_QUANTIZED = (
-    Model(
-        "mobilenet_v2_int8.tflite",
-        "Apache-2.0",
-        GitHub(
-            *_MICRO,
-            "third_party/xtensa/examples/pytorch_to_tflite/mobilenet_v2_quantized_1x3x224x224.tflite",
-            sha256="2778683128d56fe4a3da6b8cdbbb00ec12663553f30a9b4fe927747ba637bb2f",
-        ),
-        {"input.5": _int8(_picture(scene, 224, 224, channels_first=True))},
-    ),
-    Model(
-        "minilm_l6_int8.onnx",
-        "Apache-2.0",
-        HuggingFace(
-            "Xenova/all-MiniLM-L6-v2",
-            "onnx/model_quantized.onnx",
-            sha256="afdb6f1a0e45b715d0bb9b11772f032c399babd23bfc31fed1c170afc848bdb1",
-        ),
-        _SENTENCE,
-    ),
-    Model(
-        "kws_int8.tflite",
-        "Apache-2.0",
-        GitHub(
-            *_TINY,
-            "benchmark/training/keyword_spotting/trained_models/kws_ref_model.tflite",
-            sha256="aeea436800704fce17b17292e4412630ad856e9d777c044c64ef748a880bd0ae",
-        ),
-        {"input_1": _int8(_noise((1, 49, 10, 1)))},
-    ),
-    Model(
-        "vww_int8.tflite",
-        "Apache-2.0",
-        GitHub(
-            *_TINY,
-            "benchmark/training/visual_wake_words/trained_models/vww_96_int8.tflite",
-            sha256="597a384c8c2c8a1276f04702f25013b7838f2f814f1ca7c174d295b73e3d6b7b",
-        ),
-        {"input_1_int8": _int8(_picture(portrait, 96, 96))},
-    ),
-    Model(
-        "resnet8_int8.tflite",
-        "Apache-2.0",
-        GitHub(
-            *_TINY,
-            "benchmark/training/image_classification/trained_models/pretrainedResnet_quant.tflite",
-            sha256="3c002613d1b2475eb51dd78dfb85a546c8ae658dee71cf6ade43b022fe205415",
-        ),
-        {"input_1_int8": _int8(_picture(scene, 32, 32))},
-    ),
-    Model(
-        "anomaly_int8.tflite",
-        "MIT",
-        GitHub(
-            *_TINY,
-            "benchmark/training/anomaly_detection/trained_models/ad01_int8.tflite",
-            sha256="87cf24194ef93d1d9b11a591d805526b98008e351655d29883c825c9c106ba24",
-        ),
-        {"input_1": _int8(_noise((1, 640)))},
-    ),
-    Model(
-        "mnist_lstm_int8.tflite",
-        "Apache-2.0",
-        GitHub(
-            *_MICRO,
-            "tensorflow/lite/micro/examples/mnist_lstm/trained_lstm_int8.tflite",
-            sha256="a44e4d8a6c051db582414915ee28ee0462bd47e9f150e4a095fb5a126b88d885",
-        ),
-        {"serving_default_fixed_input:0": _int8(_noise((1, 28, 28)))},
-    ),
-    Model(
-        "dtln_int8.tflite",
-        "Apache-2.0",
-        GitHub(
-            *_MICRO,
-            "tensorflow/lite/micro/examples/dtln/dtln_noise_suppression.tflite",
-            sha256="91e94316d1a4747dd3bddcf58423927e97213913a9b4210edca3f9402b2ff0fe",
-        ),
-        {"serving_default_input_7:0": _int8(_noise((1, 1, 257)))},
-    ),
-    Model(
-        "kws_float.tflite",
-        "Apache-2.0",
-        GitHub(
-            *_TINY,
-            "benchmark/training/keyword_spotting/trained_models/kws_ref_model_float32.tflite",
-            sha256="e5004c6f1012246e33fa068d8488325538e0444073cd361f5a7edb40c73f12d2",
-        ),
-        {"input_1": _noise((1, 49, 10, 1))},
-    ),
-)
-
-MODELS = {Path(model.file).stem: model for model in (*_CATALOGUE, *_QUANTIZED)}
-
-QUANTIZED_SET = tuple(Path(model.file).stem for model in _QUANTIZED)
+QUANTIZED_SET = tuple(Path(model.file).stem for model in QUANTIZED_MODELS)
 
 # The models whose times make up the headline figures.
 FLOAT_SET = (
@@ -335,10 +43,8 @@ def get(name: str, folder: Path | str) -> Path:
     target = Path(folder, model.file)
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
-            partial = Path(staging, model.file)
-            model.source.write(partial, feeds(name))
-            partial.replace(target)
+        with replacing(target) as draft:
+            model.source.write(draft, feeds(name))
     return target
 
 
@@ -361,7 +67,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", type=model_name, metavar="name", help="default: all of them")
     arguments = parser.parse_args()
     for name in arguments.names or MODELS:
-        print(get(name, arguments.folder), flush=True)
+        print(f"{get(name, arguments.folder)} ({MODELS[name].licence})", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,6 @@ async def main(length: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.long_chains", description=__doc__)
     parser.add_argument("--length", type=int, default=50_000, help="of the longer chain")
     trio.run(main, parser.parse_args().length)

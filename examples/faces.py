@@ -53,7 +53,9 @@ def find_faces(outputs, side):
     logits, offsets = outputs["classificators"].ravel(), outputs["regressors"].reshape(-1, 8, 2)
     points = (offsets / DETECTOR_SIDE + ANCHORS[:, None]) * side
     centres, sizes = points[:, 0], offsets[:, 1].max(axis=1) / DETECTOR_SIDE * side
-    left, middle, faces = (logits > 0) & (sizes > 0), np.full(2, CROP_SIDE / 2), []
+    left = (logits > 0) & (sizes > 0)
+    middle = np.full(2, CROP_SIDE / 2)
+    faces = []
     while left.any():  # the anchors near the best one that is left have all seen the same face
         best = np.where(left, logits, -np.inf).argmax()
         same = left & (np.linalg.norm(centres - centres[best], axis=1) < sizes[best] / 2)
@@ -85,14 +87,17 @@ def annotate(picture, found, path):
     picture.save(path)
 
 
+async def load(runtime, name, models):
+    path = await runtime.run_sync(corpus.get, name, models)
+    return await runtime.load(path)
+
+
 async def main(source, target, models):
     """Gives the 468 landmarks of each face, by frame."""
     target.mkdir(parents=True, exist_ok=True)
     async with trinn.open_runtime() as runtime:
-        detector = await runtime.load(
-            await runtime.run_sync(corpus.get, "face_detection_short_range", models)
-        )
-        landmarks = await runtime.load(await runtime.run_sync(corpus.get, "face_landmark", models))
+        detector = await load(runtime, "face_detection_short_range", models)
+        landmarks = await load(runtime, "face_landmark", models)
 
         async def per_frame(frame):
             name, picture = frame

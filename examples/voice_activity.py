@@ -38,7 +38,8 @@ def steps(samples):
 async def speech_probabilities(model, samples):
     silence = {"state": np.zeros((2, 1, 128), np.float32)}
     async with model.stateful({"state": "stateN"}, initial=silence) as listener:
-        return [(await listener.run({"input": step, "sr": RATE}))["output"].item() for step in steps(samples)]
+        answers = [await listener.run({"input": step, "sr": RATE}) for step in steps(samples)]
+    return [answer["output"].item() for answer in answers]
 
 
 def stretches(probabilities):
@@ -77,4 +78,5 @@ if __name__ == "__main__":
     parser.add_argument("paths", type=Path, nargs="+", metavar="FILE.wav", help="16-bit, at 16 kHz")
     corpus.add_folder_option(parser)
     options = parser.parse_args()
-    raise SystemExit(set(trio.run(main, options.paths, options.models)) != set(options.paths))
+    heard = trio.run(main, options.paths, options.models)
+    raise SystemExit(0 if set(heard) == set(options.paths) else 1)
