@@ -16,9 +16,6 @@ def interpret(graph, feeds):
     return outputs
 
 
-OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
-
-
 def interpret_with_state(graph, feeds, state):
     """The outputs of a run that starts with these values of the variables, and their values after it."""
     results = _interpret(graph, {**feeds, **state})

@@ -177,7 +177,7 @@ def test_a_callback_that_waits_for_its_own_runtime_is_an_error_and_not_a_hang():
 
 
 INTERRUPTED = """
-import asyncio, signal, threading, trinn
+import asyncio, signal, threading, trinn, trio
 from tests.bridges.support import Witness, endless, loops
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a parent in the background has it ignored
@@ -211,6 +211,14 @@ async def main():
         finally:
             print((await model.run(3))["total"][0])
 
+async def native():
+    async with trinn.open_runtime(**options) as runtime:
+        model = await runtime.load(endless())
+        try:
+            await model.run(2**62)
+        finally:
+            print((await model.run(3))["total"][0])
+
 try:
     %s
 except KeyboardInterrupt:
@@ -219,7 +227,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
-@pytest.mark.parametrize("program", ["run()", "map()", "asyncio.run(main())"])
+@pytest.mark.parametrize("program", ["run()", "map()", "asyncio.run(main())", "trio.run(native)"])
 def test_ctrl_c_cancels_the_call_and_leaves_the_model_usable(program):
     command = [sys.executable, "-W", "error", "-c", INTERRUPTED % program]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

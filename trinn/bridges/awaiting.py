@@ -31,7 +31,7 @@ async def call(
     ended = asyncio.Event()
     pending = Call(function, partial(_soon, asyncio.get_running_loop(), ended.set))
     portal.submit(pending)
-    await _see_through(
+    await _wait_out(
         ended,
         on_cancel=lambda: portal.cancel(pending) if cancellable else None,
         was_stopped=lambda: pending.stopped,
@@ -54,9 +54,10 @@ async def entered(held: Held[Result]) -> AsyncIterator[Result]:
         held.finish()
 
 
-async def _see_through(
+async def _wait_out(
     ended: asyncio.Event, *, on_cancel: Callable[[], object], was_stopped: Callable[[], bool]
 ) -> None:
+    """Wait for `ended` in spite of cancellation, which is then raised if the work was stopped, or put off."""
     task = asyncio.current_task()
     assert task is not None
     cancellation: asyncio.CancelledError | None = None
@@ -67,9 +68,9 @@ async def _see_through(
         except asyncio.CancelledError as error:
             cancellation, requests = error, task.cancelling()
             on_cancel()
-    if cancellation is not None and was_stopped():
-        raise cancellation
     if cancellation is not None:
+        if was_stopped():
+            raise cancellation
         task.get_loop().call_soon(_cancel_again, task, requests, *cancellation.args[:1])
 
 
@@ -100,7 +101,7 @@ class HomeLoop:
         for key in self._tasks:
             self._cancel(key)
         if self._tasks:
-            await _see_through(self._idle, on_cancel=lambda: None, was_stopped=lambda: True)
+            await _wait_out(self._idle, on_cancel=lambda: None, was_stopped=lambda: True)
 
     async def call(self, function: Callable[[Item], Awaitable[Result]], item: Item) -> Result:
         """From trio: await `function(item)` in an asyncio task, and cancel that if this is cancelled."""

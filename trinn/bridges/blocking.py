@@ -22,8 +22,8 @@ SIGNAL_CHECK_SECONDS = 0.1
 """A signal that comes just before a wait begins does not interrupt it, and on Windows none does."""
 
 
-class _Errand:
-    """A blocking function that trio waits for. It cannot be stopped, but its own calls into trinn can."""
+class _MappedCall:
+    """A call of a blocking function by `map`. It cannot be stopped, but its own calls into trinn can."""
 
     def __init__(self) -> None:
         self.cancelled = False
@@ -48,7 +48,7 @@ class _Errand:
                 portal.cancel(call)
 
 
-_errand: ContextVar[_Errand | None] = ContextVar("errand", default=None)
+_mapped_call: ContextVar[_MappedCall | None] = ContextVar("mapped call", default=None)
 
 
 def call(portal: Portal, function: Callable[[], Awaitable[Result]], *, cancellable: bool = True) -> Result:
@@ -57,9 +57,11 @@ def call(portal: Portal, function: Callable[[], Awaitable[Result]], *, cancellab
         raise RuntimeError("a policy or a trace callback cannot wait for the runtime that calls it")
     ended: SimpleQueue[None] = SimpleQueue()
     pending = Call(function, lambda: ended.put(None))
-    errand = (cancellable and _errand.get()) or _Errand()
+    outer = _mapped_call.get()
+    if outer is None or not cancellable:
+        outer = _MappedCall()  # one that is never cancelled
     try:
-        with errand.covering(portal, pending):
+        with outer.covering(portal, pending):
             portal.submit(pending)
             _wait(pending, ended)
     except BaseException:
@@ -68,7 +70,7 @@ def call(portal: Portal, function: Callable[[], Awaitable[Result]], *, cancellab
         if pending.begun:
             _wait(pending, ended)
         raise
-    if pending.stopped and errand.cancelled:
+    if pending.stopped and outer.cancelled:
         raise ClosedError("the stream that called this function is closed")
     return pending.result()
 
@@ -96,9 +98,9 @@ def entered(held: Held[Result]) -> Iterator[Result]:
 
 async def in_thread(function: Callable[[Item], Result], item: Item) -> Result:
     """From trio. If this is cancelled it waits for `function`, whose calls into trinn raise `ClosedError`."""
-    _errand.set(errand := _Errand())
+    _mapped_call.set(outer := _MappedCall())
     async with open_plain_nursery() as nursery:
-        nursery.start_soon(errand.pass_on_cancellation)
+        nursery.start_soon(outer.pass_on_cancellation)
         try:
             # The caller bounds the threads. trio's shared limit would cap that, and starve the source.
             result = await trio.to_thread.run_sync(function, item, limiter=trio.CapacityLimiter(math.inf))

@@ -29,7 +29,8 @@ class Mirror(Generic[Inner]):
         self._portal, self._inner = portal, inner
 
     def __repr__(self) -> str:
-        return f"<{type(self).__module__} {self._portal.run_sync(self._inner.__repr__)[1:]}"
+        inner = self._portal.run_sync(self._inner.__repr__)
+        return f"<{type(self).__module__} {inner.removeprefix('<')}"
 
 
 class RuntimeMirror(Mirror[Runtime]):
