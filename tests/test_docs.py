@@ -1,32 +1,82 @@
-"""The samples in the manual that stand on their own run as they are written."""
+"""The samples in the manual run as written. Those on Ray and on extending have tests of their own."""
 
+import ast
 import re
-from pathlib import Path
+import shlex
 
+import numpy as np
+import onnx
 import pytest
+import typer
 
-DOCS = Path(__file__).parents[1] / "docs"
+import trinn
+from tests.manual import PAGES, blocks, text_of
+from trinn.backends import registry
+from trinn.cli.app import app
+
+STAND_IN = """<ir_version: 8, opset_import: ["": 17]>
+    model (float[rows, 4] pixel_values) => (float[rows, 4] logits) { logits = Neg(pixel_values) }"""
+IMAGES = list(-np.eye(4, dtype=np.float32)[:, None])
 
 
-@pytest.mark.parametrize("page", ["api.md", "pipelines.md", "experiments.md"])
-def test_samples(page):
-    samples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(compile(sample, page, "exec"), {})
+def samples(*pages):
+    return [
+        pytest.param(code, id=f"{page}: {heading}")
+        for page in pages
+        for heading, code in blocks(page)
+        if heading != "Ray Data"
+    ]
 
 
-@pytest.mark.parametrize(
-    "page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name
-)
+@pytest.fixture
+def resnet50(tmp_path, monkeypatch):
+    """A small model under the name of a large one."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "default_ids", lambda: ["reference"])
+    onnx.save(onnx.parser.parse_model(STAND_IN), "resnet50.onnx")
+
+
+@pytest.mark.parametrize("code", samples("api.md", "pipelines.md", "experiments.md"))
+def test_a_sample_that_checks_itself(code):
+    exec(code, {})
+
+
+@pytest.mark.parametrize("code", samples("bridges.md", "batching.md"))
+def test_a_sample_that_classifies_images(code, resnet50, capsys):
+    exec(code, {"images": IMAGES})
+    assert sorted(capsys.readouterr().out.split()) == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize("code", samples("README.md", "gpu.md", "quantization.md"))
+async def test_a_fragment(code, resnet50):
+    async with trinn.open_runtime() as runtime:
+        model = await runtime.load("resnet50.onnx")
+        names = {"trinn": trinn, "runtime": runtime, "model": model, "image": IMAGES[0], "camera": IMAGES}
+        if coroutine := eval(compile(code, "sample", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names):
+            await coroutine
+    assert [info.name for info in names["model"].inputs] == ["pixel_values"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_have_only_real_options(page):
+    commands = typer.main.get_command(app).commands
+    for line in (line for _, code in blocks(page, "sh") for line in code.splitlines()):
+        if line.startswith("trinn "):
+            _, name, *words = shlex.split(line.partition("|")[0], comments=True)
+            known = {option for parameter in commands[name].params for option in parameter.opts}
+            assert {word for word in words if word.startswith("--")} <= known
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(
-        r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
-    ):
-        target = page.parent / file if file else page
+    prose = re.sub(r"(?s)```.*?```", "", text_of(page))
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [
-                re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings
-            ]
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page for page in PAGES if page != "README.md" and f"{page})" not in text_of("README.md")] == []

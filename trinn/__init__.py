@@ -12,6 +12,8 @@ from trinn.actors.batcher import Batch
 from trinn.actors.request import Firing
 from trinn.api.model import Model
 from trinn.api.runtime import Runtime, open_runtime
+from trinn.api.stateful import Stateful
+from trinn.api.streams import Results
 from trinn.api.streams import map_ as map
 from trinn.errors import (
     ClosedError,
@@ -37,7 +39,9 @@ __all__ = [
     "Model",
     "ModelError",
     "OverloadedError",
+    "Results",
     "Runtime",
+    "Stateful",
     "UnsupportedError",
     "map",
     "open_runtime",

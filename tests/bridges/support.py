@@ -1,8 +1,6 @@
-"""Graphs that a test can hold up from another thread, and the samples in the docs."""
+"""Graphs that a test can hold up from another thread."""
 
-import re
 import threading
-from pathlib import Path
 
 import numpy as np
 
@@ -53,11 +51,3 @@ class Witness:
 
 def loops():
     return [thread for thread in threading.enumerate() if thread.name == "trinn loop"]
-
-
-def samples(page):
-    """The Python code of a page of the docs, by the heading that it stands under."""
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    sections = [section.split("\n", 1) for section in re.split(r"^#+ ", text, flags=re.MULTILINE)[1:]]
-    blocks = {title: re.findall(r"```python\n(.*?)```", body, re.DOTALL) for title, body in sections}
-    return {title: "".join(code) for title, code in blocks.items() if code}

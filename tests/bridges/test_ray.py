@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import trinn
-from tests.bridges.support import samples
 from tests.doubles import chain, sample
+from tests.manual import blocks
 from tests.support import interpret
 from trinn import graph as g
 
@@ -61,7 +61,9 @@ ray.shutdown()
 
 @pytest.mark.ray
 def test_the_documented_pipeline_runs_with_one_runtime_in_each_worker(tmp_path):
-    pipeline = samples("bridges.md")["Ray Data"].replace('"columns"', '"backends": ["reference"], "columns"')
+    pipeline = dict(blocks("bridges.md"))["Ray Data"].replace(
+        '"columns"', '"backends": ["reference"], "columns"'
+    )
     environment = os.environ | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what binds Ray to 127.0.0.1
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -1,27 +1,23 @@
 """The samples in docs/extending.md, and the examples that it points to."""
 
-import re
 import runpy
 import sys
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
 import trio
 
 import trinn
+from tests.manual import ROOT, blocks
 from tests.support import install_backends, interpret
 from trinn import graph
 from trinn.backends import registry
 from trinn.graph.custom import find_custom
 from trinn.testing import check_backend
 
-ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "examples" / "nchw_backend"
-BUILDER, CUSTOM, *QUOTED, BACKEND = re.findall(
-    r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL
-)
+BUILDER, CUSTOM, *QUOTED, BACKEND = (code for _, code in blocks("extending.md"))
 
 
 @pytest.fixture(autouse=True)
