@@ -125,7 +125,7 @@ class Located:
         return Location(memory, is_image and backend.config.layout == "NCHW")
 
     def _rebuild(self, node: Node, inputs: list[Value], where: Backend | Location) -> Node:
-        rebuilt = Node(node.op, tuple(inputs), node.sources)
+        rebuilt = Node(node.op, tuple(inputs), node.sources, is_narrowed=node.is_narrowed)
         for value in node.outputs:
             location = where if isinstance(where, Location) else self._location_on(where, value)
             rebuilt.outputs += (self._adopt(value, self._new(value.type, location, rebuilt)),)

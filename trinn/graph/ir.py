@@ -115,6 +115,8 @@ class Node:
     sources: tuple[Source, ...]
     outputs: tuple[Value, ...] = ()
     serial: int = field(default_factory=_serials.__next__)
+    is_narrowed: bool = False
+    """Whether its result is float16 only for speed, so that an overflow is an error and not an infinity."""
 
     def __repr__(self) -> str:
         return str(self.sources[0]) if self.sources else self.op.name
