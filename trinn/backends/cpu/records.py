@@ -126,7 +126,9 @@ def _load_field(context: Any, builder: Any, record: _Record, start: Any, name: s
     place = builder.gep(start, [INT64(offset)])
     if isinstance(field, _Record):
         return place
-    return builder.load(builder.bitcast(place, machine_type(field).as_pointer()))
+    value = builder.load(builder.bitcast(place, machine_type(field).as_pointer()))
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))  # no store can change an argument
+    return value
 
 
 def _leaves(builder: Any, given: Any, value: Any) -> Iterator[tuple[Any, Any]]:

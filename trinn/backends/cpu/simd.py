@@ -222,6 +222,12 @@ def prefetch(address: Pointer) -> None:
 
 
 @staged
+def stay_rolled() -> None:
+    """Keep LLVM from unrolling the loop that holds this. That costs where trips are few and unpredictable."""
+    call_llvm("llvm.sideeffect", ir.VoidType()).attributes.add("convergent")
+
+
+@staged
 def copy_bytes(target: Pointer, source: Pointer, count: Integer | int) -> None:
     cgutils.raw_memcpy(code(), target.value, source.value, word(count), 1)
 

@@ -11,11 +11,21 @@ import numpy as np
 from trinn.backends.cpu.kernels import epilogue
 from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.epilogue import Epilogue, Output, Remainder, complete
-from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, Product, Tiling, multiply, tiling
+from trinn.backends.cpu.kernels.gemm import (
+    MAX_TILE_ROWS,
+    PANEL,
+    ROWS,
+    Product,
+    Tiling,
+    multiply,
+    tiling,
+    without_columns,
+)
 from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
 from trinn.backends.cpu.kernels.images import Images, images, locate, pixel, unless_planar
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
+from trinn.backends.cpu.kernels.sparse import may_skip_zeros, multiply_sparse, sparse_tiling
 from trinn.backends.cpu.kernels.tiling import ceil_div, walk
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import (
@@ -30,6 +40,7 @@ from trinn.backends.cpu.records import (
     pointer,
     read,
 )
+from trinn.backends.cpu.simd import LINE
 from trinn.backends.cpu.staging import inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -51,6 +62,7 @@ class Arguments(NamedTuple):
     """`channels` and `columns` are the inputs and the outputs of one group."""
 
     multiply: int
+    multiply_sparse: int
     source: Images
     zeros: Floats
     in_runs: int
@@ -135,7 +147,9 @@ def convolve(arguments: int, tile: int, scratch: int) -> int:
     product = Product(
         table, offsets, taps, depth, weights, panel_size, job.output, row, 1, rows, column, columns
     )
-    invoke(job.multiply, product, scratch)
+    done = invoke(job.multiply_sparse, product, scratch) if job.multiply_sparse else 0
+    if done < columns:
+        invoke(job.multiply, without_columns(product, done), scratch)
     complete(job.remainder, row, rows, column, columns, scratch)
     return 0
 
@@ -208,7 +222,7 @@ class Convolution(CpuKernel[Filter]):
             and self._depth * ROWS <= _PATCH_FLOATS
         )
         self.reads_gaps = not self._in_runs
-        self._zeros = np.zeros(self._channels * (window[-1] if self._in_runs else 1), np.float32)
+        self._zeros = np.zeros(self._channels * (window[-1] if self._in_runs else 1) + LINE, np.float32)
         if weights.is_constant:
             grouped = weights.type.array.reshape(op.groups, self._columns, self._depth)
             self.packed = {1: panels(grouped.swapaxes(1, 2))}
@@ -216,6 +230,8 @@ class Convolution(CpuKernel[Filter]):
         self._epilogue = Epilogue(node)
         self._kernel = (convolve_transposed if self._is_transposed else convolve).address
         self._multiply, self._multiply_row = multiply.address, multiply_row.address
+        skips_zeros = not self._is_transposed and may_skip_zeros(node, self._channels, self._columns)
+        self._multiply_sparse = multiply_sparse.address if skips_zeros else 0
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
         return 4 * self.op.groups * packed_floats(self._depth, self._columns) if self._pack else 0
@@ -233,6 +249,7 @@ class Convolution(CpuKernel[Filter]):
         matrices, tiles = self._tiling(source, pixels)
         arguments = Arguments(
             self._multiply_row if pixels == 1 else self._multiply,
+            0 if pixels == 1 else self._multiply_sparse,
             source,
             tables.add(self._zeros),
             self._in_runs,
@@ -255,6 +272,8 @@ class Convolution(CpuKernel[Filter]):
             matrices, rows = matrices * pixels // source.x.output, ceil_div(source.x.output, source.x.stride)
         row_size = self._channels * min(self._taps, 2 * source.x.stride)  # neighbouring windows overlap
         most_rows = min(MAX_TILE_ROWS, _TABLE_ENTRIES // self._taps)
+        if self._multiply_sparse:
+            return matrices, sparse_tiling(matrices, rows, self._columns, self.threads, most_rows=most_rows)
         if self._in_runs:
             most_rows = min(most_rows, _PATCH_FLOATS // max(self._depth, 1))
         return matrices, tiling(

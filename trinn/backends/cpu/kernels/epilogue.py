@@ -16,8 +16,8 @@ from trinn.backends.cpu.kernels.expressions import Expression, Term
 from trinn.backends.cpu.kernels.interpreter import Operand, Program, Region, assemble, interpret
 from trinn.backends.cpu.maths import gate, prelu
 from trinn.backends.cpu.records import FLOATS, Floats, Tables, exists, invoke, pack, pointer
-from trinn.backends.cpu.simd import clamp, fma, full, load_part, load_rows, store_rows
-from trinn.backends.cpu.staging import Shape, Vector, inline
+from trinn.backends.cpu.simd import LINE, clamp, fma, full, load_part, load_rows, prefetch, span, store_rows
+from trinn.backends.cpu.staging import Integer, Pointer, Shape, Vector, inline, staged
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
@@ -67,6 +67,22 @@ def initial_sums(shape: Shape, output: Output, column: int, columns: int) -> Vec
     if exists(output.bias):
         return full(shape, load_part(output.bias + column, columns, shape))
     return full(shape, 0.0)
+
+
+@staged
+def _prefetch_rows(start: Pointer, pitch: Integer, shape: Shape) -> None:
+    for row in range(shape.rows):
+        for column in range(0, span(shape), LINE):
+            prefetch(start + (pitch * row + column))
+
+
+@inline
+def prefetch_output(output: Output, shape: Shape, row: int, row_step: int, column: int) -> None:
+    """Start to fetch what `finish` will touch."""
+    _prefetch_rows(output.address + (row * output.pitch + column), row_step * output.pitch, shape)
+    if exists(output.residual):
+        pitch = output.residual_pitch
+        _prefetch_rows(output.residual + (row * pitch + column), row_step * pitch, shape)
 
 
 @inline

@@ -10,10 +10,10 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from trinn.backends.cpu.kernels.epilogue import Output, finish, initial_sums
+from trinn.backends.cpu.kernels.epilogue import Output, finish, initial_sums, prefetch_output
 from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, tile_budget
 from trinn.backends.cpu.native import Native
-from trinn.backends.cpu.records import TABLE, WORDS, Floats, Table, Words, exists, invoke, pointer, read
+from trinn.backends.cpu.records import TABLE, WORDS, Floats, Table, Words, invoke, pointer, read
 from trinn.backends.cpu.simd import (
     LINE,
     flush_subnormals,
@@ -69,6 +69,25 @@ class Product(NamedTuple):
     columns: int
 
 
+@inline
+def without_columns(product: Product, count: int) -> Product:
+    """What is left once its first `count` columns, which are whole panels, are done."""
+    return Product(
+        product.table,
+        product.offsets,
+        product.taps,
+        product.depth,
+        product.panels + count // PANEL * product.panel_size,
+        product.panel_size,
+        product.output,
+        product.row,
+        product.row_step,
+        product.rows,
+        product.column + count,
+        product.columns - count,
+    )
+
+
 @staged
 def _row_pointers(table: Pointer, shape: Shape) -> tuple[Pointer, ...]:
     return tuple(table[row] for row in range(shape.rows))
@@ -80,13 +99,6 @@ def _add_outer_product(sums: Vector, left: tuple[Pointer, ...], index: Integer, 
     return stack([fma(weights, source[index], row) for source, row in zip(left, sums.rows, strict=True)])
 
 
-@staged
-def _prefetch_rows(start: Pointer, pitch: Integer, shape: Shape) -> None:
-    for row in range(shape.rows):
-        for column in range(0, span(shape), LINE):
-            prefetch(start + (pitch * row + column))
-
-
 @inline
 def _register_tile(
     shape: Shape, product: Product, row: int, rows: int, column: int, ahead: Floats, pace: int
@@ -95,10 +107,7 @@ def _register_tile(
     output, depth, step = product.output, product.depth, product.row_step
     first_row, first_column = product.row + row * step, product.column + column
     columns = product.columns - column
-    _prefetch_rows(output.address + (first_row * output.pitch + first_column), step * output.pitch, shape)
-    if exists(output.residual):
-        pitch = output.residual_pitch
-        _prefetch_rows(output.residual + (first_row * pitch + first_column), step * pitch, shape)
+    prefetch_output(output, shape, first_row, step, first_column)
     panel = product.panels + column // PANEL * product.panel_size
     sums = initial_sums(shape, output, first_column, columns)
     for tap in range(product.taps):

@@ -1,0 +1,85 @@
+"""Convolutions that skip the zeros which a ReLU leaves."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.backends.cpu.support import around, assert_close, built, noise, run, with_epilogue
+from trinn import graph
+from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL
+from trinn.backends.cpu.kernels.sparse import BLOCK_DEPTH, GROUP, may_skip_zeros, sparse_tiling
+from trinn.graph import Node, relu
+from trinn.graph.passes.fusion import fuse_maps
+
+
+def sparse(*shape, density=0.25):
+    return noise(*shape) * (np.random.default_rng(0).random(shape) < density)
+
+
+def fed_by(activation, node):
+    """`node`, whose first input seems to come from `activation`. Its contents are still the test's."""
+    (x,) = fuse_maps(graph.Graph(node.inputs[:1], {"y": activation(node.inputs[0])})).outputs.values()
+    x.name = "x0"
+    fed = Node(node.op, (x, *node.inputs[1:]), node.sources)
+    fed.outputs = node.outputs
+    return fed
+
+
+def convolution(x, outputs, window=(1, 1), groups=1, **options):
+    weights = noise(outputs, *window, x.shape[-1] // groups)
+    return built(partial(graph.conv, weights=weights, bias=noise(outputs), groups=groups, **options), x)
+
+
+def skips_zeros(node):
+    outputs, *_, channels = node.inputs[1].shape
+    return may_skip_zeros(node, channels, outputs)
+
+
+@pytest.mark.parametrize("channels", [32, 33, 39, *around(2 * BLOCK_DEPTH), 300])
+@pytest.mark.parametrize("outputs", [GROUP, GROUP + 1, 2 * GROUP - 1, 5 * GROUP + PANEL])
+def test_edges(cpu, channels, outputs):
+    for width in (2, 7, 101):
+        x = sparse(1, 1, width, channels)
+        node = fed_by(relu, convolution(x, outputs))
+        assert skips_zeros(node)
+        assert_close(cpu, node, x)
+
+
+@pytest.mark.parametrize("density", [0, 0.1, 0.6, 1])
+def test_answers_are_those_of_the_dense_kernel(cpu, density):
+    x = sparse(2, 13, 11, 140, density=density)
+    x[0, :2] = noise(2, 11, 140)
+    x[1, 4, 4, 69] = np.nan
+    node = convolution(x, 4 * GROUP + 2, (3, 2), groups=2, strides=2, padding=1)
+    node = with_epilogue(node, lambda y, other: relu(y + other) * other, noise(*node.outputs[0].shape))
+    np.testing.assert_array_equal(run(cpu, fed_by(relu, node), x)[0], run(cpu, node, x)[0])
+
+
+def test_a_weight_that_is_not_finite_meets_the_zeros(cpu):
+    x, weights = np.zeros((1, 3, 3, 32), np.float32), noise(GROUP, 1, 1, 32)
+    weights[5, 0, 0, 7] = np.inf
+    node = fed_by(relu, built(partial(graph.conv, weights=weights), x))
+    assert np.isnan(cpu.run(node, {"x0": x})[0][..., 5]).all()
+
+
+@pytest.mark.parametrize(
+    ("activation", "expected"),
+    [
+        (relu, True),
+        (lambda x: graph.reshape(relu(graph.reshape(x, [9, 32])), x.shape), True),
+        (lambda x: x * x, False),
+        (lambda x: graph.clip(x, 0, 6), True),
+        (lambda x: graph.clip(x, -1, 1), False),
+        (lambda x: x, False),
+    ],
+)
+def test_zeros_are_looked_for_only_after_a_relu(activation, expected):
+    assert skips_zeros(fed_by(activation, convolution(noise(1, 3, 3, 32), GROUP))) == expected
+
+
+@pytest.mark.parametrize("threads", [2, 16])
+@pytest.mark.parametrize(("rows", "columns"), [(49, 512), (196, 256), (3136, GROUP)])
+def test_every_worker_gets_a_tile(rows, columns, threads):
+    tiles = sparse_tiling(1, rows, columns, threads, most_rows=MAX_TILE_ROWS)
+    assert tiles.down * tiles.across >= threads

@@ -1,0 +1,68 @@
+"""Finds the numbers that are not 0, eight at a time whatever the width of a register. A NaN is one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from trinn.backends.cpu.staging import INT32, INT64, Integer, Pointer, code, staged
+
+OCTET = 8
+
+_BYTE = ir.IntType(8)
+_FLOATS, _BYTES, _LANES = (ir.VectorType(lane, OCTET) for lane in (ir.FloatType(), _BYTE, INT32))
+
+_SET_BITS = [
+    int.from_bytes(bytes(bit for bit in range(OCTET) if mask >> bit & 1), "little")
+    for mask in range(1 << OCTET)
+]
+"""For each mask, the positions of its ones, a byte for each."""
+
+
+def _at(place: Pointer, kind: Any) -> Any:
+    return code().bitcast(place.value, kind.as_pointer())
+
+
+def _mask(numbers: Any) -> Any:
+    return code().zext(code().bitcast(code().fcmp_unordered("!=", numbers, _FLOATS(None)), _BYTE), INT64)
+
+
+def _set_bits(mask: Any) -> Any:
+    module, name = code().module, "set_bits"
+    contents = ir.ArrayType(INT64, len(_SET_BITS))(_SET_BITS)
+    table = module.globals.get(name) or cgutils.global_constant(module, name, contents)
+    return code().load(code().gep(table, [INT64(0), mask]))
+
+
+def _permuted(numbers: Any, lanes: Any) -> Any:
+    """LLVM makes one instruction of this where there is one."""
+    result = _FLOATS(ir.Undefined)
+    for lane in map(INT32, range(OCTET)):
+        chosen = code().extract_element(numbers, code().extract_element(lanes, lane))
+        result = code().insert_element(result, chosen, lane)
+    return result
+
+
+@staged
+def count_nonzeros(source: Pointer) -> Any:
+    return Integer(code().ctpop(_mask(code().load(_at(source, _FLOATS), align=4))))
+
+
+@staged
+def list_nonzeros(
+    source: Pointer, start: Integer, count: Integer, values: Pointer, positions: Pointer
+) -> Any:
+    """Of the octet at `start`, or of its first `count` numbers. Gives how many, but always stores eight.
+
+    Positions are bytes, and count from `source`.
+    """
+    numbers = code().load(_at(source + start, _FLOATS), align=4)
+    wanted = code().select(code().icmp_signed("<", count.value, INT64(OCTET)), count.value, INT64(OCTET))
+    mask = code().and_(_mask(numbers), code().sub(code().shl(INT64(1), wanted), INT64(1)))
+    bits = _set_bits(mask)
+    lanes = code().zext(code().bitcast(bits, _BYTES), _LANES)
+    code().store(_permuted(numbers, lanes), _at(values, _FLOATS), align=4)
+    code().store(code().add(bits, (start * 0x0101_0101_0101_0101).value), _at(positions, INT64), align=1)
+    return Integer(code().ctpop(mask))
