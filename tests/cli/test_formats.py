@@ -106,12 +106,14 @@ def test_a_photograph_is_turned_upright(echo):
         ("float32", "x.png --pixels hwc,0..1", "not a picture in hwc"),
         ("uint8", "x.png --pixels nhwc,0..1", "must say 0..255"),
         ("float32", "half.png --pixels nhwc,0..1", "half.png cannot be read"),
+        ("float32", "sound.wav --pixels nhwc,0..1", "sound.wav cannot be read: it is no picture"),
         ("float32", "deep.png --pixels nhwc,0..1", "more than 8 bits"),
     ],
 )
 def test_a_picture_is_never_guessed_at(echo, dtype, words, message):
     Image.fromarray(PIXELS).save("x.png")
     Image.fromarray(np.uint16([[1000]])).save("deep.png")
+    Path("sound.wav").write_bytes(b"RIFF\0\0\0\0WAVEfmt ")
     Path("half.png").write_bytes(Path("x.png").read_bytes()[:45])
     assert message in echo(dtype, [1, 8, 8, 3], "--input", *words.split())
 

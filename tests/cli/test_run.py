@@ -101,6 +101,8 @@ def test_explain_adds_the_plan(run):
         ("pair.onnx --input x.npy", 1, "NAME=FILE"),
         ("lookup.onnx --input far.npy", 1, "range"),
         ("double.onnx --shape x=1,-3", 2, "NAME=1,128"),
+        ("double.onnx --shape x=99999999999999999999,3", 2, "limit"),
+        ("double.onnx --save out.json", 2, "must end in"),
         ("double.onnx --threads 0", 2, "--threads"),
         ("double.onnx --granularity fine", 2, "--granularity"),
         ("double.onnx --save absent/out.npz", 2, "no folder absent"),

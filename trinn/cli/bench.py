@@ -180,7 +180,7 @@ async def measure(model: trinn.Model, feeds: Feeds, callers: int, seconds: float
             await model.run(feeds)
             answered = trio.current_time()
             latencies.append(answered - sent)
-            if not answered - started < seconds:  # so that NaN seconds end it too
+            if answered - started >= seconds:
                 return
 
     started = trio.current_time()

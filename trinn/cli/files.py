@@ -4,6 +4,7 @@ import json
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -24,18 +25,17 @@ _SIGNATURES = (np.lib.format.MAGIC_PREFIX, b"PK")
 
 def read_inputs(path: Path) -> "Contents | Mapping[str, Contents]":
     """One input, or several by name. The content decides the format."""
-    with path.open("rb") as file:
-        start = file.read(16)
-    if start.startswith(_SIGNATURES):
-        return read_arrays(path)
-    if start.startswith(pixels.SIGNATURES):
-        return pixels.read_picture(path)
-    return _read_json(path)
+    raw = path.read_bytes()  # once, since it may be a pipe
+    if raw.startswith(_SIGNATURES):
+        return _parse_arrays(path, raw)
+    if raw.startswith(pixels.SIGNATURES):
+        return pixels.parse_picture(path, raw)
+    return _parse_json(path, raw)
 
 
-def _read_json(path: Path) -> "Contents | Mapping[str, Contents]":
+def _parse_json(path: Path, raw: bytes) -> "Contents | Mapping[str, Contents]":
     try:
-        contents: Contents | dict[str, Contents] = json.loads(path.read_bytes(), object_pairs_hook=_named)
+        contents: Contents | dict[str, Contents] = json.loads(raw, object_pairs_hook=_named)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not .npy, .npz, a picture or valid JSON: {error}") from error
     for item in contents.values() if isinstance(contents, dict) else [contents]:
@@ -53,14 +53,13 @@ def _named(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return dict(pairs)
 
 
-def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
-    """The array of an .npy file, or the named arrays of an .npz file. The content decides which it is."""
-    with path.open("rb") as file:
-        try:
-            contents = np.load(file, allow_pickle=False)
-            return contents if isinstance(contents, np.ndarray) else _members(contents)
-        except Exception as error:  # numpy, zipfile and zlib each have several classes for a damaged file
-            raise InputError(f"{path} cannot be read: {error}") from error
+def _parse_arrays(path: Path, raw: bytes) -> np.ndarray | dict[str, np.ndarray]:
+    """The array of an .npy file, or the named arrays of an .npz file."""
+    try:
+        contents = np.load(BytesIO(raw), allow_pickle=False)
+        return contents if isinstance(contents, np.ndarray) else _members(contents)
+    except Exception as error:  # numpy, zipfile and zlib each have several classes for a damaged file
+        raise InputError(f"{path} cannot be read: {error}") from error
 
 
 def _members(archive: Mapping[str, object]) -> dict[str, np.ndarray]:

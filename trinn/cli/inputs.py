@@ -15,8 +15,8 @@ from trinn.api.signature import TensorInfo, check_inputs
 from trinn.cli import terminal
 from trinn.cli.files import Contents, read_inputs
 from trinn.cli.pixels import Pixels
-from trinn.errors import InputError
-from trinn.graph.limits import MOST_AXES
+from trinn.errors import Error, InputError
+from trinn.graph.limits import MOST_AXES, check_shape
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -111,7 +111,12 @@ def _parse_shape(text: str) -> tuple[str, Shape]:
     match = re.fullmatch(r"(.+)=(\d+(?:, *\d+)*|)", text)
     if match is None:
         raise typer.BadParameter(f'"{text}" is not like NAME=1,128', param_hint="--shape")
-    return match[1], tuple(int(size) for size in match[2].split(",") if size)
+    shape = tuple(int(size) for size in match[2].split(",") if size)
+    try:
+        check_shape(shape)
+    except Error as error:
+        raise typer.BadParameter(str(error), param_hint="--shape") from None
+    return match[1], shape
 
 
 def _by_name(pairs: Iterable[tuple[str | None, T]], declared: Sequence[TensorInfo]) -> dict[str, T]:

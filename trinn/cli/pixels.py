@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,17 +26,19 @@ _PIXELS = re.compile(rf"(n?chw|n?hwc),(?:({_NUMBER})\.\.({_NUMBER})|imagenet)(,b
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def read_picture(path: Path) -> Image:
+def parse_picture(path: Path, raw: bytes) -> Image:
     """The picture as a viewer shows it: upright, in RGB."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         raise InputError(f"{path} is a picture, which needs pillow: pip install 'trinn[all]'") from None
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as stored:
+        with warnings.catch_warnings(action="ignore"), Image.open(BytesIO(raw), formats=_FORMATS) as stored:
             if stored.mode.startswith(("I", "F")):
                 raise ValueError("it has more than 8 bits a pixel; save it as an .npy file")
             return ImageOps.exif_transpose(stored).convert("RGB")
+    except UnidentifiedImageError:
+        raise InputError(f"{path} cannot be read: it is no picture in {', '.join(_FORMATS)}") from None
     except Exception as error:  # each decoder has classes of its own for a damaged file
         raise InputError(f"{path} cannot be read: {error}") from error
 

@@ -16,6 +16,14 @@ from trinn.cli.progress import compilation_progress
 from trinn.cli.session import placement_of, with_runtime
 
 
+def _check_archive(path: Path | None) -> Path | None:
+    """Under another name, such as .npy or .json, it would not be what it claims to be."""
+    options.check_destination(path)
+    if path is not None and path.suffix.lower() != ".npz":
+        raise typer.BadParameter("the outputs are saved as an .npz file, so the name must end in that")
+    return path
+
+
 def run(
     source: options.Source,
     inputs: options.Inputs = None,
@@ -24,7 +32,7 @@ def run(
     seed: options.Seed = 0,
     save: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.npz", callback=options.check_destination, help="Save the outputs."),
+        typer.Option(metavar="FILE.npz", callback=_check_archive, help="Save the outputs."),
     ] = None,
     backends: options.Backends = None,
     threads: options.Threads = None,
