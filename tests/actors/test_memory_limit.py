@@ -107,10 +107,11 @@ async def test_any_interleaving_with_room_for_one_request(seed):
     async def user():
         for _ in range(25):
             action = choices.choice([load, unload, fail, run, run, run, stream]) if models else load
-            with trio.move_on_after(choices.choice([1e-4, 2e-3, 30, 30])) as scope:
+            patience = choices.choice([1e-4, 2e-3, 30, 30])
+            with trio.move_on_after(patience) as scope:
                 with contextlib.suppress(trinn.ClosedError, trinn.KernelError, trinn.MemoryLimitError):
                     await action()
-            assert not (scope.cancelled_caught and trio.current_time() - started > 30), "a deadlock"
+            assert not (scope.cancelled_caught and patience == 30), "a deadlock"
             assert sum(buffer.nbytes for device in devices for buffer in device.buffers) <= limit
 
     async with (
@@ -118,7 +119,6 @@ async def test_any_interleaving_with_room_for_one_request(seed):
         trio.open_nursery() as outer,
     ):
         outer.start_soon(shuffle, devices, seed)
-        started = trio.current_time()
         async with trio.open_nursery() as users:
             for _ in range(4):
                 users.start_soon(user)
