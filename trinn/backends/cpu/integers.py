@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from trinn.backends.cpu.simd import copy_few
 from trinn.backends.cpu.staging import (
     FEATURES,
     FLOAT_REGISTER,
@@ -17,11 +18,11 @@ from trinn.backends.cpu.staging import (
     LANES,
     Integer,
     Pointer,
+    Scalar,
     Vector,
     call_llvm,
     code,
     each,
-    splat,
     staged,
     word,
 )
@@ -31,6 +32,7 @@ HALVES = 2 * LANES
 
 _INT8, _INT16 = ir.IntType(8), ir.IntType(16)
 _PAIRS, _WIDE = ir.VectorType(_INT16, HALVES), ir.VectorType(INT64, LANES)
+_PAIRED_LANES = ir.VectorType(INT64, LANES // 2)
 _MULTIPLY_PAIRS = {
     8: ("+avx2", "llvm.x86.avx2.pmadd.wd"),
     16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
@@ -91,24 +93,55 @@ def load_bytes(source: Pointer, flip: Integer) -> Vector:
 
 
 @staged
-def load_halves(source: Pointer, width: int) -> Vector:
-    """Each int16 as the first of a pair."""
-    narrow = ir.VectorType(_INT16, LANES)
-    lanes = (code().zext(_load(source + part * LANES, narrow), INTEGER_REGISTER) for part in range(width))
-    return Vector([code().bitcast(register, FLOAT_REGISTER) for register in lanes], width)
+def load_unsigned(source: Pointer, flip: Integer) -> Vector:
+    """`byte ^ flip` as floats, from 0 to 255."""
+    narrow = ir.VectorType(_INT8, LANES)
+    levels = code().xor(
+        code().zext(_load(source, narrow), INTEGER_REGISTER), _repeated(flip, INTEGER_REGISTER)
+    )
+    return Vector([code().sitofp(levels, FLOAT_REGISTER)])
+
+
+def _store_first(target: Pointer, narrow: Any, count: Integer) -> None:
+    """At most `count` of a register of bytes."""
+    with code().if_else(code().icmp_signed(">=", count.value, INT64(narrow.type.count)), likely=True) as (
+        whole,
+        partial,
+    ):
+        with whole:
+            _store(target, narrow)
+        with partial:
+            spilt = cgutils.alloca_once(code(), narrow.type)
+            code().store(narrow, spilt)
+            copy_few(
+                target,
+                Pointer(target.type, code().bitcast(spilt, target.value.type)),
+                count,
+                narrow.type.count,
+            )
 
 
 @staged
 def store_bytes(target: Pointer, x: Vector, count: Integer) -> None:
     """The low byte of at most `count` lanes."""
-    narrow = code().trunc(code().bitcast(x.registers[0], INTEGER_REGISTER), ir.VectorType(_INT8, LANES))
-    with code().if_else(code().icmp_signed(">=", count.value, INT64(LANES)), likely=True) as (whole, partial):
-        with whole:
-            _store(target, narrow)
-        with partial:
-            cgutils.raw_memcpy(
-                code(), target.value, cgutils.alloca_once_value(code(), narrow), count.value, 1
-            )
+    bits = code().bitcast(x.registers[0], INTEGER_REGISTER)
+    _store_first(target, code().trunc(bits, ir.VectorType(_INT8, LANES)), count)
+
+
+def _clamped(x: Any, low: Integer | int, high: Integer | int) -> Any:
+    return _choose("<", _choose(">", x, _repeated(low, x.type)), _repeated(high, x.type))
+
+
+@staged
+def store_levels(
+    target: Pointer, x: Vector, low: Integer, high: Integer, zero: Integer, count: Integer
+) -> None:
+    """`clip(x, low, high) + zero` as bytes, for at most `count` lanes of two registers."""
+    halves = (code().bitcast(register, INTEGER_REGISTER) for register in x.registers)
+    joined = code().shuffle_vector(*halves, ir.VectorType(INT32, HALVES)(list(range(HALVES))))
+    narrow = code().trunc(_clamped(joined, -(2**15), 2**15 - 1), _PAIRS)
+    levels = code().add(_clamped(narrow, low, high), _repeated(zero, _PAIRS))
+    _store_first(target, code().trunc(levels, ir.VectorType(_INT8, HALVES)), count)
 
 
 def _multiply_pairs(a: Any, b: Any) -> Any:
@@ -149,11 +182,8 @@ def wrapped(x: Vector, *, bits: int, is_signed: bool) -> Vector:
 
 
 @staged
-def clamp_and_add(x: Vector, low: Integer, high: Integer, offset: Integer) -> Vector:
-    bounds = [splat(code().trunc(number.value, INT32)) for number in (low, high, offset)]
-    return _on_integers(
-        lambda bits: code().add(_choose("<", _choose(">", bits, bounds[0]), bounds[1]), bounds[2]), x
-    )
+def add_integers(a: Vector, b: Vector) -> Vector:
+    return _on_integers(code().add, a, b)
 
 
 def _shift_right(x: Any, bits: Any) -> Any:
@@ -165,19 +195,30 @@ def _shift_right(x: Any, bits: Any) -> Any:
     return code().add(code().ashr(x, bits), carry)
 
 
+def _even_and_odd(x: Any) -> tuple[Any, Any]:
+    """Each in the low halves of 64-bit lanes, where x86 multiplies them."""
+    odd = code().shuffle_vector(x, x, INTEGER_REGISTER([lane | 1 for lane in range(LANES)]))
+    return code().bitcast(x, _PAIRED_LANES), code().bitcast(odd, _PAIRED_LANES)
+
+
+def _signed_low_halves(x: Any) -> Any:
+    return code().ashr(code().shl(x, _filled(32, x.type)), _filled(32, x.type))
+
+
+def _high_halves(even: Any, odd: Any) -> Any:
+    lanes = INTEGER_REGISTER([(lane | 1) + LANES * (lane % 2) for lane in range(LANES)])
+    return code().shuffle_vector(*(code().bitcast(x, INTEGER_REGISTER) for x in (even, odd)), lanes)
+
+
+def _rounded_product(a: Any, b: Any) -> Any:
+    """`a * b + 2**30`, of the low halves of 64-bit lanes."""
+    return code().add(code().mul(_signed_low_halves(a), _signed_low_halves(b)), _filled(2**30, a.type))
+
+
 def _high_product(a: Any, b: Any) -> Any:
-    """`(a * b + 2**30) >> 31`. Even and odd lanes widen where they lie, which spares shuffles."""
-    wide = ir.VectorType(INT64, LANES // 2)
-    half = _filled(32, wide)
-    odds = [code().bitcast(x, wide) for x in (a, b)]
-    evens = [code().shl(x, half) for x in odds]
-    even, odd = (
-        code().add(code().mul(*(code().ashr(x, half) for x in factors)), _filled(2**30, wide))
-        for factors in (evens, odds)
-    )
-    placed = code().lshr(even, _filled(31, wide)), code().shl(odd, _filled(1, wide))
-    lanes = INTEGER_REGISTER([lane + LANES * (lane % 2) for lane in range(LANES)])
-    return code().shuffle_vector(*(code().bitcast(x, INTEGER_REGISTER) for x in placed), lanes)
+    """`(a * b + 2**30) >> 31`."""
+    products = map(_rounded_product, _even_and_odd(a), _even_and_odd(b))
+    return _high_halves(*(code().add(product, product) for product in products))
 
 
 @staged
@@ -200,5 +241,26 @@ def round_twice(sums: Vector, multipliers: Vector, shifts: Vector) -> Vector:
     def emit(x: Any, multiplier: Any, shift: Any) -> Any:
         left = _choose(">", shift, _filled(0))
         return _shift_right(_high_product(code().shl(x, left), multiplier), code().sub(left, shift))
+
+    return _on_integers(emit, sums, multipliers, shifts)
+
+
+@staged
+def round_twice_down(sums: Vector, multipliers: Vector, shifts: Vector, keeps_negatives: Scalar) -> Vector:
+    """The same in a third of the time, for scales from 0 to just under 1/2.
+
+    Both roundings become one addition to the 64-bit product. For a negative sum it is less by 2**31, which
+    is that sum's sign bit. Without `keeps_negatives` a result under 0 may be too great by one.
+    """
+
+    def total(x: Any, multiplier: Any, rest: Any) -> Any:
+        half = code().shl(_filled(2**31, x.type), code().and_(rest, _filled(31, x.type)))
+        sign = code().select(keeps_negatives.value, code().and_(x, _filled(2**31, x.type)), x.type(None))
+        product = code().mul(_signed_low_halves(x), _signed_low_halves(multiplier))
+        return code().sub(code().add(product, code().add(half, _filled(2**30, x.type))), sign)
+
+    def emit(x: Any, multiplier: Any, shift: Any) -> Any:
+        rest = _choose(">", code().not_(shift), _filled(0))  # the high halves have had one step of the shift
+        return code().ashr(_high_halves(*map(total, *map(_even_and_odd, (x, multiplier, rest)))), rest)
 
     return _on_integers(emit, sums, multipliers, shifts)

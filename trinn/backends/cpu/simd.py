@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, cast
 
@@ -150,11 +150,22 @@ def _store_partial(placed: Sequence[tuple[Pointer, Vector]], count: Integer | in
     spilt = Pointer(placed[0][0].type, cgutils.alloca_once(code(), ir.FloatType(), len(placed) * length))
     for position, (_, row) in enumerate(placed):
         store(spilt + position * length, row)
-    for size in (1 << bit for bit in range(length.bit_length() - 1)):
+    for size, first in _pieces(count, length):
+        for position, (target, _) in enumerate(placed):
+            copy_bytes(target + first, spilt + first + position * length, 4 * size)
+
+
+def _pieces(count: Integer | int, limit: int) -> Iterator[tuple[int, Integer]]:
+    """Cuts a `count` under `limit` into powers of two. What the caller emits runs for each size and start."""
+    for size in (1 << bit for bit in range(limit.bit_length() - 1)):
         with code().if_then(cgutils.is_not_null(code(), code().and_(word(count), INT64(size)))):
-            first = Integer(code().and_(word(count), INT64(-2 * size)))
-            for position, (target, _) in enumerate(placed):
-                copy_bytes(target + first, spilt + first + position * length, 4 * size)
+            yield size, Integer(code().and_(word(count), INT64(-2 * size)))
+
+
+def copy_few(target: Pointer, source: Pointer, count: Integer, limit: int) -> None:
+    """Fewer bytes than `limit`, a power of two. A call to `memcpy` would cost a loop its registers."""
+    for size, first in _pieces(count, limit):
+        copy_bytes(target + first, source + first, size)
 
 
 def _all_at_least(*pairs: tuple[Integer | int, int]) -> Any:

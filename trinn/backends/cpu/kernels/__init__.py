@@ -11,6 +11,7 @@ from trinn.backends.cpu.kernels.copies import Concat, View
 from trinn.backends.cpu.kernels.depthwise import Depthwise
 from trinn.backends.cpu.kernels.elementwise import Elementwise
 from trinn.backends.cpu.kernels.indexing import Gather, Pad
+from trinn.backends.cpu.kernels.integer_depthwise import IntegerDepthwise
 from trinn.backends.cpu.kernels.integer_products import IntegerProduct
 from trinn.backends.cpu.kernels.integers import IntegerMap
 from trinn.backends.cpu.kernels.lookup import Lookup
@@ -36,6 +37,7 @@ _KERNELS: list[tuple[type[ops.Op], type[CpuKernel[Any]]]] = [
     (ops.ConvTranspose, Convolution),
     (ops.Gather, Lookup),
     (ops.Gather, Gather),
+    (ops.IntegerProduct, IntegerDepthwise),
     (ops.IntegerProduct, IntegerProduct),
     (ops.Map, Elementwise),
     (ops.Map, IntegerMap),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trinn.backends.cpu.records import Floats, Table
+from trinn.backends.cpu.records import Bytes, Floats, Table
 from trinn.backends.cpu.staging import inline
 from trinn.backends.tensor import Tensor
 from trinn.graph.ops import Axis
@@ -23,6 +23,15 @@ class Images(NamedTuple):
     x: Axis
 
 
+class ByteImages(NamedTuple):
+    """The same for 8-bit numbers."""
+
+    address: Bytes
+    pitch: int
+    y: Axis
+    x: Axis
+
+
 def images(op: Windowed, inputs: Sequence[Tensor]) -> Images:
     *_, y, x = _UNIT, _UNIT, *op.axes([tensor.type for tensor in inputs])
     return Images(inputs[0].address, inputs[0].pitch, y, x)
@@ -33,13 +42,19 @@ def unless_planar(op: Windowed) -> str | None:
 
 
 @inline
-def pixel(source: Images, image: int, y: int, x: int) -> Floats:
+def reach(outputs: int, kernel: int, stride: int, dilation: int) -> int:
+    """How many input positions lie under so many outputs."""
+    return (outputs - 1) * stride + (kernel - 1) * dilation + 1
+
+
+@inline
+def pixel(source: Images | ByteImages, image: int, y: int, x: int) -> Floats:
     return source.address + ((image * source.y.size + y) * source.x.size + x) * source.pitch
 
 
 @inline
 def locate(
-    source: Images,
+    source: Images | ByteImages,
     image: int,
     y: int,
     x: int,

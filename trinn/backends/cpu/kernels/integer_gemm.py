@@ -1,4 +1,4 @@
-"""The kernel under every integer product.
+"""The kernel under integer products.
 
 A tile first copies its windows into scratch memory, as rows of int16 with the zero point taken off, so
 that padding is 0. The weights are int16 too, in panels of [depth / 2, PANEL, 2]: one instruction then
@@ -11,20 +11,22 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from numba.core import types
 
-from trinn.backends.cpu.integers import HALVES, add_products, clear, load_halves, widen
+from trinn.backends.cpu.integers import HALVES, add_products, clear, widen
 from trinn.backends.cpu.kernels.epilogue import Output, Remainder, complete
 from trinn.backends.cpu.kernels.gemm import PANEL, ROWS, Tiling
-from trinn.backends.cpu.kernels.requantization import Scaling, store_panel
+from trinn.backends.cpu.kernels.images import reach
+from trinn.backends.cpu.kernels.requantization import Scaling, Sums
 from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, offset
 from trinn.backends.cpu.native import Native
-from trinn.backends.cpu.records import FLOATS, Bytes, Floats, pointer, read
-from trinn.backends.cpu.simd import full, load, load_part, prefetch, stack, store
+from trinn.backends.cpu.records import FLOATS, Bytes, Floats, invoke, pointer, read
+from trinn.backends.cpu.simd import full, load, load_part, prefetch, stack, stay_rolled, store
 from trinn.backends.cpu.staging import LANES, Integer, Pointer, PointerType, Shape, Vector, inline, staged
 from trinn.graph.ops import Axis
 
 _INT16S = PointerType(types.int16)
 _Halves: TypeAlias = Annotated[Any, _INT16S]
-_TILE = Shape(ROWS, PANEL // LANES)
+_SHORT_ROWS = 2
+_TILE, _SHORT = Shape(ROWS, PANEL // LANES), Shape(_SHORT_ROWS, PANEL // LANES)
 
 MAX_ROWS = 24 * ROWS
 _WINDOWS_START = 4 * MAX_ROWS * PANEL
@@ -45,16 +47,14 @@ class Arguments(NamedTuple):
     """A stack of products, each of which lies a shift further down and across the output than the last.
 
     A row is a window over images whose pixels lie `pitch` apart, and takes `channels` of each pixel.
-    If `is_depthwise`, a column reads only its own channel, and each pair of weights ends in 0. A product
-    is then one line of the output, and a tile copies one wide window that all its pixels share.
     """
 
+    requantize: int
     source: Levels
     pitch: int
     y: Axis
     x: Axis
     channels: int
-    is_depthwise: int
     panels: Floats
     panels_outer: Walk
     rows: int
@@ -69,38 +69,53 @@ class Arguments(NamedTuple):
 
 
 @inline
-def _copy_windows(
-    job: Arguments, source: Bytes, first: int, rows: int, taps: int, channels: int, target: _Halves
-) -> None:
-    """Windows that are `taps` wide. A run may overshoot, because the next one is written after it."""
-    height, width, pitch, flip = job.y.size, job.x.size, job.pitch, job.source.flip
-    dilation = 1 if job.is_depthwise else job.x.dilation
-    length = 2 * ceil_div(job.y.kernel * taps * channels, 2)
-    zero, is_contiguous = job.source.zeros[0] ^ flip, dilation == 1 and channels == pitch
-    line, x = divmod(first, job.x.output)
-    image, y = divmod(line, job.y.output)
-    for row in range(rows):
-        left, place = x * job.x.stride - job.x.before, target + row * length
-        joined = taps if is_contiguous and 0 <= left <= width - taps else 1
-        run = joined * channels
-        for tap_y in range(job.y.kernel):
-            source_y = y * job.y.stride + tap_y * job.y.dilation - job.y.before
-            tap = 0
-            while tap < taps:
-                source_x = left + tap * dilation
-                if 0 <= source_y < height and 0 <= source_x < width:
-                    start = source + ((image * height + source_y) * width + source_x) * pitch
-                    for index in range(0, run, HALVES):
-                        widen(place + index, start + index, flip, zero)
-                else:
-                    for index in range(0, run, HALVES):
-                        clear(place + index)
-                place += run
-                tap += joined
-        x += 1
-        if x == job.x.output:
-            line, x = line + 1, 0
-            image, y = divmod(line, job.y.output)
+def _widen_run(target: _Halves, source: Bytes, count: int, flip: int, zero: int) -> None:
+    """It may overshoot, because the next run is written after it."""
+    for index in range(0, count, HALVES):
+        stay_rolled()
+        widen(target + index, source + index, flip, zero)
+
+
+@inline
+def _copy_taps(job: Arguments, image: Bytes, top: int, left: int, zero: int, target: _Halves) -> None:
+    """Any window, one tap at a time."""
+    down, across = job.y, job.x
+    for tap_y in range(down.kernel):
+        for tap_x in range(across.kernel):
+            y, x = top + tap_y * down.dilation, left + tap_x * across.dilation
+            place = target + (tap_y * across.kernel + tap_x) * job.channels
+            if 0 <= y < down.size and 0 <= x < across.size:
+                _widen_run(
+                    place, image + (y * across.size + x) * job.pitch, job.channels, job.source.flip, zero
+                )
+            else:
+                for index in range(0, job.channels, HALVES):
+                    stay_rolled()
+                    clear(place + index)
+
+
+@inline
+def _copy_windows(job: Arguments, source: Bytes, first: int, rows: int, length: int, target: _Halves) -> None:
+    """Each window becomes a row of `length` terms."""
+    down, across, flip = job.y, job.x, job.source.flip
+    zero, run = job.source.zeros[0] ^ flip, across.kernel * job.channels
+    has_runs = across.kernel == 1 or (across.dilation == 1 and job.channels == job.pitch)
+    last_top, last_left = down.size - reach(1, down.kernel, 1, down.dilation), across.size - across.kernel
+    done = 0
+    while done < rows:
+        line, x = divmod(first + done, across.output)
+        number, y = divmod(line, down.output)
+        image, top = source + number * down.size * across.size * job.pitch, y * down.stride - down.before
+        count = min(across.output - x, rows - done)
+        for index in range(count):
+            left, place = (x + index) * across.stride - across.before, target + (done + index) * length
+            if has_runs and 0 <= top <= last_top and 0 <= left <= last_left:
+                for tap in range(down.kernel):
+                    start = image + ((top + tap * down.dilation) * across.size + left) * job.pitch
+                    _widen_run(place + tap * run, start, run, flip, zero)
+            else:
+                _copy_taps(job, image, top, left, zero, place)
+        done += count
 
 
 @staged
@@ -109,27 +124,14 @@ def _add_pairs(sums: Vector, left: Pointer, pitch: Integer, right: Pointer) -> V
     return stack([add_products(row, weights, left[pitch * index]) for index, row in enumerate(sums.rows)])
 
 
-@staged
-def _add_tap(sums: Vector, left: Pointer, pitch: Integer, right: Pointer) -> Vector:
-    values = stack([load_halves(left + pitch * index, sums.width) for index in range(sums.shape.rows)])
-    return add_products(sums, values, load(right, sums.shape))
-
-
 @inline
-def _add_window(
-    sums: Vector, job: Arguments, corner: _Halves, width: int, channels: int, weights: Floats
-) -> Vector:
-    for y in range(job.y.kernel):
-        for x in range(job.x.kernel):
-            left = corner + (y * width + x * job.x.dilation) * channels
-            sums = _add_tap(sums, left, job.x.stride * channels, weights + (y * job.x.kernel + x) * PANEL)
+def _add_terms(sums: Vector, left: Floats, steps: int, panel: Floats) -> Vector:
+    """Meanwhile fetches the next panel."""
+    for pair in range(steps):
+        stay_rolled()
+        prefetch(panel + (steps + pair) * PANEL)
+        sums = _add_pairs(sums, left + pair, steps, panel + pair * PANEL)
     return sums
-
-
-@inline
-def reach(axis: Axis, outputs: int) -> int:
-    """How many input positions the windows of so many neighbouring outputs cover."""
-    return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
 
 
 @Native
@@ -140,31 +142,24 @@ def integer_product(arguments: int, tile: int, scratch: int) -> int:
     row, column = down * job.tiling.rows, across * job.tiling.columns
     rows, columns = min(job.tiling.rows, job.rows - row), min(job.tiling.columns, job.columns - column)
 
-    source, channels = job.source.address + offset(job.source.outer, matrix), job.channels
-    first, count, width = row, rows, job.x.kernel
-    steps = ceil_div(job.y.kernel * width * channels, 2)
-    if job.is_depthwise:
-        source, channels, steps = source + column, columns, job.y.kernel * width
-        first, count, width = matrix * job.rows + row, 1, reach(job.x, rows)
+    source = job.source.address + offset(job.source.outer, matrix)
+    steps = ceil_div(job.y.kernel * job.x.kernel * job.channels, 2)
     sums, windows = pointer(scratch, FLOATS), pointer(scratch + _WINDOWS_START, _INT16S)
-    _copy_windows(job, source, first, count, width, channels, windows)
+    _copy_windows(job, source, row, rows, 2 * steps, windows)
 
     panels = job.panels + (offset(job.panels_outer, matrix) + column * steps)
     row, column = row + matrix * job.row_shift, column + matrix * job.column_shift
     for start in range(0, columns, PANEL):
-        panel = panels + start * steps
+        panel, count = panels + start * steps, min(columns - start, PANEL)
+        bias = load_part(job.bias + (column + start), count, _TILE)
         for top in range(0, rows, ROWS):  # rows past the end are computed from garbage, and dropped
-            totals = full(_TILE, load_part(job.bias + (column + start), columns - start, _TILE))
-            if job.is_depthwise:
-                corner = windows + (top * job.x.stride * channels + start)
-                totals = _add_window(totals, job, corner, width, channels, panel)
+            left, target = pointer(windows, FLOATS) + top * steps, sums + top * PANEL
+            if rows - top > _SHORT_ROWS:
+                store(target, _add_terms(full(_TILE, bias), left, steps, panel))
             else:
-                left = pointer(windows, FLOATS) + top * steps
-                for pair in range(steps):
-                    prefetch(panel + (steps + pair) * PANEL)
-                    totals = _add_pairs(totals, left + pair, steps, panel + pair * PANEL)
-            store(sums + top * PANEL, totals)
-        store_panel(sums, job.scaling, job.output, row, rows, column + start, columns - start)
+                store(target, _add_terms(full(_SHORT, bias), left, steps, panel))
+        block = Sums(sums, PANEL, job.scaling, job.output, row, rows, column + start, count)
+        invoke(job.requantize, block, scratch)
     complete(job.remainder, row, rows, column, columns, scratch)
     return 0
 

@@ -11,7 +11,7 @@ import numpy as np
 from trinn.backends.cpu.kernels import expressions
 from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.epilogue import Epilogue
-from trinn.backends.cpu.kernels.gemm import PANEL, ROWS, Tiling, tiling
+from trinn.backends.cpu.kernels.gemm import PANEL, ROWS, tiling
 from trinn.backends.cpu.kernels.images import images, unless_planar
 from trinn.backends.cpu.kernels.integer_gemm import (
     MAX_ROWS,
@@ -21,11 +21,10 @@ from trinn.backends.cpu.kernels.integer_gemm import (
     Packing,
     integer_product,
     pack_pairs,
-    reach,
 )
 from trinn.backends.cpu.kernels.packing import packed_floats, panels
-from trinn.backends.cpu.kernels.requantization import scaling
-from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, even_block, walk
+from trinn.backends.cpu.kernels.requantization import Requantization, requantize
+from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, walk
 from trinn.backends.cpu.native import Call
 from trinn.backends.cpu.records import Tables, call
 from trinn.backends.tensor import Tensor
@@ -36,11 +35,6 @@ from trinn.graph.ops.views import broadcast_strides
 from trinn.graph.types import Array, TensorType
 
 _MAX_DEPTH = MAX_TERMS // ROWS - 1
-
-_DEPTHWISE_TERMS = 14 << 10
-"""The window that a depthwise tile shares should fit in a 32 KB L1 cache."""
-
-_DEPTHWISE_PIXELS = 5 * ROWS
 
 
 class _Stack(NamedTuple):
@@ -60,17 +54,13 @@ def _depth(op: ops.IntegerProduct, weights: TensorType) -> Dim | None:
     return product(weights.dims[1:]) if isinstance(op.product, ops.Conv) else weights.dims[-2]
 
 
-def _suits_depthwise(op: ops.Conv, weights: Sequence[int]) -> bool:
-    """Whether each channel has one filter, and a tile's window is certain to fit in scratch memory."""
-    outputs, *window, channels = weights
-    if (outputs, channels) != (op.groups, 1) or not window:
-        return False
-    width = _DEPTHWISE_PIXELS * op.strides[-1] + window[-1] * op.dilations[-1]
-    return math.prod(window[:-1]) * width * PANEL <= MAX_TERMS // 2
+def flip_of(tensor: Tensor) -> int:
+    """The bits to flip so that 8-bit numbers, read as unsigned, are in order."""
+    return 128 if tensor.dtype == np.int8 else 0
 
 
 def _levels(tensor: Tensor, zeros: Tensor, outer: Walk) -> Levels:
-    return Levels(tensor.address, outer, zeros.address, 128 if tensor.dtype == np.int8 else 0)
+    return Levels(tensor.address, outer, zeros.address, flip_of(tensor))
 
 
 def _in_pairs(matrices: Array) -> Array:
@@ -95,29 +85,26 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
     def _prepare(self, node: Node) -> None:
         weights, zeros = node.inputs[1].type.value, node.inputs[3].type.value
         self._conv = self.op.product if isinstance(self.op.product, ops.Conv) else None
-        self._is_depthwise, self._pack = False, 0
+        self._pack = 0
         if weights is None or zeros is None:
             self._pack = pack_pairs.address
         else:
             self.packed = {1: self._packed(weights, zeros)}
-        self._epilogue = Epilogue(node)
-        self._kernel = integer_product.address
+        self._requantization, self._epilogue = Requantization(self.op, node), Epilogue(node)
+        self._kernel, self._requantize = integer_product.address, requantize.address
 
     def _packed(self, weights: Array, zeros: Array) -> Array:
         if self._conv is None:
             return _in_pairs(np.subtract(weights, zeros, dtype=np.int16).swapaxes(-1, -2))
         outputs, depth, groups = len(weights), math.prod(weights.shape[1:]), self._conv.groups
         filters = np.subtract(weights.reshape(outputs, depth), zeros[:, None], dtype=np.int16)
-        self._is_depthwise = _suits_depthwise(self._conv, weights.shape)
-        if self._is_depthwise:
-            return _in_pairs(np.stack([filters, np.zeros_like(filters)], -1).reshape(outputs, -1))
         return _in_pairs(filters.reshape(groups, outputs // groups, depth))
 
     def _matrices(self, weights: Sequence[int]) -> tuple[int, int, int]:
         """How many matrices the weights are, and the depth and the columns of each."""
         if self._conv is None:
             return math.prod(weights[:-2]), weights[-2], weights[-1]
-        groups = 1 if self._is_depthwise else self._conv.groups
+        groups = self._conv.groups
         return groups, math.prod(weights[1:]), weights[0] // groups
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
@@ -128,27 +115,28 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
         (x, weights, x_zero, _, bias, *_), tables = inputs, Tables()
         _, depth, columns = self._matrices(weights.shape)
         stack, matrix_size = self._stack(inputs, outputs[0]), packed_floats(ceil_div(depth, 2), columns)
-        tiles = self._tiling(stack, columns, depth)
+        matrices, most_rows = math.prod(stack.sizes), min(MAX_ROWS, MAX_TERMS // (depth + 1) // ROWS * ROWS)
+        tiles = tiling(
+            matrices, stack.rows, columns, depth, self.threads, row_size=depth, most_rows=most_rows
+        )
         arguments = Arguments(
+            self._requantize,
             _levels(x, x_zero, walk(stack.sizes, stack.left, tables)),
             x.pitch,
             stack.y,
             stack.x,
             weights.shape[-1] if self._conv else depth,
-            self._is_depthwise,
             (workspace if self._pack else weights).address,
             walk(stack.sizes, [step * matrix_size for step in stack.right], tables),
             stack.rows,
             columns,
-            *((0, columns) if self._conv and not self._is_depthwise else (stack.rows, 0)),
+            *((0, columns) if self._conv else (stack.rows, 0)),
             tiles,
             bias.address,
-            scaling(self.op, inputs),
+            self._requantization.bind(inputs),
             *self._epilogue.bind(inputs, outputs[0], tables),
         )
-        multiplying = call(
-            self._kernel, arguments, math.prod(stack.sizes) * tiles.down * tiles.across, tables
-        )
+        multiplying = call(self._kernel, arguments, matrices * tiles.down * tiles.across, tables)
         return [self._packing(inputs, workspace), multiplying] if self._pack else [multiplying]
 
     def _stack(self, inputs: Sequence[Tensor], output: Tensor) -> _Stack:
@@ -157,8 +145,6 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
         *outer, rows, _ = output.shape
         if self._conv:
             source = images(self._conv, inputs)
-            if self._is_depthwise:
-                return _Stack([math.prod(outer)], [0], [0], rows, source.y, source.x)
             return _Stack([matrices], [weights.shape[-1]], [1], math.prod(outer) * rows, source.y, source.x)
         if matrices == 1:
             outer, rows, left, right = [], math.prod(outer) * rows, [], []
@@ -166,16 +152,6 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct]):
             left = [step * rows * x.pitch for step in broadcast_strides(x.shape[:-2], len(outer))]
             right = list(broadcast_strides(weights.shape[:-2], len(outer)))
         return _Stack(outer, left, right, rows, *(ops.Axis(size, size, 1, 1, 1, 0, 0) for size in (1, rows)))
-
-    def _tiling(self, stack: _Stack, columns: int, depth: int) -> Tiling:
-        matrices, rows = math.prod(stack.sizes), stack.rows
-        if not self._is_depthwise:
-            most_rows = min(MAX_ROWS, MAX_TERMS // (depth + 1) // ROWS * ROWS)
-            return tiling(matrices, rows, columns, depth, self.threads, row_size=depth, most_rows=most_rows)
-        pixels = even_block(rows, _DEPTHWISE_PIXELS, ROWS)
-        terms = stack.y.kernel * reach(stack.x, pixels)
-        channels = even_block(columns, _DEPTHWISE_TERMS // terms, PANEL)
-        return Tiling(pixels, channels, ceil_div(rows, pixels), ceil_div(columns, channels))
 
     def _packing(self, inputs: Sequence[Tensor], workspace: Tensor) -> Call:
         (matrices, depth, columns), tables = self._matrices(inputs[1].shape), Tables()

@@ -11,6 +11,7 @@ from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Bytes, call, pointer, read
+from trinn.backends.cpu.simd import prefetch
 from trinn.backends.cpu.staging import PointerType
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -34,6 +35,8 @@ class Arguments(NamedTuple):
 def look_up(arguments: int, tile: int, scratch: int) -> int:
     job = read(Arguments, arguments, 0)
     table, indices, target, size = job.table, pointer(job.indices, _INT32S), job.target, job.size
+    for line in range(0, min(size, 16 * job.tile_length), 64):  # far quicker in order than as it is needed
+        prefetch(table + line)
     for position in range(tile * job.tile_length, min((tile + 1) * job.tile_length, job.length)):
         index = indices[position]
         if not -size <= index < size:

@@ -6,23 +6,28 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trinn.backends.cpu.integers import (
-    clamp_and_add,
     round_once,
     round_twice,
-    store_bytes,
+    round_twice_down,
+    store_levels,
     to_floats,
     to_integers,
 )
 from trinn.backends.cpu.kernels.epilogue import Output, finish
-from trinn.backends.cpu.kernels.gemm import PANEL
-from trinn.backends.cpu.records import BYTES, Floats, pointer
-from trinn.backends.cpu.simd import ONE, clamp, lanewise, load
-from trinn.backends.cpu.staging import LANES, Vector, inline, staged
+from trinn.backends.cpu.native import Native
+from trinn.backends.cpu.records import BYTES, Floats, pointer, read
+from trinn.backends.cpu.simd import clamp, lanewise, load, load_part, stay_rolled
+from trinn.backends.cpu.staging import LANES, Shape, Vector, inline, staged
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
+from trinn.graph.ir import Node
 
 _KINDS = "sums", "scaled", "even", "once", "twice"
-_SUMS, _SCALED, _EVEN, _ONCE, _TWICE = range(len(_KINDS))
+_SUMS, _SCALED, _EVEN, _ONCE, _TWICE, _TWICE_DOWN = range(len(_KINDS) + 1)
+
+_PAIR = Shape(1, 2)
+STEP = 2 * LANES
+"""Two registers of sums narrow into one. A row of sums must have room for a whole number of such steps."""
 
 
 class Scaling(NamedTuple):
@@ -36,12 +41,37 @@ class Scaling(NamedTuple):
     zero: int = 0
 
 
-def scaling(op: ops.IntegerProduct, inputs: Sequence[Tensor]) -> Scaling:
-    scales, shifts = [*(tensor.address for tensor in inputs[5:]), 0, 0][:2]
-    if not isinstance(op.result, ops.Requantization):
-        return Scaling(_KINDS.index(op.result), scales, shifts)
-    _, zero, low, high, rounding = op.result
-    return Scaling(_KINDS.index(rounding), scales, shifts, low - zero, high - zero, zero)
+class Sums(NamedTuple):
+    """A block of int32 sums, whose rows lie `pitch` apart, and its place in the output."""
+
+    address: Floats
+    pitch: int
+    scaling: Scaling
+    output: Output
+    row: int
+    rows: int
+    column: int
+    columns: int
+
+
+class Requantization:
+    """How an IntegerProduct node scales its sums."""
+
+    def __init__(self, op: ops.IntegerProduct, node: Node) -> None:
+        self._bounds: tuple[int, ...] = ()
+        if not isinstance(op.result, ops.Requantization):
+            self._kind = _KINDS.index(op.result)
+            return
+        _, zero, low, high, rounding = op.result
+        self._kind, self._bounds = _KINDS.index(rounding), (low - zero, high - zero, zero)
+        if self._kind == _TWICE and all(vector.is_constant for vector in node.inputs[5:7]):
+            multipliers, shifts = (vector.type.array for vector in node.inputs[5:7])
+            if (((shifts < 0) & (multipliers > 0)) | (multipliers == 0)).all():
+                self._kind = _TWICE_DOWN
+
+    def bind(self, inputs: Sequence[Tensor]) -> Scaling:
+        scales, shifts = [*(tensor.address for tensor in inputs[5:]), 0, 0][:2]
+        return Scaling(self._kind, scales, shifts, *self._bounds)
 
 
 @staged
@@ -51,45 +81,52 @@ def _round_to_even(sums: Vector, scales: Vector) -> Vector:
 
 
 @inline
-def _store_words(
-    sums: Floats, how: Scaling, output: Output, row: int, rows: int, column: int, count: int
-) -> None:
-    for index in range(rows):
-        result = load(sums + index * PANEL)
-        if how.kind == _SCALED:
-            result = to_floats(result) * load(how.scales + column)
-        finish(result, ONE, output, row + index, 1, 1, column, count)
+def _store_words(job: Sums, start: int) -> None:
+    column, count = job.column + start, job.columns - start
+    for row in range(job.rows):
+        result = load(job.address + (row * job.pitch + start), _PAIR)
+        if job.scaling.kind == _SCALED:
+            result = to_floats(result) * load_part(job.scaling.scales + column, count, _PAIR)
+        finish(result, _PAIR, job.output, job.row + row, 1, 1, column, count)
 
 
 @inline
-def _store_levels(
-    sums: Floats, how: Scaling, output: Output, row: int, rows: int, column: int, count: int
-) -> None:
-    kind, low, high, zero, pitch = how.kind, how.low, how.high, how.zero, output.pitch
-    target = pointer(output.address, BYTES) + (row * pitch + column)
-    scales = load(how.scales + column)
-    if kind == _TWICE:
-        shifts = load(how.shifts + column)
-        for index in range(rows):
-            result = round_twice(load(sums + index * PANEL), scales, shifts)
-            store_bytes(target + index * pitch, clamp_and_add(result, low, high, zero), count)
-        return
-    for index in range(rows):
-        result = load(sums + index * PANEL)
+def _store_levels(job: Sums, start: int, kind: int, keeps_negatives: bool) -> None:
+    """Each caller gives constants for the last two, and so gets a loop without a branch."""
+    how, pitch, column, count = job.scaling, job.output.pitch, job.column + start, job.columns - start
+    target = pointer(job.output.address, BYTES) + (job.row * pitch + column)
+    scales = load_part(how.scales + column, count, _PAIR)
+    shifts = scales if kind == _EVEN else load_part(how.shifts + column, count, _PAIR)
+    for row in range(job.rows):
+        stay_rolled()
+        sums = load(job.address + (row * job.pitch + start), _PAIR)
         if kind == _EVEN:
-            result = _round_to_even(result, scales)
+            result = _round_to_even(sums, scales)
+        elif kind == _ONCE:
+            result = round_once(sums, scales, shifts)
+        elif kind == _TWICE:
+            result = round_twice(sums, scales, shifts)
         else:
-            result = round_once(result, scales, load(how.shifts + column))
-        store_bytes(target + index * pitch, clamp_and_add(result, low, high, zero), count)
+            result = round_twice_down(sums, scales, shifts, keeps_negatives)
+        store_levels(target + row * pitch, result, how.low, how.high, how.zero, count)
 
 
-@inline
-def store_panel(
-    sums: Floats, how: Scaling, output: Output, row: int, rows: int, column: int, columns: int
-) -> None:
-    """`sums` are `rows` rows of `PANEL`, of which the first `columns` matter."""
-    for part in range(0, min(columns, PANEL), LANES):
-        if how.kind <= _SCALED:
-            _store_words(sums + part, how, output, row, rows, column + part, columns - part)
+@Native
+def requantize(arguments: int, scratch: int) -> int:
+    """Store a block of `Sums`."""
+    job = read(Sums, arguments, 0)
+    kind = job.scaling.kind
+    for start in range(0, job.columns, STEP):
+        if kind == _TWICE_DOWN and job.scaling.low >= 0:
+            _store_levels(job, start, _TWICE_DOWN, False)
+        elif kind == _TWICE_DOWN:
+            _store_levels(job, start, _TWICE_DOWN, True)
+        elif kind == _TWICE:
+            _store_levels(job, start, _TWICE, True)
+        elif kind == _ONCE:
+            _store_levels(job, start, _ONCE, True)
+        elif kind == _EVEN:
+            _store_levels(job, start, _EVEN, True)
         else:
-            _store_levels(sums + part, how, output, row, rows, column + part, columns - part)
+            _store_words(job, start)
+    return 0

@@ -1,0 +1,80 @@
+"""Integer products at the edges of their registers and tiles, where answers must be exact."""
+
+import numpy as np
+import pytest
+
+from tests.backends.cpu.support import around
+from trinn.backends.cpu.kernels.gemm import PANEL, ROWS
+from trinn.backends.cpu.kernels.integer_depthwise import IntegerDepthwise
+from trinn.backends.cpu.kernels.requantization import STEP
+from trinn.backends.cpu.kernels.sliding import PIXELS
+from trinn.backends.cpu.staging import LANES
+from trinn.backends.reference import evaluate
+from trinn.graph import ops
+from trinn.graph.tflite.quantized.numbers import FixedPoint
+from trinn.testing.case import Case, Constant
+from trinn.testing.cases.quantized import INT8, MATMUL, UINT8, conv, levels
+
+TWICE = ops.Requantization(INT8, 3, -128, 127, "twice")
+
+
+def check(cpu, op, x, *constants):
+    case = Case(op.name, op, [x, *map(Constant, constants)])
+    for gaps in (False, True):
+        actual = cpu.run(case.node(), case.feeds, gaps=gaps)
+        np.testing.assert_array_equal(*actual, *evaluate(op, [x, *constants]), strict=True)
+    return cpu.backend.prepare(case.node())
+
+
+def check_product(cpu, product, x, weights):
+    columns = weights.shape[-1 if product is MATMUL else 0]
+    scales = FixedPoint.of(np.linspace(0.2, 1, columns) / (150 * (weights.size / columns) ** 0.5))
+    zeros, bias = (levels(x.dtype), levels(weights.dtype, columns)), levels(INT8, columns).astype(np.int32)
+    return check(cpu, ops.IntegerProduct(product, TWICE), x, weights, *zeros, bias, *scales)
+
+
+@pytest.mark.parametrize("columns", around(2, LANES, STEP, 2 * PANEL))
+def test_matmul(cpu, columns):
+    for rows in range(1, 2 * ROWS + 2):
+        check_product(cpu, MATMUL, levels(INT8, rows, STEP + 1), levels(INT8, STEP + 1, columns))
+
+
+@pytest.mark.parametrize("channels", [1, 3, STEP + 1])
+@pytest.mark.parametrize("window", [(1, 1), (3, 1), (2, 3)])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 2)])
+def test_convolution(cpu, channels, window, stride, dilation):
+    product = conv(stride=stride, dilation=dilation, padding=((2, 1), (1, 3)))
+    check_product(cpu, product, levels(UINT8, 2, 9, 12, channels), levels(INT8, 5, *window, channels))
+
+
+@pytest.mark.parametrize("channels", [1, *around(LANES, 64), STEP + 1])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (2, 3, 2)]
+)
+def test_depthwise(cpu, channels, kernel, stride, dilation):
+    product = conv(stride=stride, dilation=dilation, groups=channels)
+    for width in [1, *around(PIXELS * stride), 257 * stride]:
+        dtype = (INT8, UINT8)[width % 2]
+        x, weights = levels(dtype, 2, 11, width, channels), levels(dtype, channels, kernel, kernel, 1)
+        assert isinstance(check_product(cpu, product, x, weights), IntegerDepthwise)
+
+
+@pytest.mark.parametrize("taps", [257, 258, 259, 1001])
+@pytest.mark.parametrize(("level", "zero"), [(255, 0), (0, 255)])
+def test_depthwise_sums_at_the_limit_of_a_float(cpu, taps, level, zero):
+    x, weights = np.full((1, taps, 2), level, UINT8), np.full((2, taps, 1), 255, UINT8)
+    constants = weights, np.array(zero, UINT8), np.zeros(2, UINT8), np.array([1, 2**30 + 1], np.int32)
+    check(cpu, ops.IntegerProduct(conv(1, groups=2)), x, *constants)
+
+
+@pytest.mark.parametrize("result", [TWICE, ops.Requantization(UINT8, 7, 7, 255, "twice")])
+@pytest.mark.parametrize("multiplier", [0, 2**30, 3 * 2**29, 1234567891, 2**31 - 1])
+def test_rounding_twice_with_shifts_to_the_right(cpu, result, multiplier):
+    """Round ties, for every shift, and round the largest sums."""
+    shifts = np.repeat(np.arange(-31, 0), 6)
+    ties = np.tile([0, 3, -3, 41, -41, 2**40], 31) * 2.0 ** (30 - shifts) / max(multiplier, 1)
+    bias = np.clip(ties, -(2**31) + 128, 2**31 - 128).astype(np.int32)
+    x, weights = np.arange(-128, 128).astype(INT8)[:, None], np.ones((1, len(bias)), INT8)
+    zeros = np.zeros((), INT8), np.zeros(len(bias), INT8)
+    scales = np.full(len(bias), multiplier, np.int32), shifts.astype(np.int32)
+    check(cpu, ops.IntegerProduct(MATMUL, result), x, weights, *zeros, bias, *scales)

@@ -1,0 +1,146 @@
+"""Depthwise convolution of 8-bit numbers, summed in floats.
+
+Whole numbers below 2**24 are exact in float32, and here one float instruction does the work of two on
+integers. Padding holds the input's zero point, whose share of each sum is taken off at the start.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trinn.backends.cpu.integers import add_integers, to_integers
+from trinn.backends.cpu.kernels.base import CpuKernel
+from trinn.backends.cpu.kernels.epilogue import Epilogue, Output, Remainder, complete
+from trinn.backends.cpu.kernels.images import ByteImages, images
+from trinn.backends.cpu.kernels.integer_products import IntegerProduct, flip_of
+from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
+from trinn.backends.cpu.kernels.packing import panels
+from trinn.backends.cpu.kernels.requantization import Requantization, Scaling, Sums, requantize
+from trinn.backends.cpu.kernels.sliding import (
+    PIXELS,
+    TABLE_BYTES,
+    TILE,
+    Patching,
+    add_windows,
+    open_tile,
+    patching,
+    unless_depthwise,
+)
+from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.records import BYTES, FLOATS, Bytes, Floats, Tables, call, invoke, pointer, read
+from trinn.backends.cpu.simd import full, load, store_rows
+from trinn.backends.cpu.staging import LANES, PointerType, inline
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+from trinn.graph.ir import Node
+
+_MOST_TAPS = 2**24 // (255 * 255)
+_BYTE_TABLE = PointerType(BYTES)
+
+_BLOCK = 64
+"""The channels that are taken together: a cache line of each pixel."""
+
+_SUMS_ROWS = 64
+"""So many pixels' sums fill half of a 32 KB L1 cache."""
+
+_SUMS_START = TABLE_BYTES
+_PADDING_START = _SUMS_START + 4 * _BLOCK * (_SUMS_ROWS + PIXELS)
+_MOST_CHANNELS = FREE_SCRATCH - _PADDING_START - LANES
+
+
+class Arguments(NamedTuple):
+    """Each register of channels has its taps' weights, and then minus their total."""
+
+    requantize: int
+    source: ByteImages
+    zero: Bytes
+    flip: int
+    weights: Floats
+    bias: Floats
+    channels: int
+    patching: Patching
+    scaling: Scaling
+    output: Output
+    remainder: Remainder
+
+
+@inline
+def _sum_pixels(job: Arguments, corner: Bytes, pitch: int, first: int, channels: int, target: Floats) -> None:
+    taps, zero = job.source.y.kernel * job.source.x.kernel, float(job.zero[0] ^ job.flip)
+    for start in range(0, channels, LANES):
+        channel = first + start
+        weights = job.weights + channel * (taps + 1)
+        sums = full(TILE, load(weights + taps * LANES) * zero)
+        sums = add_windows(sums, job.source, corner, pitch, channel, job.flip, weights)
+        totals = add_integers(to_integers(sums), load(job.bias + channel))
+        store_rows(target + start, _BLOCK, totals, PIXELS, LANES)
+
+
+@Native
+def integer_depthwise(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    down, across = job.source.y, job.source.x
+    table, padding = pointer(scratch, _BYTE_TABLE), pointer(scratch + _PADDING_START, BYTES)
+    sums, zero = pointer(scratch + _SUMS_START, FLOATS), job.zero[0]
+    for channel in range(job.channels):
+        padding[channel] = zero
+    pitch, first, height, width = open_tile(job.source, job.patching, tile, padding, table)
+    for channel in range(0, job.channels, _BLOCK):
+        channels, waiting = min(_BLOCK, job.channels - channel), 0
+        for y in range(height):
+            for x in range(0, width, PIXELS):
+                corner = table + (y * down.stride * pitch + x * across.stride)
+                _sum_pixels(job, corner, pitch, channel, channels, sums + waiting * _BLOCK)
+                waiting += min(PIXELS, width - x)
+                # Sums may wait for as long as the next pixels follow on in the output.
+                is_cut = x + PIXELS >= width and (y == height - 1 or width < across.output)
+                if is_cut or waiting >= _SUMS_ROWS:
+                    row = first + y * across.output + min(x + PIXELS, width) - waiting
+                    block = Sums(sums, _BLOCK, job.scaling, job.output, row, waiting, channel, channels)
+                    invoke(job.requantize, block, scratch)
+                    complete(job.remainder, row, waiting, channel, channels, scratch)
+                    waiting = 0
+    return 0
+
+
+class IntegerDepthwise(CpuKernel[ops.IntegerProduct]):
+    reads_gaps = writes_gaps = True
+
+    @staticmethod
+    def refusal(op: ops.IntegerProduct, node: Node) -> str | None:
+        weights, zeros = node.inputs[1], node.inputs[3]
+        if not isinstance(op.product, ops.Conv) or not (weights.is_constant and zeros.is_constant):
+            return "it is not a convolution with constant weights"
+        if math.prod(weights.type.sizes[1:]) > _MOST_TAPS or op.product.groups > _MOST_CHANNELS:
+            return "it is too large"
+        return unless_depthwise(op.product, weights.type.sizes) or IntegerProduct.refusal(op, node)
+
+    def _prepare(self, node: Node) -> None:
+        weights, zeros = node.inputs[1].type.array, node.inputs[3].type.array
+        taps = np.subtract(weights.reshape(len(weights), -1).T, zeros, dtype=np.float32)
+        self.packed = {1: panels(np.vstack([taps, -taps.sum(0)]), LANES)}
+        self._requantization, self._epilogue = Requantization(self.op, node), Epilogue(node)
+        self._kernel, self._requantize = integer_depthwise.address, requantize.address
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
+        (x, weights, zero, _, bias, *_), conv, tables = inputs, self.op.product, Tables()
+        assert isinstance(conv, ops.Conv)
+        source = images(conv, inputs)
+        size, tiles = patching(conv, source, x.shape[0], self.threads)
+        arguments = Arguments(
+            self._requantize,
+            ByteImages(*source),
+            zero.address,
+            flip_of(x),
+            weights.address,
+            bias.address,
+            conv.groups,
+            size,
+            self._requantization.bind(inputs),
+            *self._epilogue.bind(inputs, outputs[0], tables),
+        )
+        return [call(self._kernel, arguments, tiles, tables)]
