@@ -119,6 +119,13 @@ def slice_(
     return apply(ops.Slice(), x, *(as_value(column, INT64) for column in (starts, ends, axes, steps)))
 
 
+def flip(x: Value, axes: Sequence[int]) -> Value:
+    if not axes:
+        return x
+    minus_ones = [-1] * len(axes)
+    return slice_(x, minus_ones, [np.iinfo(INT64).min] * len(axes), axes, minus_ones)
+
+
 def concat(parts: Sequence[Value], axis: int) -> Value:
     if not parts:
         raise ModelError("there is nothing to concatenate")
@@ -168,13 +175,12 @@ def cumulative(
 ) -> Value:
     """Each element combined with those before it, or after it. If `exclusive`, it is itself left out."""
     x = move_axis(x, axis, -1)
-    backwards = [-1], [np.iinfo(INT64).min], [-1], [-1]
-    x = slice_(x, *backwards) if reverse else x
+    x = flip(x, [-1]) if reverse else x
     if exclusive:
         identity = {"sum": 0, "prod": 1, "log_sum_exp": -np.inf}[kind]
         x = slice_(pad(x, [(0, 0)] * (x.rank - 1) + [(1, 0)], fill=identity), [0], [-1], [-1])
     x = apply(ops.Cumulative(kind), x)
-    return move_axis(slice_(x, *backwards) if reverse else x, -1, axis)
+    return move_axis(flip(x, [-1]) if reverse else x, -1, axis)
 
 
 def random(

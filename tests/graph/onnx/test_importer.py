@@ -111,7 +111,7 @@ INVALID = {
     'Softmax "node": attribute "axis" must be of type INT': single("Softmax", X, axis=0.0),
     'Shape "node": attribute "end" does not exist at this opset': single("Shape", X, end=1, opset=13),
     'Pad "node": mode must be one of constant, reflect': single("Pad", X, [1, 1], mode="mirror"),
-    'Split "node": cannot split a size of 2 into lengths [1, 2]': single("Split", X, [1, 2], outputs=2),
+    'Split "node": the parts do not add up': single("Split", X, [1, 2], outputs=2),
     'Conv "node": weights for 3 channels': single("Conv", IMAGE, noise(1, 3, 1, 1)),
     'Conv "node": pads must have 4 element(s)': single("Conv", IMAGE, noise(1, 2, 1, 1), pads=[1, 1]),
     'Resize "node": 4 sizes or scales are needed': single("Resize", IMAGE, None, floats(1, 1)),

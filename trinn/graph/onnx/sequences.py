@@ -11,9 +11,10 @@ from typing import TypeAlias
 import numpy as np
 
 from trinn.errors import ModelError, UnsupportedError
-from trinn.graph import builder, control, ops
+from trinn.graph import builder, control
+from trinn.graph.composites import checked_indices, where_less
 from trinn.graph.control import Enter, Turn
-from trinn.graph.ir import Value, apply, constant, elementwise
+from trinn.graph.ir import Value, constant
 from trinn.graph.types import INT64, DType
 
 Item: TypeAlias = "Value | Tensors | None"
@@ -143,8 +144,8 @@ class Packed(Tensors):
         if position is None:
             return grown._joined(self.parts, new)
         # There is one more gap than there are tensors, but -1 is still the gap before the last.
-        gap = elementwise("where", elementwise("less", position, 0), position - 1, position)
-        start = self._start(_checked(gap, self.length + 1))
+        gap = where_less(position, 0, position - 1, position)
+        start = self._start(checked_indices(gap, self.length + 1))
         return grown._joined(self._before(start), new, self._after(start))
 
     def without(self, position: Value) -> Packed:
@@ -152,7 +153,7 @@ class Packed(Tensors):
         return self._joined(self._before(start), self._after(end))
 
     def _bounds(self, position: Value) -> tuple[Value, Value]:
-        index = _checked(position, self.length)
+        index = checked_indices(position, self.length)
         return self._start(index), self._start(index + 1)
 
     def _start(self, index: Value) -> Value:
@@ -176,11 +177,6 @@ class Packed(Tensors):
 
     def _joined(self, *pieces: Sequence[Value]) -> Packed:
         return replace(self, parts=tuple(builder.concat(each, 0) for each in zip(*pieces, strict=True)))
-
-
-def _checked(position: Value, count: Value) -> Value:
-    """Looking a position up among all of them refuses a bad one, and counts a negative one from the end."""
-    return builder.gather(apply(ops.Range(), constant(0, INT64), count, constant(1, INT64)), position)
 
 
 def entered(item: Item, enter: Enter) -> Item:

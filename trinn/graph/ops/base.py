@@ -9,7 +9,7 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Shape
+from trinn.graph.dims import Shape, differ, product, show, unknown
 from trinn.graph.limits import check_shape
 from trinn.graph.types import Array, DType, NotYetKnown, TensorType
 
@@ -77,6 +77,24 @@ def same_dtype(inputs: Types, kinds: str = "biuf") -> DType:
 def require_rank(tensor: TensorType, rank: int, what: str, *, or_more: bool = False) -> None:
     if tensor.rank < rank or (tensor.rank > rank and not or_more):
         raise ModelError(f"{what} must have rank {rank}{' or more' * or_more}, got {tensor}")
+
+
+def require_shape(tensor: TensorType, shape: Shape, what: str) -> None:
+    if tensor.rank != len(shape) or any(map(differ, tensor.shape, shape)):
+        raise ModelError(f"{what} must be {show(shape)}, got {show(tensor.shape)}")
+
+
+def require_one_element(tensor: TensorType, what: str) -> None:
+    if tensor.dims is not None and differ(product(tensor.dims), 1):
+        raise ModelError(f"{what} must have one element, got {tensor}")
+
+
+def requested_shape(sizes: TensorType) -> Shape:
+    """The shape that a vector of sizes asks for."""
+    wanted = sizes.elements()
+    if any(isinstance(dim, int) and dim < 0 for dim in wanted):
+        raise ModelError(f"{show(wanted)} is not a valid shape")
+    return tuple(unknown() if dim is None else dim for dim in wanted)
 
 
 def object_array(tensor: TensorType) -> Array:

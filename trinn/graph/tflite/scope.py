@@ -18,8 +18,8 @@ from trinn.graph.tflite.variables import State
 _Refusals: TypeAlias = dict[tuple[str, str], list[Source]]
 """The unsupported operators, by their kind and the reason."""
 
-_ABSURD_SIZES = (MemoryError, OverflowError, ValueError)
-"""What numpy raises when a damaged file asks it to fold an impossible tensor."""
+_ABSURD_SIZES = (ArithmeticError, MemoryError, ValueError)
+"""What numpy or Python raises when a damaged file asks for an impossible size."""
 
 
 def call(subgraph: Subgraph, arguments: Sequence[Value], state: State) -> list[Value]:

@@ -5,19 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from trinn.graph import builder
+from trinn.graph.composites import where_less
 from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, elementwise
 from trinn.graph.onnx.operators.arithmetic import expm1, log1p
-from trinn.graph.onnx.operators.common import (
-    along,
-    choice,
-    in_floats,
-    merge_from,
-    positions,
-    shaped_like,
-    size_of,
-)
+from trinn.graph.onnx.operators.common import choice, in_floats
 from trinn.graph.onnx.registry import lowers
+from trinn.graph.sizes import along, merge_from, positions, shaped_like, size_of
 
 
 @lowers("Relu", since=6)
@@ -37,13 +31,13 @@ def prelu(x: Value, slope: Value) -> Value:
 
 @lowers("ThresholdedRelu", since=10)
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return elementwise("where", elementwise("less", alpha, x), x, 0)
+    return where_less(alpha, x, x, 0)
 
 
 @lowers("Elu", since=6)
 @in_floats
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return elementwise("where", elementwise("less", x, 0), expm1(x) * alpha, x)
+    return where_less(x, 0, expm1(x) * alpha, x)
 
 
 @lowers("Selu", since=6)
@@ -55,7 +49,7 @@ def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.050701
 @lowers("Celu", since=12)
 @in_floats
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    return elementwise("where", elementwise("less", x, 0), expm1(x / alpha) * alpha, x)
+    return where_less(x, 0, expm1(x / alpha) * alpha, x)
 
 
 @lowers("HardSigmoid", since=6)
@@ -111,8 +105,8 @@ def mish(x: Value) -> Value:
 @lowers("Shrink", since=9)
 @in_floats
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    above = elementwise("where", elementwise("less", lambd, x), x - bias, 0)
-    return elementwise("where", elementwise("less", x, -lambd), x + bias, above)
+    above = where_less(lambd, x, x - bias, 0)
+    return where_less(x, -lambd, x + bias, above)
 
 
 @lowers("Softmax", since=1)

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from trinn.graph import builder
+from trinn.graph.composites import not_equal, where_less
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.onnx.operators.common import choice, in_floats
 from trinn.graph.onnx.registry import lowers
@@ -150,13 +151,13 @@ def reciprocal(x: Value) -> Value:
 
 @lowers("Sign", since=9)
 def sign(x: Value) -> Value:
-    positive = elementwise("where", elementwise("less", 0, x), constant(1, x.dtype), x)
-    return positive if x.dtype.kind == "u" else elementwise("where", elementwise("less", x, 0), -1, positive)
+    positive = where_less(0, x, constant(1, x.dtype), x)
+    return positive if x.dtype.kind == "u" else where_less(x, 0, -1, positive)
 
 
 @lowers("IsNaN", since=9)
 def is_nan(x: Value) -> Value:
-    return elementwise("not", elementwise("equal", x, x))
+    return not_equal(x, x)
 
 
 @lowers("IsInf", since=10)
@@ -245,4 +246,4 @@ def acosh(x: Value) -> Value:
 
 def _or_asymptote(x: Value, result: Value) -> Value:
     """`result`, or `log(2x)` where x is so large that they are the same and its square may overflow."""
-    return elementwise("where", elementwise("less", 2.0**28, x), elementwise("log", x) + math.log(2), result)
+    return where_less(2.0**28, x, elementwise("log", x) + math.log(2), result)

@@ -11,11 +11,13 @@ from onnx import TensorProto
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.ir import Value, apply, as_value, constant, elementwise
-from trinn.graph.onnx.operators.common import (
+from trinn.graph.onnx.operators.common import choice
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import (
     Size,
     along,
     as_vector,
-    choice,
     merge_from,
     positions,
     quotient,
@@ -23,8 +25,6 @@ from trinn.graph.onnx.operators.common import (
     size_of,
     sizes_of,
 )
-from trinn.graph.onnx.registry import lowers
-from trinn.graph.ops.base import require_rank
 from trinn.graph.types import FLOAT32, INT64, DType
 
 _SWAP = (0, 2, 1, 3)

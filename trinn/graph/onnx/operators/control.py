@@ -6,22 +6,14 @@ from collections.abc import Sequence
 
 from trinn.errors import ModelError
 from trinn.graph import builder, control
+from trinn.graph.composites import cut
 from trinn.graph.control import Arm, Enter, Turn
 from trinn.graph.ir import Value, constant
-from trinn.graph.onnx.operators.common import (
-    Size,
-    as_vector,
-    flip,
-    per_axis,
-    repeat,
-    reshaped,
-    scalar,
-    size_of,
-    sizes_of,
-)
+from trinn.graph.onnx.operators.common import per_axis, repeat
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.scope import Subgraph
 from trinn.graph.onnx.sequences import Item, Packed, either, flattened, packed, rebuilt
+from trinn.graph.sizes import Size, as_vector, require_size, reshaped, scalar, size_of
 
 
 @lowers("Identity", since=1)
@@ -111,7 +103,7 @@ def scan_8(
         if lengths is None:
             return Turn([], _scan(body, own[:states], own[states:], backwards, enter))
         length = scalar(builder.gather(enter(lengths), number))
-        valid = [builder.slice_(x, [0], as_vector([length]), [0]) for x in own[states:]]
+        valid = [cut(x, 0, 0, length) for x in own[states:]]
         results = _scan(body, own[:states], valid, backwards, enter)
         missing = size_of(own[-1], 0) - length
         return Turn([], results[:states] + [_extended(x, missing) for x in results[states:]])
@@ -145,7 +137,7 @@ def scan(
         strict=True,
     )
     return results[:states] + [
-        builder.move_axis(flip(x, 0) if flipped else x, 0, axis) for x, axis, flipped in stacks
+        builder.move_axis(builder.flip(x, [0]) if flipped else x, 0, axis) for x, axis, flipped in stacks
     ]
 
 
@@ -160,9 +152,8 @@ def _scan(
 ) -> list[Value]:
     """Along the first axes. `outer` leads from the graph of the node to wherever this is called."""
     length = size_of(series[0], 0)
-    # The reshape fails for a series of another length.
-    series = [reshaped(x, length, *sizes_of(x)[1:]) for x in series]
-    series = [flip(x, 0) if flipped else x for x, flipped in zip(series, backwards, strict=True)]
+    series = [require_size(x, 0, length, "the scanned inputs differ in length") for x in series]
+    series = [builder.flip(x, [0]) if flipped else x for x, flipped in zip(series, backwards, strict=True)]
 
     def turn(number: Value, carried: list[Value], enter: Enter) -> Turn:
         elements = [builder.gather(enter(x), number) for x in series]

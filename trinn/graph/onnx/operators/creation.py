@@ -7,10 +7,11 @@ import math
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.ir import Value, apply, constant, elementwise
-from trinn.graph.onnx.operators.common import diagonals, positions
+from trinn.graph.onnx.operators.common import diagonals
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import positions
 from trinn.graph.types import FLOAT32, INT64, Array
 
 

@@ -8,22 +8,13 @@ from collections.abc import Sequence
 
 from trinn.errors import ModelError
 from trinn.graph import builder
+from trinn.graph.composites import checked_indices, round_half_away, where_less
 from trinn.graph.ir import Value, constant, elementwise
-from trinn.graph.onnx.operators.common import (
-    Size,
-    along,
-    choice,
-    in_floats,
-    per_axis,
-    positions,
-    reshaped,
-    scalar,
-    size_of,
-    where_less,
-)
-from trinn.graph.onnx.operators.sampling import Tap, like, linear_taps, summed, weighted_pixels
+from trinn.graph.onnx.operators.common import choice, in_floats, per_axis
+from trinn.graph.onnx.operators.sampling import Tap, linear_taps, summed, weighted_pixels
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import Size, along, positions, reshaped, scalar, size_as, size_of
 
 # Samples have the axes [region, bin down, sample down, bin across, sample across], and then the channels.
 _RANK = 5
@@ -59,7 +50,7 @@ def roi_align(
         within = elementwise("min", samples, counts[-1] - 1) + 0.5
         place = start + _steps(bins, axis - 1, x) * bin_size + within * bin_size / counts[-1]
         is_used = elementwise("less", samples if mode == "avg" else 0, count)
-        taps.append(_aligned_taps(place, like(size_of(x, 1 + axis // 2), x), is_used))
+        taps.append(_aligned_taps(place, size_as(size_of(x, 1 + axis // 2), x.dtype), is_used))
     pixels = weighted_pixels(x, _pictures(x, pictures), taps, zeros_outside=False)
     if choice("mode", mode, {"avg": True, "max": False}):
         sums = builder.reduce(summed(pixels), "sum", _SAMPLE_AXES)
@@ -86,11 +77,14 @@ def max_roi_pool(
     """Each region starts with its picture's number. A bin that holds no pixel gives 0."""
     require_rank(x.type, 4, "the input")
     pictures, *corners = _columns(regions, 5)
-    left, top, right, bottom = (_rounded(corner * spatial_scale) for corner in corners)
+    left, top, right, bottom = (round_half_away(corner * spatial_scale) for corner in corners)
     height, width = per_axis("pooled_shape", pooled_shape, 2, 1)
     taps, extents = [], []
     for axis, start, end, bins in [(2, top, bottom, height), (4, left, right, width)]:
-        size, bin_size = like(size_of(x, 1 + axis // 2), x), builder.clip(end - start + 1, 1, None) / bins
+        size, bin_size = (
+            size_as(size_of(x, 1 + axis // 2), x.dtype),
+            builder.clip(end - start + 1, 1, None) / bins,
+        )
         steps = _steps(bins, axis - 1, x)
         first = builder.clip(elementwise("floor", steps * bin_size) + start, 0, size)
         stop = builder.clip(elementwise("ceil", (steps + 1) * bin_size) + start, 0, size)
@@ -102,19 +96,13 @@ def max_roi_pool(
     return builder.move_axis(builder.reduce(pixels, "max", _SAMPLE_AXES), -1, 1)
 
 
-def _rounded(x: Value) -> Value:
-    """Halves go away from zero."""
-    return where_less(x, 0, elementwise("ceil", x - 0.5), elementwise("floor", x + 0.5))
-
-
 def _columns(regions: Value, count: int) -> list[Value]:
     table = reshaped(regions, size_of(regions, 0), count)
     return [along(builder.gather(table, column, 1), 0, _RANK) for column in range(count)]
 
 
 def _pictures(x: Value, numbers: Value) -> Value:
-    """Looking the numbers up checks them."""
-    return along(builder.gather(positions(size_of(x, 0)), numbers), 0, _RANK)
+    return along(checked_indices(numbers, size_of(x, 0)), 0, _RANK)
 
 
 def _steps(count: Size, axis: int, x: Value) -> Value:

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 from trinn.graph import builder
+from trinn.graph.composites import where_less
 from trinn.graph.control import Enter, Turn
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import (
-    along,
-    filled,
-    in_floats,
-    positions,
-    repeat,
-    reshaped,
-    size_of,
-    sizes_of,
-    total,
-)
+from trinn.graph.onnx.operators.common import in_floats, repeat
 from trinn.graph.onnx.operators.indexing import gather_nd
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import along, filled, positions, reshaped, size_of, sizes_of, total
 
 
 @lowers("Det", since=11)
@@ -35,9 +27,7 @@ def _eliminate(turn: Value, carried: list[Value], enter: Enter) -> Turn:
     matrices, product = carried
     rows = positions(size_of(matrices, 1))
     sizes = elementwise("abs", builder.gather(matrices, turn, 2))
-    best = builder.reduce(
-        elementwise("where", elementwise("less", rows, turn), -1, sizes), "argmax", [1], keep_axes=True
-    )
+    best = builder.reduce(where_less(rows, turn, -1, sizes), "argmax", [1], keep_axes=True)
     chosen = gather_nd(matrices, best, batch_dims=1)
     pivot = builder.gather(chosen, turn, 1)
     displaced = builder.unsqueeze(builder.gather(matrices, turn, 1), [1])

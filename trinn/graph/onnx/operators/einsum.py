@@ -10,8 +10,8 @@ from typing import NamedTuple
 from trinn.errors import ModelError
 from trinn.graph import builder
 from trinn.graph.ir import Value
-from trinn.graph.onnx.operators.common import positions, reshaped, sizes_of, total
 from trinn.graph.onnx.registry import lowers
+from trinn.graph.sizes import positions, reshaped, sizes_of, total
 
 _SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 

@@ -6,23 +6,14 @@ from collections.abc import Sequence
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
+from trinn.graph.composites import checked_indices, flat_indices, is_hot, where_less
 from trinn.graph.dims import differ, normalize_axis, show
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import (
-    along,
-    choice,
-    diagonals,
-    filled,
-    positions,
-    reshaped,
-    scalar,
-    size_of,
-    sizes_of,
-    total,
-)
+from trinn.graph.onnx.operators.common import choice, diagonals
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
 from trinn.graph.ops.movement import Combination
+from trinn.graph.sizes import along, filled, positions, scalar, size_of, sizes_of
 from trinn.graph.types import INT64
 
 _COMBINATIONS: dict[str, Combination] = {
@@ -94,7 +85,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     if {batch_axis, time_axis} != {0, 1}:
         raise ModelError("the batch and time axes must be the first two")
     times, ends = _own_positions(x, time_axis, 2), along(lengths, batch_axis, 2)
-    sources = elementwise("where", elementwise("less", times, ends), ends - 1 - times, times)
+    sources = where_less(times, ends, ends - 1 - times, times)
     batch = _own_positions(x, batch_axis, 2)
     return _pick(x, [sources, batch] if time_axis == 0 else [batch, sources])
 
@@ -132,29 +123,20 @@ def _scattered_mean(x: Value, indices: Value, updates: Value) -> Value:
 
 
 def _merged(x: Value, coordinates: Sequence[Value]) -> tuple[Value, Value]:
-    """x with the axes that have coordinates made one, and the indices along that."""
-    sizes = sizes_of(x)
-    leading, rest = sizes[: len(coordinates)], sizes[len(coordinates) :]
-    # Looking a coordinate up among its axis's positions checks it, and counts a negative one from the end.
-    flat, *others = map(builder.gather, map(positions, leading), coordinates)
-    for size, coordinate in zip(leading[1:], others, strict=True):
-        flat = flat * size + coordinate
-    return reshaped(x, total(leading), *rest), flat
+    return flat_indices(x, list(map(checked_indices, coordinates, sizes_of(x))))
 
 
 @lowers("OneHot", since=9)
 def one_hot_9(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     """A negative index turns nothing on."""
-    axis = normalize_axis(axis, indices.rank + 1)
-    classes = along(positions(scalar(depth)), axis, indices.rank + 1)
-    is_on = elementwise("equal", builder.unsqueeze(builder.cast(indices, INT64), [axis]), classes)
+    is_on = is_hot(indices, scalar(depth), axis)
     return elementwise("where", is_on, builder.gather(values, 1), builder.gather(values, 0))
 
 
 @lowers("OneHot", since=11)
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     indices = builder.cast(indices, INT64)
-    from_start = elementwise("where", elementwise("less", indices, 0), indices + scalar(depth), indices)
+    from_start = where_less(indices, 0, indices + scalar(depth), indices)
     return one_hot_9(from_start, depth, values, axis=axis)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from trinn.errors import ModelError
 from trinn.graph import builder
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import filled, in_floats, size_of
+from trinn.graph.onnx.operators.common import in_floats
 from trinn.graph.onnx.operators.indexing import gather_elements
 from trinn.graph.onnx.registry import lowers
+from trinn.graph.sizes import filled, size_of
 from trinn.graph.types import INT64
 
 

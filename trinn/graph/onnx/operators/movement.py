@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from trinn.errors import ModelError
 from trinn.graph import builder
-from trinn.graph.dims import normalize_axes, show
+from trinn.graph.composites import split_evenly, split_into, tiled
+from trinn.graph.dims import normalize_axes
 from trinn.graph.ir import Operand, Value, constant, elementwise
-from trinn.graph.onnx.operators.common import (
-    Size,
-    along,
-    as_vector,
-    choice,
-    entries,
-    positions,
-    quotient,
-    reshaped,
-    size_of,
-    sizes_of,
-)
+from trinn.graph.onnx.operators.common import choice
 from trinn.graph.onnx.registry import lowers
-from trinn.graph.ops.base import require_rank
 from trinn.graph.ops.movement import PadMode
+from trinn.graph.sizes import along, block_image_sizes, entries, positions, quotient, reshaped, size_of
 from trinn.graph.types import INT64
 
 _PAD_MODES: dict[str, PadMode] = {
@@ -73,47 +62,26 @@ def split_2(x: Value, *, axis: int = 0, split: list[int] | None = None, output_c
 
 @lowers("Split", since=13)
 def split_13(x: Value, split: Value | None = None, *, axis: int = 0, output_count: int) -> list[Value]:
-    lengths = [quotient(size_of(x, axis), output_count)] * output_count if split is None else entries(split)
-    return split_into(x, axis, lengths, output_count)
+    if split is None:
+        return split_evenly(x, axis, output_count)
+    lengths = entries(split)
+    if len(lengths) != output_count:
+        raise ModelError(f"it has {output_count} output(s), but {len(lengths)} length(s)")
+    return split_into(x, axis, lengths)
 
 
 @lowers("Split", since=18)
 def split_18(
     x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
 ) -> list[Value]:
+    """Without lengths, the last part may be shorter than the others."""
     if split is not None and num_outputs is None:
-        return split_into(x, axis, entries(split), output_count)
+        return split_13(x, split, axis=axis, output_count=output_count)
     if split is not None or num_outputs != output_count:
         raise ModelError(f"it needs either the lengths or a num_outputs of {output_count}")
-    size = size_of(x, axis)
-    length = quotient(size + (output_count - 1), output_count)
-    return split_into(
-        x, axis, [length] * (output_count - 1) + [size - length * (output_count - 1)], output_count
-    )
-
-
-def split_into(x: Value, axis: int, lengths: Sequence[Size], count: int) -> list[Value]:
-    if len(lengths) != count or any(isinstance(length, int) and length < 0 for length in lengths):
-        raise ModelError(f"cannot split {show(x.shape)} into {count} parts of lengths {show(lengths)}")
-    bounds = [0, *itertools.accumulate(lengths)]
-    size, end = size_of(x, axis), bounds[-1]
-    if isinstance(size, Value) or isinstance(end, Value):
-        # A slice would clamp, but this fails for a request whose size is not the sum of the lengths.
-        x = builder.reshape(x, _with_size(x, axis, end))
-    elif size != end:
-        raise ModelError(f"cannot split a size of {size} into lengths {show(lengths)}")
-    return [
-        builder.slice_(x, as_vector([start]), as_vector([stop]), [axis])
-        for start, stop in itertools.pairwise(bounds)
-    ]
-
-
-def _with_size(x: Value, axis: int, size: Size) -> Value:
-    if x.type.dims is None:
-        return builder.scatter(builder.shape_of(x), axis, size)
-    sizes = sizes_of(x)
-    sizes[axis] = size
-    return as_vector(sizes)
+    size, others = size_of(x, axis), output_count - 1
+    length = quotient(size + others, output_count)
+    return split_into(x, axis, [length] * others + [size - length * others])
 
 
 @lowers("Pad", since=2)
@@ -156,17 +124,15 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] = ()) -> Valu
 
 @lowers("Tile", since=6)
 def tile(x: Value, repeats: Value) -> Value:
-    counts, sizes = entries(repeats), sizes_of(x)
+    counts = entries(repeats)
     if len(counts) != x.rank:
         raise ModelError(f"{x.type} needs {x.rank} repeats, got {len(counts)}")
-    spread = reshaped(x, *(size for each in sizes for size in (1, each)))
-    repeated = builder.expand(spread, as_vector(size for count in counts for size in (count, 1)))
-    return reshaped(repeated, *(count * size for count, size in zip(counts, sizes, strict=True)))
+    return tiled(x, counts)
 
 
 @lowers("DepthToSpace", since=1)
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = _image_sizes(x, blocksize)
+    batch, channels, height, width = block_image_sizes(x, blocksize)
     depth = quotient(channels, blocksize**2)
     layouts = {
         "DCR": ((blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)),
@@ -179,15 +145,8 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 @lowers("SpaceToDepth", since=1)
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = _image_sizes(x, blocksize)
+    batch, channels, height, width = block_image_sizes(x, blocksize)
     rows, columns = quotient(height, blocksize), quotient(width, blocksize)
     order = choice("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     moved = builder.transpose(reshaped(x, batch, channels, rows, blocksize, columns, blocksize), order)
     return reshaped(moved, batch, channels * blocksize**2, rows, columns)
-
-
-def _image_sizes(x: Value, blocksize: int) -> list[Size]:
-    require_rank(x.type, 4, "the input")
-    if blocksize < 1:
-        raise ModelError(f"blocksize must be positive, got {blocksize}")
-    return sizes_of(x)

@@ -10,11 +10,14 @@ from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.dims import differ, normalize_axis
 from trinn.graph.ir import Value, apply, elementwise
-from trinn.graph.onnx.operators.common import (
+from trinn.graph.onnx.operators.common import choice, in_floats
+from trinn.graph.onnx.operators.reductions import reduce_l1, reduce_l2
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import (
     along,
-    choice,
     filled,
-    in_floats,
     merge_from,
     quotient,
     reshaped,
@@ -23,10 +26,6 @@ from trinn.graph.onnx.operators.common import (
     sizes_of,
     total,
 )
-from trinn.graph.onnx.operators.reductions import reduce_l1, reduce_l2
-from trinn.graph.onnx.registry import lowers
-from trinn.graph.onnx.tensors import dtype_of
-from trinn.graph.ops.base import require_rank
 from trinn.graph.types import FLOAT32
 
 

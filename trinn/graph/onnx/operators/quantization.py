@@ -12,11 +12,11 @@ from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.dims import differ, normalize_axis, show
 from trinn.graph.ir import Value, apply, constant, elementwise
-from trinn.graph.onnx.operators.common import along, positions, size_of
 from trinn.graph.onnx.operators.windows import conv
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
 from trinn.graph.quantization import quantize
+from trinn.graph.sizes import along, positions, size_of
 from trinn.graph.types import FLOAT32, INT32, Quantization
 
 _UINT8 = np.dtype(np.uint8)

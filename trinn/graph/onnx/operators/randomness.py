@@ -8,12 +8,12 @@ import numpy as np
 from onnx import TensorProto
 
 from trinn.graph import builder
+from trinn.graph.composites import draw_classes
 from trinn.graph.ir import Value, constant, elementwise
-from trinn.graph.onnx.operators.common import as_vector, is_zero, size_of
+from trinn.graph.onnx.operators.common import is_zero
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
-from trinn.graph.ops.base import require_rank
-from trinn.graph.types import FLOAT32, INT64, DType
+from trinn.graph.types import FLOAT32, DType
 
 
 @lowers("RandomUniform", since=1)
@@ -69,15 +69,7 @@ def bernoulli(chances: Value, *, dtype: int | None = None, seed: float | None = 
 def multinomial(
     logits: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    """Each sample is the first class at which the running total of the chances passes a uniform draw."""
-    require_rank(logits.type, 2, "the input")
-    totals = builder.cumulative(builder.softmax(builder.cast(logits, FLOAT32)), "sum", 1)
-    fractions = builder.unsqueeze(totals / builder.gather(totals, [-1], 1), [1])
-    draws = builder.random(
-        "uniform", as_vector([size_of(logits, 0), sample_size, 1]), FLOAT32, seed=_bits(seed)
-    )
-    passed = builder.cast(elementwise("less_equal", fractions, draws), INT64)
-    return builder.cast(builder.reduce(passed, "sum", [2]), dtype_of(dtype))
+    return draw_classes(logits, sample_size, dtype_of(dtype), _bits(seed))
 
 
 @lowers("Dropout", since=7)

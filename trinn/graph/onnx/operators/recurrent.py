@@ -11,26 +11,15 @@ from typing import TypeAlias
 
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
+from trinn.graph.composites import split_evenly, stacked
 from trinn.graph.control import Enter, Turn
 from trinn.graph.dims import differ, show
 from trinn.graph.ir import Value, apply_all, elementwise
 from trinn.graph.onnx.operators import activations as known
-from trinn.graph.onnx.operators.common import (
-    along,
-    choice,
-    filled,
-    flip,
-    is_zero,
-    positions,
-    repeat,
-    reshaped,
-    size_of,
-    sizes_of,
-    stacked,
-)
-from trinn.graph.onnx.operators.movement import split_13
+from trinn.graph.onnx.operators.common import choice, is_zero, repeat
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import along, filled, positions, reshaped, size_of, sizes_of
 from trinn.graph.types import INT64
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -189,13 +178,16 @@ def gru(
 ) -> list[Value]:
     def one_way(own: Pass) -> list[Value]:
         gate, squash = own.activations
-        matrices, offsets = _parts(_transposed(own.recurrence), 3), _parts(own.biases[1], 3)
+        matrices, offsets = (
+            split_evenly(_transposed(own.recurrence), -1, 3),
+            split_evenly(own.biases[1], -1, 3),
+        )
 
         def cell(gates: Value, states: list[Value], enter: Enter) -> list[Value]:
             def recur(state: Value, part: int) -> Value:
                 return builder.matmul(state, enter(matrices[part]), enter(offsets[part]))
 
-            (state,), given = states, _parts(gates, 3)
+            (state,), given = states, split_evenly(gates, -1, 3)
             update, reset = (gate(_clipped(recur(state, part) + given[part], clip)) for part in (0, 1))
             memory = reset * recur(state, 2) if linear_before_reset else recur(reset * state, 2)
             return [(1 - update) * squash(_clipped(memory + given[2], clip)) + update * state]
@@ -234,7 +226,9 @@ def lstm(
     def one_way(own: Pass) -> list[Value]:
         if is_usual and own.is_active is None:
             return _usual_lstm(own)
-        own_peepholes = None if peepholes is None else _parts(builder.gather(peepholes, own.index), 3)
+        own_peepholes = (
+            None if peepholes is None else split_evenly(builder.gather(peepholes, own.index), -1, 3)
+        )
         return _general_lstm(own, own_peepholes, clip, is_coupled=bool(input_forget))
 
     layer = Layer(_activations(names, activation_alpha, activation_beta), direction, hidden_size, layout)
@@ -258,7 +252,7 @@ def _general_lstm(own: Pass, peepholes: list[Value] | None, clip: float, *, is_c
 
     def cell(gates: Value, states: list[Value], enter: Enter) -> list[Value]:
         hidden, memory = states
-        sums = _parts(builder.matmul(hidden, enter(matrix)) + gates, 4)
+        sums = split_evenly(builder.matmul(hidden, enter(matrix)) + gates, -1, 4)
 
         def opening(part: int, seen: Value) -> Value:
             return gate(
@@ -304,15 +298,11 @@ def _activity(x: Value, lengths: Value | None) -> Value | None:
 
 
 def _in_order(series: Value, backwards: bool) -> Value:
-    return flip(series, 0) if backwards else series
+    return builder.flip(series, [0]) if backwards else series
 
 
 def _transposed(matrix: Value) -> Value:
     return builder.transpose(matrix, (1, 0))
-
-
-def _parts(x: Value, count: int) -> list[Value]:
-    return split_13(x, axis=-1, output_count=count)
 
 
 def _clipped(x: Value, limit: float) -> Value:

@@ -9,9 +9,10 @@ from typing import TypeAlias
 from trinn.graph import builder
 from trinn.graph.builder import Integers
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import around, flip, in_floats, positions, size_from, size_of
+from trinn.graph.onnx.operators.common import around, in_floats
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.algebra import Accumulation, Reduction
+from trinn.graph.sizes import positions, size_from, size_of
 
 Reducer: TypeAlias = Callable[..., Value]
 """Takes x, and `axes` and `keep` by keyword."""
@@ -98,7 +99,7 @@ def argmin(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int
 def _best_position(kind: Reduction, x: Value, axis: int, *, keep: bool, last: bool) -> Value:
     if not last:
         return builder.reduce(x, kind, [axis], keep_axes=keep)
-    return size_of(x, axis) - 1 - builder.reduce(flip(x, axis), kind, [axis], keep_axes=keep)
+    return size_of(x, axis) - 1 - builder.reduce(builder.flip(x, [axis]), kind, [axis], keep_axes=keep)
 
 
 @lowers("CumSum", since=11)

@@ -9,21 +9,14 @@ import numpy as np
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder, ops
+from trinn.graph.composites import stacked, where_less
 from trinn.graph.dims import normalize_axes
 from trinn.graph.ir import Value, apply, constant, elementwise
-from trinn.graph.onnx.operators.common import (
-    along,
-    as_vector,
-    choice,
-    positions,
-    scalar,
-    size_of,
-    stacked,
-    where_less,
-)
+from trinn.graph.onnx.operators.common import choice
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.algebra import Reduction
 from trinn.graph.ops.resize import Coordinates, Interpolation, Rounding
+from trinn.graph.sizes import along, as_vector, positions, scalar, size_of
 from trinn.graph.types import FLOAT32, INT64
 
 _MODES: dict[str, Interpolation] = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}

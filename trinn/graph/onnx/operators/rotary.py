@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from trinn.errors import ModelError
 from trinn.graph import builder
+from trinn.graph.composites import cut, stacked
 from trinn.graph.ir import Value
-from trinn.graph.onnx.operators.common import as_vector, quotient, reshaped, shaped_like, size_of, sizes_of
 from trinn.graph.onnx.registry import lowers
+from trinn.graph.sizes import quotient, reshaped, shaped_like, size_of, sizes_of
 
 
 @lowers("RotaryEmbedding", since=23)
@@ -30,8 +31,8 @@ def rotary_embedding(
     cosines, sines = (builder.unsqueeze(table, [1 if x.rank == 4 else 2]) for table in (cosines, sines))
     if not rotary_embedding_dim:
         return shaped_like(_rotated(heads, cosines, sines, interleaved), x)
-    turned = builder.slice_(heads, [0], [rotary_embedding_dim], [3])
-    rest = builder.slice_(heads, [rotary_embedding_dim], as_vector([size_of(heads, 3)]), [3])
+    turned = cut(heads, 3, 0, rotary_embedding_dim)
+    rest = cut(heads, 3, rotary_embedding_dim, size_of(heads, 3))
     return shaped_like(builder.concat([_rotated(turned, cosines, sines, interleaved), rest], 3), x)
 
 
@@ -42,4 +43,4 @@ def _rotated(x: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
     pairs = reshaped(x, *leading, half, 2) if interleaved else reshaped(x, *leading, 2, half)
     first, second = builder.gather(pairs, 0, axis), builder.gather(pairs, 1, axis)
     results = first * cosines - second * sines, first * sines + second * cosines
-    return shaped_like(builder.concat([builder.unsqueeze(each, [axis]) for each in results], axis), x)
+    return shaped_like(stacked(results, axis), x)

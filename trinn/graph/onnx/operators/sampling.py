@@ -10,27 +10,26 @@ from typing import NamedTuple
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
-from trinn.graph.ir import Value, as_value, constant, elementwise
-from trinn.graph.onnx.operators.common import (
-    Size,
-    along,
-    as_vector,
-    choice,
-    entries,
-    filled,
-    in_floats,
-    per_axis,
-    positions,
-    quotient,
-    reshaped,
-    size_of,
-    sizes_of,
-    stacked,
-    total,
-)
+from trinn.graph.composites import stacked
+from trinn.graph.ir import Value, constant, elementwise
+from trinn.graph.onnx.operators.common import choice, in_floats, per_axis
 from trinn.graph.onnx.operators.windows import spatial_rank
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import (
+    Size,
+    along,
+    as_vector,
+    entries,
+    filled,
+    positions,
+    quotient,
+    reshaped,
+    size_as,
+    size_of,
+    sizes_of,
+    total,
+)
 from trinn.graph.types import INT64
 
 _CUBIC = -0.75
@@ -91,13 +90,8 @@ def weighted_pixels(
 
 def _index(pixel: Value, size: Size) -> Value:
     """The nearest that is in range. A NaN may read anywhere, since its weight is NaN too."""
-    inside = builder.clip(pixel, 0, like(size - 1, pixel))
+    inside = builder.clip(pixel, 0, size_as(size - 1, pixel.dtype))
     return builder.cast(elementwise("where", elementwise("equal", pixel, pixel), inside, 0), INT64)
-
-
-def like(size: Size, x: Value) -> Value:
-    """`size` in the dtype of x."""
-    return builder.cast(as_value(size, INT64), x.dtype)
 
 
 def summed(terms: Iterator[Value]) -> Value:
@@ -130,7 +124,7 @@ def grid_sample(
     batch, _, *sizes = sizes_of(x)
     grid = reshaped(grid, batch, *sizes_of(grid)[1:-1], len(sizes))
     taps = []
-    for axis, size in enumerate(like(size, x) for size in sizes):
+    for axis, size in enumerate(size_as(size, x.dtype) for size in sizes):
         shifted = builder.gather(grid, -1 - axis, -1) + 1
         place = shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2
         if reflects:
@@ -157,7 +151,7 @@ def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     batch, _, *sizes = entries(size)
     coordinates = []
     for axis, count in enumerate(sizes):
-        steps, last = builder.cast(positions(count), theta.dtype), like(count - 1, theta)
+        steps, last = builder.cast(positions(count), theta.dtype), size_as(count - 1, theta.dtype)
         line = (
             steps * 2 / builder.clip(last, 1, None) - 1 if align_corners else (steps * 2 - last) / (last + 1)
         )

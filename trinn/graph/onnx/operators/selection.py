@@ -5,21 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from trinn.graph import builder
+from trinn.graph.composites import cut, nonzero_coordinates, not_equal, stacked
 from trinn.graph.control import Enter, Turn
 from trinn.graph.ir import Value, constant, elementwise
-from trinn.graph.onnx.operators.common import (
-    as_vector,
-    filled,
-    positions,
-    repeat,
-    reshaped,
-    size_of,
-    sizes_of,
-    stacked,
-    total,
-)
+from trinn.graph.onnx.operators.common import repeat
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import as_vector, filled, positions, reshaped, size_of, sizes_of, total
 from trinn.graph.types import INT64
 
 
@@ -36,12 +28,10 @@ def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int =
 
 @lowers("NonZero", since=9)
 def non_zero(x: Value) -> Value:
-    flat, sizes = builder.nonzero(x), sizes_of(x)
-    if not sizes:
+    if x.rank == 0:
+        flat = builder.nonzero(x)
         return filled(0, flat, 0, size_of(flat, 0))
-    return stacked(
-        [elementwise("mod", flat / total(sizes[axis + 1 :]), size) for axis, size in enumerate(sizes)], 0
-    )
+    return stacked(nonzero_coordinates(x), 0)
 
 
 @lowers("Compress", since=9)
@@ -93,7 +83,7 @@ def _differs_from_previous(rows: Value) -> Value:
     every = positions(size_of(rows, 0))
     previous = builder.gather(rows, every - 1)
     is_number = elementwise("or", elementwise("equal", rows, rows), elementwise("equal", previous, previous))
-    differs = elementwise("and", is_number, elementwise("not", elementwise("equal", rows, previous)))
+    differs = elementwise("and", is_number, not_equal(rows, previous))
     return elementwise("or", builder.reduce(differs, "max", [1]), elementwise("equal", every, 0))
 
 
@@ -110,7 +100,7 @@ def non_max_suppression(
     """Gives a row for each kept box: its picture, its class and its position."""
     require_rank(scores.type, 3, "the scores")
     if center_point_box:
-        centres, sides = builder.slice_(boxes, [0], [2], [2]), builder.slice_(boxes, [2], [4], [2])
+        centres, sides = cut(boxes, 2, 0, 2), cut(boxes, 2, 2, 4)
         boxes = builder.concat([centres - sides * 0.5, centres + sides * 0.5], 2)
     kept, _ = builder.suppress(
         boxes,

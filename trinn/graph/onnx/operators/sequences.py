@@ -6,14 +6,15 @@ import onnx
 
 from trinn.errors import ModelError
 from trinn.graph import builder, control
+from trinn.graph.composites import cut, split_into, stacked
 from trinn.graph.control import Enter, Turn
 from trinn.graph.ir import Value, as_value, constant
-from trinn.graph.onnx.operators.common import as_vector, entries, positions, repeat, scalar, size_of, stacked
-from trinn.graph.onnx.operators.movement import split_into
+from trinn.graph.onnx.operators.common import repeat
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.sequences import Computed, Item, Listed, Tensors
 from trinn.graph.onnx.tensors import dtype_of
 from trinn.graph.ops.base import same_dtype
+from trinn.graph.sizes import as_vector, entries, positions, scalar, size_of
 from trinn.graph.types import INT64, SMALL
 
 
@@ -54,7 +55,7 @@ def split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, ke
     """`split` is the length of every piece but perhaps the last, or a vector of all their lengths."""
     size = as_value(size_of(x, axis), INT64)
     if split is not None and split.rank == 1 and split.type.is_static:
-        return Listed(x.dtype, tuple(split_into(x, axis, entries(split), split.type.sizes[0])))
+        return Listed(x.dtype, tuple(split_into(x, axis, entries(split))))
     if split is not None and split.rank == 1:
         ends = builder.cumulative(builder.cast(split, INT64), "sum", 0)
         starts = ends - builder.cast(split, INT64)
@@ -67,13 +68,12 @@ def split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, ke
         start, end = builder.gather(starts, position), builder.gather(ends, position)
         if split is None:
             return builder.gather(x, as_vector([start]) if keepdims else start, axis)
-        return builder.slice_(x, as_vector([start]), as_vector([end]), [axis])
+        return cut(x, axis, start, end)
 
     count = size_of(starts, 0)
     if isinstance(count, int) and count <= SMALL:
-        return Listed(
-            x.dtype, tuple(piece(constant(index, INT64), x, starts, ends) for index in range(count))
-        )
+        pieces = (piece(constant(index, INT64), x, starts, ends) for index in range(count))
+        return Listed(x.dtype, tuple(pieces))
     return Computed(x.dtype, (as_value(count, INT64), x, starts, ends), piece)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.ir import Value, apply, as_value
-from trinn.graph.onnx.operators.common import reshaped, sizes_of, total
 from trinn.graph.onnx.registry import lowers
+from trinn.graph.sizes import reshaped, sizes_of, total
 from trinn.graph.types import INT64
 
 

@@ -6,29 +6,28 @@ import math
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
+from trinn.graph.composites import cut, stacked, where_less
 from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, as_value, constant, elementwise
-from trinn.graph.onnx.operators.common import (
+from trinn.graph.onnx.operators.common import around, in_floats
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import (
     Size,
     along,
-    around,
     as_vector,
     entries,
-    in_floats,
     positions,
     quotient,
     reshaped,
     scalar,
+    size_as,
     size_from,
     size_of,
     sizes_of,
-    stacked,
     total,
-    where_less,
 )
-from trinn.graph.onnx.registry import lowers
-from trinn.graph.onnx.tensors import dtype_of
-from trinn.graph.ops.base import require_rank
 from trinn.graph.types import INT64, DType
 
 LONGEST_DIRECT = 512
@@ -93,7 +92,7 @@ def _signals(x: Value, length: Value | None, inverse: bool, onesided: bool) -> V
             where_less(0, twice, where_less(twice, size, constant(2, INT64), 1), 1), x.dtype
         )
         x = where_less(size, twice, 0, x * copies)
-    signal = _spectrum(x, size, sign=1) / builder.cast(as_value(size, INT64), x.dtype)
+    signal = _spectrum(x, size, sign=1) / size_as(size, x.dtype)
     return builder.gather(signal, [0], -1) if onesided else signal
 
 
@@ -110,9 +109,7 @@ def _spectrum(x: Value, bins: Size, *, sign: int) -> Value:
     if isinstance(size, int) and size > LONGEST_DIRECT:
         factor = max(each for each in range(1, math.isqrt(size) + 1) if size % each == 0)
         if factor > 1:
-            return builder.slice_(
-                _in_two_steps(x, factor, size // factor, sign), [0], as_vector([bins]), [-2]
-            )
+            return cut(_in_two_steps(x, factor, size // factor, sign), -2, 0, bins)
     cosines, sines = _roots(size, bins, size, sign, x.dtype)
     rows = [stacked([cosines, sines], -1), stacked([-sines, cosines], -1)][: _part_count(x)]
     depth = size * len(rows)
@@ -137,7 +134,7 @@ def _in_two_steps(x: Value, height: int, width: int, sign: int) -> Value:
 def _roots(rows: Size, columns: Size, period: Size, sign: int, dtype: DType) -> tuple[Value, Value]:
     """The parts of `exp(sign * 2πi * row * column / period)`. Whole turns go first, to keep the precision."""
     steps = elementwise("mod", along(positions(rows), 0, 2) * positions(columns), period)
-    turns = builder.cast(positions(period), float) / builder.cast(as_value(period, INT64), float)
+    turns = builder.cast(positions(period), float) / size_as(period, float)
     cosines, sines = (
         builder.cast(elementwise(name, turns * (sign * math.tau)), dtype) for name in ("cos", "sin")
     )

@@ -10,8 +10,9 @@ import numpy as np
 from trinn.errors import ModelError
 from trinn.graph import builder
 from trinn.graph.ir import Value, constant, elementwise
-from trinn.graph.onnx.operators.common import along, choice, filled, positions, size_of
+from trinn.graph.onnx.operators.common import choice
 from trinn.graph.onnx.registry import lowers
+from trinn.graph.sizes import along, filled, positions, size_of
 from trinn.graph.types import FLOAT32, INT64, Array
 
 

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from trinn.graph import builder
 from trinn.graph.builder import Widths
 from trinn.graph.ir import Value, as_value, elementwise
-from trinn.graph.onnx.operators.common import (
+from trinn.graph.onnx.operators.common import per_axis
+from trinn.graph.onnx.operators.windows import padding_of, pooled
+from trinn.graph.onnx.registry import lowers
+from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import (
     Size,
     along,
     as_vector,
     entries,
     filled,
     merge_from,
-    per_axis,
     positions,
     quotient,
     reshaped,
@@ -22,9 +25,6 @@ from trinn.graph.onnx.operators.common import (
     sizes_of,
     total,
 )
-from trinn.graph.onnx.operators.windows import padding_of, pooled
-from trinn.graph.onnx.registry import lowers
-from trinn.graph.ops.base import require_rank
 from trinn.graph.types import INT64
 
 

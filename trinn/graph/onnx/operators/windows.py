@@ -11,9 +11,10 @@ from trinn.graph import builder
 from trinn.graph.builder import Widths
 from trinn.graph.dims import differ, show
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import choice, in_floats, per_axis, quotient, reshaped, sizes_of
+from trinn.graph.onnx.operators.common import choice, in_floats, per_axis
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import quotient, reshaped, sizes_of
 
 _AUTO_PADS: dict[str, Widths | None] = {
     "NOTSET": None,

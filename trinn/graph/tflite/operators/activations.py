@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from trinn.errors import UnsupportedError
 from trinn.graph import builder
+from trinn.graph.composites import where_less
 from trinn.graph.ir import Value, elementwise
 from trinn.graph.tflite.registry import lowers
 
@@ -64,7 +65,7 @@ def leaky_relu(x: Value, *, alpha: float) -> Value:
 
 @lowers("ELU")
 def elu(x: Value) -> Value:
-    return elementwise("where", elementwise("less", x, 0), elementwise("exp", x) - 1, x)
+    return where_less(x, 0, elementwise("exp", x) - 1, x)
 
 
 @lowers("HARD_SWISH")

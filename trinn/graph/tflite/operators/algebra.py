@@ -7,8 +7,9 @@ from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, elementwise
 from trinn.graph.ops.algebra import Reduction
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import reshaped, size_of
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.operators.operands import integer, reshaped, size_of
+from trinn.graph.tflite.operators.operands import integer
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 
@@ -26,7 +27,7 @@ def fully_connected(
 ) -> Value:
     require_rank(weights.type, 2, "the weights")
     if not keep_num_dims and x.shape[1:] != weights.shape[1:]:
-        x = reshaped(x, [-1, size_of(weights, 1)])
+        x = reshaped(x, -1, size_of(weights, 1))
     if bias is not None and bias.rank != 1:
         bias = builder.reshape(bias, [-1])
     return activate(builder.matmul(x, builder.transpose(weights, [1, 0]), bias), fused_activation_function)
@@ -89,7 +90,7 @@ def l2_normalization(x: Value) -> Value:
 def local_response_normalization(x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
     require_rank(x.type, 4, "the input")
     # With one more axis the channels are spatial, so that a pool can slide along them.
-    squares, width = reshaped(x * x, [-1, size_of(x, 3), 1]), 2 * radius + 1
+    squares, width = reshaped(x * x, -1, size_of(x, 3), 1), 2 * radius + 1
     means = builder.pool(squares, "average", [width], padding=radius, count_padding=True)
     scale = builder.reshape(means, builder.shape_of(x)) * (alpha * width) + bias
     return x * elementwise("pow", scale, -beta)

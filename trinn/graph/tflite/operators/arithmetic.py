@@ -9,6 +9,7 @@ import numpy as np
 
 from trinn.errors import ModelError
 from trinn.graph import builder
+from trinn.graph.composites import not_equal
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.tflite.operators.activations import activate, has_sign_bit
 from trinn.graph.tflite.reader import Tensor
@@ -122,8 +123,8 @@ def greater_equal(a: Value, b: Value) -> Value:
 
 
 @lowers("NOT_EQUAL")
-def not_equal(a: Value, b: Value) -> Value:
-    return elementwise("not", elementwise("equal", a, b))
+def not_equal_(a: Value, b: Value) -> Value:
+    return not_equal(a, b)
 
 
 @lowers("SELECT")

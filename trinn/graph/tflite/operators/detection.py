@@ -11,9 +11,9 @@ from flatbuffers import flexbuffers
 
 from trinn.errors import ModelError
 from trinn.graph import builder
+from trinn.graph.composites import cut, where_less
 from trinn.graph.ir import Value, constant, elementwise
-from trinn.graph.ops.base import require_rank
-from trinn.graph.tflite.operators.operands import require_shape
+from trinn.graph.ops.base import require_rank, require_shape
 from trinn.graph.tflite.operators.selection import count_kept, just_below
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import FLOAT32
@@ -65,7 +65,7 @@ def detection_postprocess(
     settings = _Settings.read(custom_options)
     require_rank(encodings.type, 3, "the encodings")
     require_rank(scores.type, 3, "the scores")
-    require_shape(anchors, (scores.shape[1], 4), "the anchors")
+    require_shape(anchors.type, (scores.shape[1], 4), "the anchors")
     boxes = _decode(builder.squeeze(encodings, [0]), anchors, settings)
     scores = _without_background(builder.squeeze(scores, [0]), settings.num_classes)
     choose = _best_of_each_class if settings.use_regular_nms else _best_of_all_classes
@@ -85,8 +85,8 @@ def _decode(encodings: Value, anchors: Value, settings: _Settings) -> Value:
 
     Any further columns of the encodings are key points.
     """
-    shifts, growths = _columns(encodings, 0, 2), _columns(encodings, 2, 4)
-    centres, sizes = _columns(anchors, 0, 2), _columns(anchors, 2, 4)
+    shifts, growths = cut(encodings, 1, 0, 2), cut(encodings, 1, 2, 4)
+    centres, sizes = cut(anchors, 1, 0, 2), cut(anchors, 1, 2, 4)
     centres = shifts / [settings.y_scale, settings.x_scale] * sizes + centres
     halves = elementwise("exp", growths / [settings.h_scale, settings.w_scale]) * sizes * 0.5
     return builder.concat([centres - halves, centres + halves], 1)
@@ -96,7 +96,7 @@ def _without_background(scores: Value, classes: int) -> Value:
     columns = scores.shape[1]
     if isinstance(columns, int) and columns not in (classes, classes + 1):
         raise ModelError(f"{classes} classes cannot have {columns} scores")
-    return _columns(scores, -classes, classes + 1)
+    return cut(scores, 1, -classes, classes + 1)
 
 
 def _best_of_all_classes(boxes: Value, scores: Value, settings: _Settings) -> list[Value]:
@@ -117,7 +117,7 @@ def _best_of_each_class(boxes: Value, scores: Value, settings: _Settings) -> lis
     """Boxes compete within each class, and the best of all the survivors are listed."""
     each = min(settings.detections_per_class, settings.max_detections)
     kept, scores = _suppress(boxes, builder.transpose(scores, [1, 0]), each, settings)
-    ranked = elementwise("where", elementwise("less", kept, 0), -math.inf, scores)
+    ranked = where_less(kept, 0, -math.inf, scores)
     scores, places = builder.top_k(ranked, min(settings.max_detections, each * settings.num_classes))
     kept = builder.gather(kept, places)
     return [kept, places / each, scores, count_kept(kept, FLOAT32)]
@@ -129,10 +129,6 @@ def _suppress(boxes: Value, scores: Value, most: int, settings: _Settings) -> li
     boxes, scores = builder.unsqueeze(boxes, [0]), builder.unsqueeze(scores, [0])
     results = builder.suppress(boxes, scores, most, overlap=settings.nms_iou_threshold, score=lowest)
     return [builder.reshape(result, [-1]) for result in results]
-
-
-def _columns(x: Value, start: int, end: int) -> Value:
-    return builder.slice_(x, [start], [end], [1])
 
 
 def _padded(x: Value, length: int, fill: int) -> Value:

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
+from trinn.graph.composites import flat_indices, where_less
 from trinn.graph.dims import differ, normalize_axes, normalize_axis, show
-from trinn.graph.ir import Value, as_value, elementwise
-from trinn.graph.ops.base import require_rank
-from trinn.graph.tflite.operators.operands import (
-    positions,
-    refuse_negative,
-    require_shape,
-    reshaped,
-    size_of,
-    sizes_of,
-)
+from trinn.graph.ir import Value
+from trinn.graph.ops.base import require_rank, require_shape
+from trinn.graph.sizes import Size, merge_leading, positions, reshaped, size_as, size_of, sizes_of, total
+from trinn.graph.tflite.operators.operands import refuse_negative
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT32, INT64
 
@@ -30,17 +23,17 @@ def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> V
     if not 0 < batch_dims <= min(axis, indices.rank) or any(map(differ, x.shape[:batch_dims], indices.shape)):
         raise ModelError(f"{show(x.shape)} and {show(indices.shape)} do not share {batch_dims} batch axes")
     *outer, size = sizes_of(x)[: axis + 1]
-    rows = reshaped(positions(math.prod(outer)), [*outer, *[1] * (indices.rank - batch_dims)])
+    rows = reshaped(positions(total(outer)), *outer, *[1] * (indices.rank - batch_dims))
     columns = builder.unsqueeze(checked(indices, size), range(batch_dims, axis))
-    return builder.gather(merge_leading_axes(x, axis + 1), rows * size + columns)
+    return builder.gather(merge_leading(x, axis + 1), rows * size + columns)
 
 
 @lowers("GATHER_ND")
 def gather_nd(x: Value, indices: Value) -> Value:
-    return builder.gather(*flat_indices(x, indices))
+    return builder.gather(*addressed_rows(x, indices))
 
 
-def flat_indices(x: Value, indices: Value) -> tuple[Value, Value]:
+def addressed_rows(x: Value, indices: Value) -> tuple[Value, Value]:
     """x with the axes that the coordinates in `indices` address made one, and the positions along that."""
     require_rank(indices.type, 1, "the indices", or_more=True)
     count = indices.shape[-1]
@@ -48,10 +41,8 @@ def flat_indices(x: Value, indices: Value) -> tuple[Value, Value]:
         raise UnsupportedError("the last size of the indices must be known when the model is loaded")
     if not 0 < count <= x.rank:
         raise ModelError(f"{count} coordinates cannot index {x.type}")
-    flat = as_value(0, INT64)
-    for axis, size in enumerate(sizes_of(x)[:count]):
-        flat = flat * size + checked(builder.gather(indices, axis, axis=-1), size)
-    return merge_leading_axes(x, count), flat
+    coordinates = [checked(builder.gather(indices, axis, -1), size_of(x, axis)) for axis in range(count)]
+    return flat_indices(x, coordinates)
 
 
 @lowers("EMBEDDING_LOOKUP")
@@ -64,10 +55,10 @@ def embedding_lookup(indices: Value, table: Value) -> Value:
 def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int = 0, batch_dim: int = 0) -> Value:
     axes = normalize_axes([batch_dim, seq_dim], x.rank)
     order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
-    require_shape(lengths, (x.shape[batch_dim],), "the lengths")
+    require_shape(lengths.type, (x.shape[batch_dim],), "the lengths")
     steps = positions(size_of(x, seq_dim))
     ends = builder.unsqueeze(checked(lengths, size_of(x, seq_dim) + 1), [1])
-    sources = elementwise("where", elementwise("less", steps, ends), ends - 1 - steps, steps)
+    sources = where_less(steps, ends, ends - 1 - steps, steps)
     y = gather(builder.transpose(x, order), sources, axis=1, batch_dims=1)
     return builder.transpose(y, [order.index(axis) for axis in range(x.rank)])
 
@@ -79,16 +70,11 @@ def _take(x: Value, indices: Value, axis: int) -> Value:
     refuse_negative(indices, "an index")
     indices = indices if indices.dtype == INT64 else builder.cast(indices, INT32)
     if not indices.is_constant:
-        moved = indices - builder.cast(size_of(x, axis), indices.dtype)
-        indices = elementwise("where", elementwise("less", indices, 0), moved, indices)
+        moved = indices - size_as(size_of(x, axis), indices.dtype)
+        indices = where_less(indices, 0, moved, indices)
     return builder.gather(x, indices, axis)
 
 
-def checked(indices: Value, size: Value) -> Value:
-    """The same indices as int64, after a lookup that fails on any that is out of range."""
+def checked(indices: Value, size: Size) -> Value:
+    """The same indices as int64, after a lookup that fails on any that is negative or too large."""
     return _take(positions(size), indices, 0)
-
-
-def merge_leading_axes(x: Value, count: int) -> Value:
-    sizes = sizes_of(x)
-    return reshaped(x, [math.prod(sizes[:count]), *sizes[count:]])

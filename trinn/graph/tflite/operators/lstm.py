@@ -7,16 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from trinn.errors import ModelError
 from trinn.graph import builder, control, ops
-from trinn.graph.ir import Value, apply_all, constant, elementwise
-from trinn.graph.ops.base import require_rank
+from trinn.graph.composites import split_evenly
+from trinn.graph.ir import Value, apply_all, elementwise
+from trinn.graph.ops.base import require_rank, require_shape
+from trinn.graph.sizes import size_of
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.operators.operands import require_shape, size_of
-from trinn.graph.tflite.operators.recurrent import along, beside, both_ways, dense, once, scan, state_rows
-from trinn.graph.tflite.operators.slicing import split
+from trinn.graph.tflite.operators.recurrent import (
+    beside,
+    both_ways,
+    dense,
+    one_step,
+    over_sequence,
+    scan,
+    state_rows,
+)
 from trinn.graph.tflite.registry import lowers
 
 _NORM_EPSILON = 1e-8
@@ -106,11 +112,11 @@ class _Lstm:
             require_rank(self.projection.type, 2, "the projection")
             width = self.projection.shape[0]
         for gate in self.gates:
-            require_shape(gate.weights, (units, depth), "each gate's weights")
+            require_shape(gate.weights.type, (units, depth), "each gate's weights")
             recurrent_shape = (units,) if self.is_diagonal else (units, width)
-            require_shape(gate.recurrent_weights, recurrent_shape, "each gate's recurrent weights")
+            require_shape(gate.recurrent_weights.type, recurrent_shape, "each gate's recurrent weights")
             for vector in filter(None, (gate.bias, gate.peephole, gate.norm)):
-                require_shape(vector, (units,), "each gate's bias, peephole and normalisation")
+                require_shape(vector.type, (units,), "each gate's bias, peephole and normalisation")
 
     def __call__(self, x: Value) -> list[Value]:
         units = size_of(self.gates[0].weights, 0)
@@ -135,7 +141,7 @@ class _Lstm:
     def _step(self, driven: Value, states: Sequence[Value], enter: control.Enter) -> list[Value]:
         hidden, cell = states
         total = driven + self._feedback(hidden, enter)
-        totals = split(constant(1, np.int32), total, output_count=len(self.gates))
+        totals = split_evenly(total, 1, len(self.gates))
         *admitting, forgetting, candidate = (
             gate.complete(part, cell, enter) for gate, part in zip(self.gates[:-1], totals, strict=False)
         )
@@ -166,7 +172,9 @@ def _clip(x: Value, limit: float) -> Value:
 def lstm(
     x: Value, *others: Value | None, fused_activation_function: str, cell_clip: float, proj_clip: float
 ) -> list[Value]:
-    return once(_Lstm(_Inputs([x, *others]), _ONE_WAY, fused_activation_function, cell_clip, proj_clip), x)
+    return one_step(
+        _Lstm(_Inputs([x, *others]), _ONE_WAY, fused_activation_function, cell_clip, proj_clip), x
+    )
 
 
 @lowers("UNIDIRECTIONAL_SEQUENCE_LSTM", updates=[18, 19])
@@ -183,7 +191,7 @@ def unidirectional_sequence_lstm(
     layer = _Lstm(
         inputs, _ONE_WAY, fused_activation_function, cell_clip, proj_clip, diagonal_recurrent_tensors
     )
-    return along(layer, x, time_major)
+    return over_sequence(layer, x, time_major)
 
 
 @lowers("BIDIRECTIONAL_SEQUENCE_LSTM", updates=range(35, 39))

@@ -7,20 +7,17 @@ from collections.abc import Sequence
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
+from trinn.graph.composites import cut, stacked, tiled
 from trinn.graph.dims import normalize_axes
 from trinn.graph.ir import Value
 from trinn.graph.ops.base import require_rank
+from trinn.graph.ops.movement import PadMode
+from trinn.graph.sizes import Size, as_vector, block_image_sizes, quotient, reshaped, sizes_of
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.operators.operands import (
-    Size,
-    entries,
-    non_negative,
-    reshaped,
-    sizes_of,
-    vector,
-)
+from trinn.graph.tflite.operators.operands import counted_entries, non_negative
 from trinn.graph.tflite.registry import lowers
 
+_MIRRORS: dict[str, PadMode] = {"REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 _SWAP_MIDDLE_AXES = (0, 1, 3, 2, 4, 5)
 
 
@@ -31,7 +28,7 @@ def concatenation(*parts: Value, axis: int = 0, fused_activation_function: str =
 
 @lowers("PACK")
 def pack(*parts: Value, axis: int = 0) -> Value:
-    return builder.concat([builder.unsqueeze(part, [axis]) for part in parts], axis)
+    return stacked(parts, axis)
 
 
 @lowers("PAD", "PADV2")
@@ -41,17 +38,15 @@ def pad(x: Value, widths: Value, fill: Value | None = None) -> Value:
 
 @lowers("MIRROR_PAD")
 def mirror_pad(x: Value, widths: Value, *, mode: str) -> Value:
-    if mode not in ("REFLECT", "SYMMETRIC"):
+    if mode not in _MIRRORS:
         raise UnsupportedError(f"the option mode={mode} is not supported")
-    return builder.pad(
-        x, non_negative(widths, "a width"), mode="reflect" if mode == "REFLECT" else "symmetric"
-    )
+    return builder.pad(x, non_negative(widths, "a width"), mode=_MIRRORS[mode])
 
 
 @lowers("DILATE")
 def dilate(x: Value, dilations: Value, fill: Value) -> Value:
-    steps = entries(dilations, x.rank, "the dilations")
-    return _spread(x, non_negative(vector([step - 1 for step in steps]), "a gap"), fill)
+    steps = counted_entries(dilations, x.rank, "the dilations")
+    return _spread(x, non_negative(as_vector([step - 1 for step in steps]), "a gap"), fill)
 
 
 @lowers("STABLEHLO_PAD")
@@ -64,19 +59,19 @@ def stablehlo_pad(
     interior_padding: Sequence[int],
 ) -> Value:
     """A negative width at an edge crops."""
-    spread = _spread(x, non_negative(vector(interior_padding), "a gap"), fill)
+    spread = _spread(x, non_negative(as_vector(interior_padding), "a gap"), fill)
     return builder.pad(spread, list(zip(edge_padding_low, edge_padding_high, strict=True)), fill=fill)
 
 
 def _spread(x: Value, gaps: Value, fill: Value) -> Value:
     """Put `gaps[axis]` copies of `fill` between the neighbours along each axis."""
-    for axis, gap in enumerate(entries(gaps, x.rank, "the gaps")):
-        if gap.type.elements() != [0]:
+    for axis, gap in enumerate(counted_entries(gaps, x.rank, "the gaps")):
+        if gap != 0:
             sizes = sizes_of(x)
-            widths = vector([0] * (2 * axis + 2) + [gap] + [0] * (2 * (x.rank - axis) - 1))
+            widths = as_vector([0] * (2 * axis + 2) + [gap] + [0] * (2 * (x.rank - axis) - 1))
             x = builder.pad(builder.unsqueeze(x, [axis + 1]), widths, fill=fill)
             sizes[axis] *= gap + 1
-            x = builder.slice_(reshaped(x, sizes), vector([gap]), vector([sizes[axis]]), [axis])
+            x = cut(reshaped(x, *sizes), axis, gap, sizes[axis])
     return x
 
 
@@ -87,37 +82,24 @@ def transpose(x: Value, order: Value) -> Value:
 
 @lowers("TILE")
 def tile(x: Value, multiples: Value) -> Value:
-    for axis, multiple in enumerate(entries(multiples, x.rank, "the multiples")):
-        if multiple.type.elements() != [1]:
-            sizes = sizes_of(x)
-            copies = builder.expand(builder.unsqueeze(x, [axis]), vector([multiple, *sizes[axis:]]))
-            x = reshaped(copies, [*sizes[:axis], multiple * sizes[axis], *sizes[axis + 1 :]])
-    return x
+    return tiled(x, counted_entries(multiples, x.rank, "the multiples"))
 
 
 @lowers("SPACE_TO_DEPTH")
 def space_to_depth(x: Value, *, block_size: int) -> Value:
-    batch, height, width, channels = _image_sizes(x, block_size)
-    rows, columns = height / block_size, width / block_size
-    blocks = reshaped(x, [batch, rows, block_size, columns, block_size, channels])
-    return reshaped(
-        builder.transpose(blocks, _SWAP_MIDDLE_AXES), [batch, rows, columns, channels * block_size**2]
-    )
+    batch, height, width, channels = block_image_sizes(x, block_size)
+    rows, columns = quotient(height, block_size), quotient(width, block_size)
+    blocks = reshaped(x, batch, rows, block_size, columns, block_size, channels)
+    moved = builder.transpose(blocks, _SWAP_MIDDLE_AXES)
+    return reshaped(moved, batch, rows, columns, channels * block_size**2)
 
 
 @lowers("DEPTH_TO_SPACE")
 def depth_to_space(x: Value, *, block_size: int) -> Value:
-    batch, rows, columns, depth = _image_sizes(x, block_size)
-    height, width, channels = rows * block_size, columns * block_size, depth / block_size**2
-    blocks = reshaped(x, [batch, rows, columns, block_size, block_size, channels])
-    return reshaped(builder.transpose(blocks, _SWAP_MIDDLE_AXES), [batch, height, width, channels])
-
-
-def _image_sizes(x: Value, block_size: int) -> list[Value]:
-    require_rank(x.type, 4, "the input")
-    if block_size < 1:
-        raise ModelError(f"the block size must be positive, got {block_size}")
-    return sizes_of(x)
+    batch, rows, columns, depth = block_image_sizes(x, block_size)
+    height, width, channels = rows * block_size, columns * block_size, quotient(depth, block_size**2)
+    blocks = reshaped(x, batch, rows, columns, block_size, block_size, channels)
+    return reshaped(builder.transpose(blocks, _SWAP_MIDDLE_AXES), batch, height, width, channels)
 
 
 @lowers("SPACE_TO_BATCH_ND")
@@ -125,21 +107,21 @@ def space_to_batch_nd(x: Value, block_shape: Value, widths: Value) -> Value:
     block = _block(x, block_shape)
     x = builder.pad(x, _spatial_widths(x, widths))
     batch, *spatial, channels = sizes_of(x)
-    outer = [size / step for size, step in zip(spatial, block, strict=True)]
+    outer = [quotient(size, step) for size, step in zip(spatial, block, strict=True)]
     split: list[Size] = [size for pair in zip(outer, block, strict=True) for size in pair]
-    blocks = builder.transpose(reshaped(x, [batch, *split, channels]), _blocks_first(len(block)))
-    return reshaped(blocks, [batch * math.prod(block), *outer, channels])
+    blocks = builder.transpose(reshaped(x, batch, *split, channels), _blocks_first(len(block)))
+    return reshaped(blocks, batch * math.prod(block), *outer, channels)
 
 
 @lowers("BATCH_TO_SPACE_ND")
 def batch_to_space_nd(x: Value, block_shape: Value, crops: Value) -> Value:
     block = _block(x, block_shape)
-    stacked, *outer, channels = sizes_of(x)
-    batch, order = stacked / math.prod(block), _blocks_first(len(block))
-    blocks = reshaped(x, [*block, batch, *outer, channels])
+    count, *outer, channels = sizes_of(x)
+    batch, order = quotient(count, math.prod(block)), _blocks_first(len(block))
+    blocks = reshaped(x, *block, batch, *outer, channels)
     blocks = builder.transpose(blocks, [order.index(axis) for axis in range(len(order))])
     spatial = [size * step for size, step in zip(outer, block, strict=True)]
-    return builder.pad(reshaped(blocks, [batch, *spatial, channels]), -_spatial_widths(x, crops))
+    return builder.pad(reshaped(blocks, batch, *spatial, channels), -_spatial_widths(x, crops))
 
 
 def _block(x: Value, block_shape: Value) -> list[int]:
@@ -151,7 +133,9 @@ def _block(x: Value, block_shape: Value) -> list[int]:
 
 
 def _spatial_widths(x: Value, widths: Value) -> Value:
-    return vector([0, 0, *entries(non_negative(widths, "a width"), 2 * (x.rank - 2), "the widths"), 0, 0])
+    return as_vector(
+        [0, 0, *counted_entries(non_negative(widths, "a width"), 2 * (x.rank - 2), "the widths"), 0, 0]
+    )
 
 
 def _blocks_first(count: int) -> list[int]:

@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 from trinn.errors import ModelError
 from trinn.graph import builder, control
+from trinn.graph.composites import cut
 from trinn.graph.ir import Value
-from trinn.graph.ops.base import require_rank
+from trinn.graph.ops.base import require_rank, require_shape
+from trinn.graph.sizes import Size, as_vector, quotient, reshaped, size_of
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.operators.operands import require_shape, reshaped, size_of, vector
-from trinn.graph.tflite.operators.slicing import reverse
 from trinn.graph.tflite.registry import lowers
 
 Step: TypeAlias = Callable[[Value, Sequence[Value], control.Enter], list[Value]]
@@ -34,7 +34,7 @@ def scan(step: Step, sequence: Value, states: Sequence[Value]) -> list[Value]:
 
     steps, batch = size_of(sequence, 0), size_of(sequence, 1)
     *last, outputs = control.loop(turn, states, limit=steps)
-    return [reshaped(outputs, [steps, batch, size_of(states[0], 1)]), *last]
+    return [reshaped(outputs, steps, batch, size_of(states[0], 1)), *last]
 
 
 def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
@@ -42,23 +42,24 @@ def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
     return builder.matmul(x, builder.transpose(weights, [1, 0]), bias)
 
 
-def state_rows(variable: Value, x: Value, width: Value) -> Value:
+def state_rows(variable: Value, x: Value, width: Size) -> Value:
     """A variable may have any shape of the right size, and under a dynamic batch it has a single row."""
-    rows = reshaped(variable, [-1, width])
-    return rows if rows.shape[0] == x.shape[-2] else builder.expand(rows, vector([size_of(x, -2), 1]))
+    rows = reshaped(variable, -1, width)
+    return rows if rows.shape[0] == x.shape[-2] else builder.expand(rows, as_vector([size_of(x, -2), 1]))
 
 
-def once(layer: Layer, x: Value) -> list[Value]:
+def one_step(layer: Layer, x: Value) -> list[Value]:
     require_rank(x.type, 2, "the input")
     y, *states = layer(builder.unsqueeze(x, [0]))
     return [builder.squeeze(y, [0]), *states]
 
 
-def along(layer: Layer, x: Value, time_major: bool, *, backwards: bool = False) -> list[Value]:
+def over_sequence(layer: Layer, x: Value, time_major: bool, *, backwards: bool = False) -> list[Value]:
     require_rank(x.type, 3, "the input")
-    order, reversed_axes = [0, 1, 2] if time_major else [1, 0, 2], [0] if backwards else []
-    y, *states = layer(reverse(builder.transpose(x, order), reversed_axes))
-    return [builder.transpose(reverse(y, reversed_axes), order), *states]
+    order = [0, 1, 2] if time_major else [1, 0, 2]
+    reversed_axes = [0] if backwards else []
+    y, *states = layer(builder.flip(builder.transpose(x, order), reversed_axes))
+    return [builder.transpose(builder.flip(y, reversed_axes), order), *states]
 
 
 def both_ways(
@@ -69,8 +70,8 @@ def both_ways(
         raise ModelError("there are auxiliary weights, but no auxiliary input")
     if joins and other is not None:
         x, other = builder.concat([x, other], -1), None
-    forward, *forward_states = along(layers[0], x, time_major)
-    backward, *backward_states = along(layers[1], other or x, time_major, backwards=True)
+    forward, *forward_states = over_sequence(layers[0], x, time_major)
+    backward, *backward_states = over_sequence(layers[1], other or x, time_major, backwards=True)
     outputs = [builder.concat([forward, backward], -1)] if merge else [forward, backward]
     return [*outputs, *forward_states, *backward_states]
 
@@ -90,7 +91,7 @@ class _Rnn:
 
     def __call__(self, x: Value) -> list[Value]:
         driven = dense(x, self.weights, self.bias)
-        require_shape(self.recurrent_weights, driven.shape[-1:] * 2, "the recurrent weights")
+        require_shape(self.recurrent_weights.type, driven.shape[-1:] * 2, "the recurrent weights")
         return scan(self._step, driven, [state_rows(self.hidden, x, size_of(driven, -1))])
 
     def _step(self, driven: Value, states: Sequence[Value], enter: control.Enter) -> list[Value]:
@@ -101,7 +102,7 @@ class _Rnn:
 def rnn(
     x: Value, weights: Value, recurrent: Value, bias: Value, hidden: Value, *, fused_activation_function: str
 ) -> list[Value]:
-    return once(_Rnn(weights, recurrent, bias, hidden, fused_activation_function), x)
+    return one_step(_Rnn(weights, recurrent, bias, hidden, fused_activation_function), x)
 
 
 @lowers("UNIDIRECTIONAL_SEQUENCE_RNN", updates=[4])
@@ -115,7 +116,7 @@ def unidirectional_sequence_rnn(
     fused_activation_function: str,
     time_major: bool,
 ) -> list[Value]:
-    return along(_Rnn(weights, recurrent, bias, hidden, fused_activation_function), x, time_major)
+    return over_sequence(_Rnn(weights, recurrent, bias, hidden, fused_activation_function), x, time_major)
 
 
 @lowers("BIDIRECTIONAL_SEQUENCE_RNN", updates=[4, 8])
@@ -163,9 +164,11 @@ def svdf(
     if rank < 1:
         raise ModelError(f"the rank must be positive, got {rank}")
     batch, filters, length = size_of(x, 0), size_of(time_weights, 0), size_of(time_weights, 1)
-    before = reshaped(state_rows(memory, x, filters * length), [batch, filters, length])
+    before = reshaped(state_rows(memory, x, filters * length), batch, filters, length)
     newest = builder.unsqueeze(dense(x, feature_weights), [2])
-    after = builder.concat([builder.slice_(before, [1], vector([length]), [2]), newest], 2)
-    y = builder.reduce(reshaped(after * time_weights, [batch, filters / rank, length * rank]), "sum", [2])
+    after = builder.concat([cut(before, 2, 1, length), newest], 2)
+    y = builder.reduce(
+        reshaped(after * time_weights, batch, quotient(filters, rank), length * rank), "sum", [2]
+    )
     y = activate(y if bias is None else y + bias, fused_activation_function)
-    return [y, reshaped(after, [batch, filters * length])]
+    return [y, reshaped(after, batch, filters * length)]

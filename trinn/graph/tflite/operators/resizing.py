@@ -9,7 +9,8 @@ from trinn.graph import ops
 from trinn.graph.ir import Value, apply
 from trinn.graph.ops.base import require_rank
 from trinn.graph.ops.resize import Coordinates, Rounding
-from trinn.graph.tflite.operators.operands import entries, vector
+from trinn.graph.sizes import as_vector
+from trinn.graph.tflite.operators.operands import counted_entries
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 
@@ -44,4 +45,4 @@ def resize_nearest_neighbor(
 
 def _resize(op: ops.Resize, x: Value, sizes: Value) -> Value:
     require_rank(x.type, 4, "the input")
-    return apply(op, x, vector(entries(sizes, 2, "the new size")))
+    return apply(op, x, as_vector(counted_entries(sizes, 2, "the new size")))

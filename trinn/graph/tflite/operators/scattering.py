@@ -6,20 +6,14 @@ import numpy as np
 
 from trinn.errors import ModelError
 from trinn.graph import builder
+from trinn.graph.composites import cut
 from trinn.graph.dims import differ
 from trinn.graph.ir import Value, as_value, constant, elementwise
 from trinn.graph.ops.base import require_rank
 from trinn.graph.ops.movement import Combination
-from trinn.graph.tflite.operators.indexing import checked, flat_indices, merge_leading_axes
-from trinn.graph.tflite.operators.operands import (
-    entries,
-    non_negative,
-    positions,
-    reshaped,
-    size_of,
-    sizes_of,
-    vector,
-)
+from trinn.graph.sizes import Size, as_vector, entries, merge_leading, positions, reshaped, size_of, sizes_of
+from trinn.graph.tflite.operators.indexing import addressed_rows, checked
+from trinn.graph.tflite.operators.operands import counted_entries, non_negative
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT64, DType
 
@@ -28,7 +22,7 @@ from trinn.graph.types import INT64, DType
 def scatter_nd(indices: Value, updates: Value, shape: Value) -> Value:
     """Updates of the same element add up."""
     zeros = builder.expand(constant(0, updates.dtype), shape)
-    rows, flat = flat_indices(zeros, indices)
+    rows, flat = addressed_rows(zeros, indices)
     combination: Combination = "max" if updates.dtype.kind == "b" else "add"
     return builder.reshape(builder.scatter(rows, flat, updates, combination=combination), shape)
 
@@ -40,7 +34,7 @@ def sparse_to_dense(
     """LiteRT does not check the order of the indices, whatever `validate_indices` says."""
     background = builder.expand(builder.reshape(default, []), shape)
     coordinates = indices if indices.rank == 2 else builder.reshape(indices, [-1, 1])
-    elements, flat = flat_indices(background, coordinates)
+    elements, flat = addressed_rows(background, coordinates)
     filled = builder.scatter(elements, flat, builder.expand(values, builder.shape_of(flat)))
     return builder.reshape(filled, shape)
 
@@ -49,14 +43,14 @@ def sparse_to_dense(
 def dynamic_update_slice(x: Value, update: Value, begin: Value) -> Value:
     """The starts are clamped so that the update fits. They are data, so a new position binds nothing anew."""
     require_rank(update.type, x.rank, "the update")
-    starts, sizes, lengths = entries(begin, x.rank, "the starts"), sizes_of(x), sizes_of(update)
+    starts, sizes, lengths = counted_entries(begin, x.rank, "the starts"), sizes_of(x), sizes_of(update)
     # The last axes, which the update covers whole, are copied as rows.
     count = max((axis + 1 for axis in range(x.rank) if x.shape[axis] != update.shape[axis]), default=0)
     flat = as_value(0, INT64)
     for start, size, length in zip(starts[:count], sizes, lengths, strict=False):
-        covered = builder.clip(start, 0, size - length) + positions(length)
+        covered = builder.clip(as_value(start, INT64), 0, size - length) + positions(length)
         flat = builder.unsqueeze(flat, [-1]) * size + checked(covered, size)
-    return reshaped(builder.scatter(merge_leading_axes(x, count), flat, update), sizes)
+    return reshaped(builder.scatter(merge_leading(x, count), flat, update), *sizes)
 
 
 @lowers("SEGMENT_SUM")
@@ -71,13 +65,12 @@ def _lower_unsorted_segments(kind: str, combination: Combination) -> None:
     @lowers(kind)
     def unsorted_segments(x: Value, segments: Value, count: Value) -> Value:
         """What has a negative segment goes to a spare one at the end, which is cut off."""
-        (count,) = entries(non_negative(count, "the number of segments"), 1, "the number of segments")
+        what = "the number of segments"
+        (spare,) = counted_entries(non_negative(count, what), 1, what)
         segments = builder.cast(segments, INT64)
         is_dropped = elementwise("less", segments, 0)
-        segments = elementwise("where", is_dropped, count, _past_spare(segments, count))
-        return builder.slice_(
-            _combine_segments(x, segments, count + 1, combination), [0], vector([count]), [0]
-        )
+        segments = elementwise("where", is_dropped, spare, _past_spare(segments, spare))
+        return cut(_combine_segments(x, segments, spare + 1, combination), 0, 0, spare)
 
 
 _lower_unsorted_segments("UNSORTED_SEGMENT_MAX", "max")
@@ -86,15 +79,15 @@ _lower_unsorted_segments("UNSORTED_SEGMENT_PROD", "mul")
 _lower_unsorted_segments("UNSORTED_SEGMENT_SUM", "add")
 
 
-def _past_spare(segments: Value, count: Value) -> Value:
+def _past_spare(segments: Value, count: Size) -> Value:
     """A segment that is out of range must remain so, once there is one more."""
     return segments + builder.cast(elementwise("less_equal", count, segments), INT64)
 
 
-def _combine_segments(x: Value, segments: Value, count: Value, combination: Combination) -> Value:
+def _combine_segments(x: Value, segments: Value, count: Size, combination: Combination) -> Value:
     if x.dtype.kind == "b" or segments.rank > x.rank or any(map(differ, segments.shape, x.shape)):
         raise ModelError(f"segments of {segments.type} do not fit {x.type}")
-    shape = vector([count, *sizes_of(x)[segments.rank :]])
+    shape = as_vector([count, *sizes_of(x)[segments.rank :]])
     empty = builder.expand(constant(_identity(combination, x.dtype), x.dtype), shape)
     return builder.scatter(empty, segments, x, combination=combination)
 
@@ -111,13 +104,13 @@ def embedding_lookup_sparse(
     """The weighted rows of `table` are combined along the last axis of the sparse tensor of `ids`."""
     require_rank(table.type, 2, "the table", or_more=True)
     require_rank(coordinates.type, 2, "the coordinates")
-    bags = builder.slice_(shape, [0], [-1], [0])
-    outer = builder.slice_(coordinates, [0], [-1], [1])
+    bags = cut(shape, 0, 0, -1)
+    outer = cut(coordinates, 1, 0, -1)
     weights = builder.unsqueeze(weights, range(1, table.rank))
-    sizes = entries(bags, len(bags.type.elements()), "the shape")
+    sizes = entries(bags)
 
     def totals(parts: Value) -> Value:
-        return scatter_nd(outer, parts, vector([*sizes, *sizes_of(parts)[1:]]))
+        return scatter_nd(outer, parts, as_vector([*sizes, *sizes_of(parts)[1:]]))
 
     y = totals(builder.gather(table, checked(ids, size_of(table, 0))) * weights)
     if combiner == "SUM":

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from trinn.graph import builder
+from trinn.graph.composites import nonzero_coordinates, not_equal, stacked
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.ops.base import require_rank
-from trinn.graph.tflite.operators.arithmetic import not_equal
-from trinn.graph.tflite.operators.operands import positions, size_of, sizes_of, vector
+from trinn.graph.sizes import filled, positions, size_of
 from trinn.graph.tflite.reader import Operator
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT32, INT64, DType
@@ -26,9 +26,7 @@ def _as_last_output(indices: Value, operator: Operator) -> Value:
 def where(x: Value) -> Value:
     """The coordinates of the elements that are not zero."""
     require_rank(x.type, 1, "the input", or_more=True)
-    sizes = vector(sizes_of(x))
-    strides = builder.cumulative(sizes, "prod", 0, exclusive=True, reverse=True)
-    return elementwise("rem", builder.unsqueeze(builder.nonzero(x), [1]) / strides, sizes)
+    return stacked(nonzero_coordinates(x), 1)
 
 
 @lowers("UNIQUE")
@@ -39,7 +37,7 @@ def unique(x: Value, *, operator: Operator) -> list[Value]:
     places = positions(count)
     ordered, origins = builder.top_k(x, count)
     runs = _running_count(not_equal(ordered, builder.gather(ordered, places - 1)))
-    earliest = builder.scatter(builder.expand(count, vector([count + 1])), runs, origins, combination="min")
+    earliest = builder.scatter(filled(count, places, count + 1), runs, origins, combination="min")
     firsts = builder.scatter(places, origins, builder.gather(earliest, runs))
     is_first = elementwise("equal", firsts, places)
     indices = builder.gather(_running_count(is_first) - 1, firsts)

@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trinn.graph import builder, ops
+from trinn.graph.composites import is_hot
 from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, apply, constant, elementwise
 from trinn.graph.ops.base import require_rank
-from trinn.graph.tflite.operators.operands import (
-    entries,
-    integer,
-    positions,
-    refuse_negative,
-    size_of,
-    vector,
-)
+from trinn.graph.sizes import Size, as_vector, positions, size_of
+from trinn.graph.tflite.operators.operands import counted_entries, integer, refuse_negative
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT32, INT64
@@ -83,11 +78,10 @@ def range_(start: Value, limit: Value, step: Value) -> Value:
 @lowers("ONE_HOT")
 def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
     refuse_negative(depth, "the depth")
-    axis = normalize_axis(axis, indices.rank + 1)
-    (count,) = entries(depth, 1, "the depth")
-    classes = builder.unsqueeze(positions(count), range(1, indices.rank + 1 - axis))
-    is_hot = elementwise("equal", builder.unsqueeze(builder.cast(indices, INT64), [axis]), classes)
-    return elementwise("where", is_hot, builder.reshape(on, []), builder.reshape(off, []))
+    (count,) = counted_entries(depth, 1, "the depth")
+    return elementwise(
+        "where", is_hot(indices, count, axis), builder.reshape(on, []), builder.reshape(off, [])
+    )
 
 
 @lowers("MATRIX_DIAG")
@@ -103,9 +97,9 @@ def matrix_set_diag(x: Value, diagonal: Value) -> Value:
     require_rank(diagonal.type, x.rank - 1, "the diagonal")
     rows, columns = size_of(x, -2), size_of(x, -1)
     missing = rows - elementwise("min", rows, columns)
-    diagonal = builder.pad(diagonal, vector([0] * (2 * diagonal.rank - 1) + [missing]))
+    diagonal = builder.pad(diagonal, as_vector([0] * (2 * diagonal.rank - 1) + [missing]))
     return elementwise("where", _is_diagonal(rows, columns), builder.unsqueeze(diagonal, [-1]), x)
 
 
-def _is_diagonal(rows: Value, columns: Value) -> Value:
+def _is_diagonal(rows: Size, columns: Size) -> Value:
     return elementwise("equal", builder.unsqueeze(positions(rows), [1]), positions(columns))

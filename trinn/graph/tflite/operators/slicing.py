@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from trinn.errors import ModelError
 from trinn.graph import builder
+from trinn.graph.composites import split_evenly, split_into, where_less
 from trinn.graph.dims import normalize_axes, normalize_axis
-from trinn.graph.ir import Value, as_value, elementwise
-from trinn.graph.tflite.operators.operands import (
-    Size,
-    entries,
-    integer,
-    non_negative,
-    refuse_negative,
-    reshaped,
-    size_of,
-    sizes_of,
-    vector,
-)
+from trinn.graph.ir import Value, elementwise
+from trinn.graph.sizes import Size, as_vector, require_size, size_of
+from trinn.graph.tflite.operators.operands import counted_entries, integer, non_negative
 from trinn.graph.tflite.registry import lowers
-from trinn.graph.types import INT64
 
 _END = 2**62
 """Past the end of any axis."""
@@ -41,46 +31,33 @@ def _cut(x: Value, cuts: Sequence[_Cut]) -> Value:
     if not cuts:
         return x
     axes, starts, ends, steps = zip(*cuts, strict=True)
-    return builder.slice_(x, vector(starts), vector(ends), axes, steps)
+    return builder.slice_(x, as_vector(starts), as_vector(ends), axes, steps)
 
 
-def reverse(x: Value, axes: Sequence[int]) -> Value:
-    return builder.slice_(x, [-1] * len(axes), [-_END] * len(axes), axes, [-1] * len(axes)) if axes else x
-
-
-def _if_minus_one(number: Value, then: Size, otherwise: Value) -> Value:
+def _if_minus_one(number: Size, then: Size, otherwise: Size) -> Size:
+    if isinstance(number, int):
+        return then if number == -1 else otherwise
     return elementwise("where", elementwise("equal", number, -1), then, otherwise)
-
-
-def _require_size(x: Value, axis: int, size: Size, problem: str) -> Value:
-    """Slices clamp where TFLite fails. Unless the sizes are known now, a reshape checks each request's."""
-    actual, (wanted,) = x.shape[axis], as_value(size, INT64).type.elements()
-    if isinstance(actual, int) and isinstance(wanted, int) and actual != wanted:
-        raise ModelError(f"{problem}: axis {axis} has {actual} element(s), not {wanted}")
-    sizes = sizes_of(x)
-    return x if actual == wanted else reshaped(x, [*sizes[:axis], size, *sizes[axis + 1 :]])
 
 
 @lowers("REVERSE_V2")
 def reverse_v2(x: Value, axes: Value) -> Value:
-    return reverse(x, normalize_axes(axes.type.integers(), x.rank))
+    return builder.flip(x, normalize_axes(axes.type.integers(), x.rank))
 
 
 @lowers("SLICE")
 def slice_(x: Value, begin: Value, size: Value) -> Value:
-    """A size of -1 takes the rest of the axis."""
-    starts = entries(non_negative(begin, "a start"), x.rank, "the starts")
-    sizes = entries(size, x.rank, "the sizes")
+    """A size of -1 takes the rest of the axis. Any other must fit, where a slice would clamp it."""
+    starts = counted_entries(non_negative(begin, "a start"), x.rank, "the starts")
+    sizes = counted_entries(size, x.rank, "the sizes")
     ends = [_if_minus_one(length, _END, start + length) for start, length in zip(starts, sizes, strict=True)]
     y = _cut(x, [_Cut(axis, starts[axis], ends[axis]) for axis in range(x.rank)])
     for axis, known in enumerate(size.type.elements()):
         if known != -1:
-            length = (
-                sizes[axis]
-                if known is not None
-                else _if_minus_one(sizes[axis], size_of(y, axis), sizes[axis])
-            )
-            y = _require_size(y, axis, length, "the slice does not fit")
+            length = sizes[axis]
+            if known is None:
+                length = _if_minus_one(length, size_of(y, axis), length)
+            y = require_size(y, axis, length, "the slice does not fit")
     return y
 
 
@@ -103,25 +80,28 @@ def strided_slice(
     With `offset`, each end is counted from its start.
     """
     steps = strides.type.integers()
-    starts, ends = entries(begin, len(steps), "the starts"), entries(end, len(steps), "the ends")
+    starts, ends = (
+        counted_entries(begin, len(steps), "the starts"),
+        counted_entries(end, len(steps), "the ends"),
+    )
     x, axes = _match_subscript(x, len(steps), ellipsis_mask, new_axis_mask)
     cuts, backwards, shrunk = [], [], []
     for item, axis in axes.items():
         bit, start, stop, step = 1 << item, starts[item], ends[item], steps[item]
         if shrink_axis_mask & bit:
-            start = as_value(0, INT64) if begin_mask & bit else start
+            start = 0 if begin_mask & bit else start
             cuts.append(_Cut(axis, start, _if_minus_one(start, _END, start + 1)))
             shrunk.append(axis)
             continue
         if offset:
-            start = elementwise("where", elementwise("less", start, 0), start + size_of(x, axis), start)
-            stop = elementwise("where", elementwise("less", start + stop, 0), -_END, start + stop)
+            start = where_less(start, 0, start + size_of(x, axis), start)
+            stop = where_less(start + stop, 0, -_END, start + stop)
         if step < 0:
             # Reversed first, because Slice clamps the start of a backward slice otherwise than numpy.
             start, stop = -1 - start, -1 - stop
             backwards.append(axis)
         cuts.append(_Cut(axis, 0 if begin_mask & bit else start, _END if end_mask & bit else stop, abs(step)))
-    y = _cut(reverse(x, backwards), cuts)
+    y = _cut(builder.flip(x, backwards), cuts)
     return builder.squeeze(y, shrunk) if shrunk else y
 
 
@@ -142,27 +122,20 @@ def _match_subscript(
 
 @lowers("SPLIT")
 def split(axis: Value, x: Value, *, output_count: int) -> list[Value]:
-    along = normalize_axis(integer(axis, "the axis"), x.rank)
-    return _split(x, along, [size_of(x, along) / output_count] * output_count)
+    chosen = normalize_axis(integer(axis, "the axis"), x.rank)
+    return split_evenly(x, chosen, output_count)
 
 
 @lowers("SPLIT_V")
 def split_v(x: Value, lengths: Value, axis: Value, *, output_count: int) -> list[Value]:
     """One length may be -1, and takes what the others leave."""
-    along = normalize_axis(integer(axis, "the axis"), x.rank)
-    parts = entries(lengths, output_count, "the lengths")
-    rest = size_of(x, along) - sum(parts) - 1
-    return _split(x, along, [_if_minus_one(part, rest, part) for part in parts])
+    chosen = normalize_axis(integer(axis, "the axis"), x.rank)
+    parts = counted_entries(lengths, output_count, "the lengths")
+    rest = size_of(x, chosen) - sum(parts) - 1
+    return split_into(x, chosen, [_if_minus_one(part, rest, part) for part in parts])
 
 
 @lowers("UNPACK")
 def unpack(x: Value, *, output_count: int, axis: int = 0) -> list[Value]:
     axis = normalize_axis(axis, x.rank)
-    return [builder.squeeze(part, [axis]) for part in _split(x, axis, [1] * output_count)]
-
-
-def _split(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
-    refuse_negative(vector(lengths), "a length")
-    bounds: list[Size] = [0, *itertools.accumulate(lengths)]
-    x = _require_size(x, axis, bounds[-1], "the parts do not add up")
-    return [_cut(x, [_Cut(axis, start, end)]) for start, end in itertools.pairwise(bounds)]
+    return [builder.squeeze(part, [axis]) for part in split_into(x, axis, [1] * output_count)]

@@ -6,11 +6,11 @@ import numpy as np
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder, limits
+from trinn.graph.composites import stacked
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import as_vector, size_of
 from trinn.graph.tflite.operators.bits import reinterpret
-from trinn.graph.tflite.operators.movement import pack
-from trinn.graph.tflite.operators.operands import size_of, vector
 from trinn.graph.tflite.reader import COMPLEX_BITS
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import FLOAT32
@@ -29,7 +29,9 @@ def rfft2d(x: Value, lengths: Value) -> Value:
     if max(sizes) > _LONGEST_TRANSFORM:
         raise UnsupportedError(f"a transform longer than {_LONGEST_TRANSFORM} is not supported")
     height, width = sizes
-    x = builder.pad(x, vector([0] * (2 * x.rank - 3) + [height - size_of(x, -2), 0, width - size_of(x, -1)]))
+    x = builder.pad(
+        x, as_vector([0] * (2 * x.rank - 3) + [height - size_of(x, -2), 0, width - size_of(x, -1)])
+    )
     reals, imaginaries = (builder.matmul(x, wave) for wave in _waves(width, width // 2 + 1))
     if height > 1:
         cosines, sines = _waves(height, height)
@@ -37,7 +39,7 @@ def rfft2d(x: Value, lengths: Value) -> Value:
             builder.matmul(cosines, reals) - builder.matmul(sines, imaginaries),
             builder.matmul(cosines, imaginaries) + builder.matmul(sines, reals),
         )
-    return reinterpret(pack(reals, imaginaries, axis=-1), COMPLEX_BITS)
+    return reinterpret(stacked([reals, imaginaries], -1), COMPLEX_BITS)
 
 
 def _waves(length: int, frequencies: int) -> tuple[Value, Value]:

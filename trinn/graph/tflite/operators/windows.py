@@ -11,8 +11,9 @@ from trinn.graph import builder
 from trinn.graph.dims import nominal
 from trinn.graph.ir import Value, elementwise
 from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import as_vector, size_of
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.operators.operands import entries, size_of, vector
+from trinn.graph.tflite.operators.operands import counted_entries
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.tflite.registry import lowers
 
@@ -150,7 +151,7 @@ def transpose_conv_with_bias(
     padding, strides = {1: "SAME", 2: "VALID"}.get(code, f"#{code}"), (stride_h, stride_w)
     _require_images(x, weights)
     if all(isinstance(size, int) for size in x.shape[1:3]):
-        return _transpose_conv(x, weights, bias, vector(output.shape), padding, strides)
+        return _transpose_conv(x, weights, bias, as_vector(output.shape), padding, strides)
     return builder.conv_transpose(x, weights, bias, strides=strides, padding=_widths(padding))
 
 
@@ -167,7 +168,7 @@ def _transpose_conv(
     _require_images(x, weights, rank=len(strides) + 2)
     if min(strides) < 1:
         raise ModelError(f"strides must be positive, got {list(strides)}")
-    _, *sizes, _ = entries(shape, x.rank, "the output's shape")
+    _, *sizes, _ = counted_entries(shape, x.rank, "the output's shape")
     is_padded = _widths(padding) != 0
     crops = []
     for axis, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True), 1):
@@ -175,12 +176,12 @@ def _transpose_conv(
         overhang = builder.relu(extent - 1 - elementwise("mod", size - 1, stride))
         before = overhang / 2 if is_padded else 0
         crops += [before, (size_of(x, axis) - 1) * stride + extent - before - size]
-    if (widths := vector(crops)).is_constant:
+    if (widths := as_vector(crops)).is_constant:
         pairs = [(start, end) for start, end in widths.type.array.reshape(-1, 2).tolist()]
         return builder.conv_transpose(x, weights, bias, strides=strides, dilations=dilations, padding=pairs)
     # Each request decides the widths, so the result is cropped, or extended, afterwards.
     y = builder.conv_transpose(x, weights, strides=strides, dilations=dilations)
-    y = builder.pad(y, -vector([0, 0, *crops, 0, 0]))
+    y = builder.pad(y, -as_vector([0, 0, *crops, 0, 0]))
     return y if bias is None else y + bias
 
 

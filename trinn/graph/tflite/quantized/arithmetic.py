@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 
 from trinn.graph import builder
+from trinn.graph.composites import where_less
 from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, elementwise
 from trinn.graph.tflite.quantized.calls import Call, Method
@@ -79,12 +80,12 @@ def _requantize(call: Call, x: Value) -> Value:
 
 
 def _prelu(call: Call, x: Value, slope: Value) -> Value:
-    return elementwise("where", elementwise("less", x, 0), _multiply(call, x, slope), _relu(call, x))
+    return where_less(x, 0, _multiply(call, x, slope), _relu(call, x))
 
 
 def _leaky_relu(call: Call, x: Value) -> Value:
     leaked = rescale(x, _rough_ratio(call, call.option("alpha")))
-    return elementwise("where", elementwise("less", x, 0), leaked, _relu(call, x))
+    return where_less(x, 0, leaked, _relu(call, x))
 
 
 def _compare(call: Call) -> list[Value] | None:

@@ -10,10 +10,11 @@ import numpy as np
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
+from trinn.graph.composites import round_half_away
 from trinn.graph.ir import Value, constant
 from trinn.graph.quantization import dequantize
 from trinn.graph.tflite.options import Option
-from trinn.graph.tflite.quantized.numbers import Encoding, round_half_away
+from trinn.graph.tflite.quantized.numbers import Encoding
 from trinn.graph.tflite.reader import Operator, Tensor
 from trinn.graph.tflite.registry import Lowering
 from trinn.graph.tflite.variables import State

@@ -12,14 +12,12 @@ from numpy.typing import ArrayLike
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder, quantization
+from trinn.graph.composites import round_half_away, where_less
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.limits import scratch
 from trinn.graph.tflite.operators.activations import activate
 from trinn.graph.tflite.reader import Tensor
 from trinn.graph.types import FLOAT32, INT32, INT64, Array, DType
-
-_JUST_UNDER_A_HALF = np.nextafter(np.float32(0.5), np.float32(0))
-"""Adding 0.5 itself would carry this number up to 1."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +84,6 @@ class Encoding:
         return builder.cast(builder.clip(x, *self.limits(activation)), self.dtype)
 
 
-def round_half_away(x: Value) -> Value:
-    magnitude = elementwise("floor", elementwise("abs", x) + _JUST_UNDER_A_HALF)
-    return elementwise("where", elementwise("less", x, 0), -magnitude, magnitude)
-
-
 class FixedPoint(NamedTuple):
     """Scales as `multipliers * 2**(shifts - 31)`, as in `ops.Requantization`."""
 
@@ -117,7 +110,7 @@ class FixedPoint(NamedTuple):
         high = (nudged - elementwise("mod", nudged, 2**31)) / 2**31
         divisors = 1 << np.maximum(-shifts, 0)
         halves = constant(divisors // 2)
-        return (high + elementwise("where", elementwise("less", high, 0), -halves, halves)) / divisors
+        return (high + where_less(high, 0, -halves, halves)) / divisors
 
 
 def rescale(x: Value, scale: ArrayLike) -> Value:

@@ -13,14 +13,15 @@ import numpy as np
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder, control, ops
+from trinn.graph.composites import round_half_away, split_evenly
 from trinn.graph.ir import Value, constant
+from trinn.graph.ops.base import require_shape
 from trinn.graph.quantization import integer_product
-from trinn.graph.tflite.operators.operands import require_shape, size_of
-from trinn.graph.tflite.operators.recurrent import along, once, scan, state_rows
-from trinn.graph.tflite.operators.slicing import split
+from trinn.graph.sizes import size_of
+from trinn.graph.tflite.operators.recurrent import one_step, over_sequence, scan, state_rows
 from trinn.graph.tflite.quantized import curves
 from trinn.graph.tflite.quantized.calls import Call
-from trinn.graph.tflite.quantized.numbers import every, look_up, round_half_away
+from trinn.graph.tflite.quantized.numbers import every, look_up
 from trinn.graph.types import FLOAT32, INT16, Array
 
 # Where the operands are. The gates are in the order input, forget, cell, output.
@@ -38,7 +39,7 @@ def lstm(call: Call) -> list[Value] | None:
         return None
     layer, x = _Lstm(call), call.input(_INPUT)
     is_step = call.operator.kind == "LSTM"
-    return once(layer, x) if is_step else along(layer, x, call.option("time_major"))
+    return one_step(layer, x) if is_step else over_sequence(layer, x, call.option("time_major"))
 
 
 class _Lstm:
@@ -71,7 +72,7 @@ class _Lstm:
         call, source = self._call, self._call.encoding(position)
         parts = [call.input(first + gate) for gate in self._gates]
         for part in parts:
-            require_shape(part, (*parts[0].shape[:1], x.shape[-1]), "each gate's weights")
+            require_shape(part.type, (*parts[0].shape[:1], x.shape[-1]), "each gate's weights")
         steps = [source.scale * call.encoding(first + gate).scale for gate in self._gates]
         scales = constant(np.repeat(steps, parts[0].type.sizes[0]) * 2 ** (15 - _GATE_BITS), FLOAT32)
         weights = builder.transpose(builder.concat(parts, 0), [1, 0])
@@ -82,7 +83,7 @@ class _Lstm:
     def _step(self, driven: Value, states: Sequence[Value], enter: control.Enter) -> list[Value]:
         hidden, cell = states
         totals = builder.clip(driven + self._product(hidden, _HIDDEN, _RECURRENT_WEIGHTS), *_LIMITS)
-        parts = split(constant(1, np.int32), totals, output_count=len(self._gates))
+        parts = split_evenly(totals, 1, len(self._gates))
         *admitting, kept, shown = (
             _curve(curves.sigmoid, part, _GATE_BITS) for part in (*parts[:-2], parts[-1])
         )
