@@ -1,8 +1,10 @@
+import inspect
 import math
 
 import numpy as np
 import pytest
 
+import trinn.graph
 from tests.support import interpret
 from trinn.backends.reference import evaluate
 from trinn.errors import ModelError, UnsupportedError
@@ -127,3 +129,14 @@ MISTAKES = {
 def test_mistakes(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_the_public_names_are_those_that_are_promised():
+    promised = """
+        Conv Graph MatMul Node Pool Softmax Value cast clip concat constant conv conv_transpose
+        custom_operator elementwise expand gather layer_norm matmul pad placeholder pool reduce relu reshape
+        shape_of slice_ softmax transpose
+    """
+    members = vars(trinn.graph).items()
+    public = [name for name, member in members if name[0] != "_" and not inspect.ismodule(member)]
+    assert sorted(public) == sorted(trinn.graph.__all__) == promised.split()

@@ -28,6 +28,9 @@ Integers: TypeAlias = Value | Sequence[int]
 Steps: TypeAlias = int | Sequence[int]
 Widths: TypeAlias = int | Sequence[tuple[int, int]] | Literal["same_upper", "same_lower"]
 
+_TYPICAL_SIDE, _TYPICAL_LENGTH = 320, 128
+"""Guesses at a picture's side and a sentence's length, for costs and memory at load."""
+
 
 def placeholder(name: str, dtype: DTypeLike, shape: Sequence[int | str | None] | None) -> Value:
     """An input. A size that is a name, None or negative may differ from one request to the next."""
@@ -43,16 +46,19 @@ def _declared(size: int | str | None, axis: int, rank: int) -> Dim:
         return int(size)
     label = size if isinstance(size, str) and size not in ("", "?") else None
     is_batch = axis == 0 or "batch" in (label or "").lower()
-    # Typical of a batch, of a picture's side and of a sentence.
-    return unknown(1 if is_batch else 320 if rank >= 4 else 128, label)
+    if is_batch:
+        return unknown(1, label)
+    return unknown(_TYPICAL_SIDE if rank >= 4 else _TYPICAL_LENGTH, label)
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
+    """Floats become integers by rounding towards zero."""
     target = supported_dtype(dtype)
     return x if x.dtype == target else apply(ops.Map.single("cast", [x.dtype], target), x)
 
 
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    """A bound of None is no bound."""
     x = x if low is None else elementwise("max", x, low)
     return x if high is None else elementwise("min", x, high)
 
@@ -76,10 +82,12 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
 
 
 def shape_of(x: Value) -> Value:
+    """The sizes, as an int64 vector."""
     return apply(ops.ShapeOf(), x)
 
 
 def reshape(x: Value, shape: Integers) -> Value:
+    """One size may be -1, and takes what the others leave."""
     return apply(ops.Reshape(), x, as_value(shape, INT64))
 
 
@@ -93,6 +101,7 @@ def unsqueeze(x: Value, axes: Integers) -> Value:
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
+    """Axis `i` of the result is axis `order[i]` of x."""
     if x.type.dims is not None and list(order) == list(range(x.rank)):
         return x
     return apply(ops.Transpose(tuple(map(int, order))), x)
@@ -107,15 +116,17 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 
 
 def expand(x: Value, shape: Integers) -> Value:
+    """Broadcast x and the shape against each other."""
     return apply(ops.Expand(), x, as_value(shape, INT64))
 
 
 def slice_(
     x: Value, starts: Integers, ends: Integers, axes: Integers, steps: Integers | None = None
 ) -> Value:
+    """Negative positions count from the end, and all are clamped."""
     axes = as_value(axes, INT64)
-    steps = expand(constant(1, INT64), shape_of(axes)) if steps is None and not axes.is_constant else steps
-    steps = [1] * axes.type.array.size if steps is None else steps
+    if steps is None:
+        steps = [1] * axes.type.array.size if axes.is_constant else expand(constant(1, INT64), shape_of(axes))
     return apply(ops.Slice(), x, *(as_value(column, INT64) for column in (starts, ends, axes, steps)))
 
 
@@ -135,10 +146,12 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 def pad(
     x: Value, widths: Value | Sequence[tuple[int, int]], *, mode: PadMode = "constant", fill: Operand = 0
 ) -> Value:
+    """`widths` has a pair for each axis, before and after. A negative width crops. The modes are numpy's."""
     return apply(ops.Pad(mode), x, as_value(widths, INT64), as_value(fill, x.dtype))
 
 
 def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
+    """numpy's `take`. An index that is out of range fails the request."""
     return apply(ops.Gather(axis), x, as_value(indices, INT64))
 
 
@@ -202,6 +215,7 @@ def bit_cast(x: Value, dtype: DTypeLike) -> Value:
 
 
 def reduce(x: Value, kind: Reduction, axes: Integers, *, keep_axes: bool = False) -> Value:
+    """No axes means no reduction. "argmax" and "argmin" take one axis."""
     return apply(ops.Reduce(kind, keep_axes), x, as_value(axes, INT64))
 
 
@@ -270,6 +284,7 @@ def pool(
     ceil_mode: bool = False,
     count_padding: bool = False,
 ) -> Value:
+    """Pool x [batch, *spatial, channels]. Padding counts towards an average only with `count_padding`."""
     geometry = _geometry(len(kernel), strides, dilations, padding)
     return apply(ops.Pool(*geometry, kind, tuple(map(int, kernel)), ceil_mode, count_padding), x)
 

@@ -46,7 +46,7 @@ def round_half_away(x: Value) -> Value:
     # Adding 0.5 itself would carry this very number up to 1.
     just_under_a_half = np.nextafter(np.array(0.5, x.dtype), np.array(0, x.dtype))
     magnitude = elementwise("floor", elementwise("abs", x) + just_under_a_half)
-    return where_less(x, 0, -magnitude, magnitude)
+    return elementwise("where", elementwise("less", x, 0), -magnitude, magnitude)
 
 
 def cut(x: Value, axis: int, start: Size, end: Size) -> Value:

@@ -14,6 +14,7 @@ from trinn.errors import ModelError
 from trinn.graph import ops
 from trinn.graph.dims import Shape, nominal, unknown
 from trinn.graph.ir import Graph, Operand, Value, apply, apply_all, as_value
+from trinn.graph.ops.base import require_one_element
 from trinn.graph.types import BOOL, INT64, TensorType
 
 Enter: TypeAlias = Callable[[Value], Value]
@@ -24,14 +25,25 @@ Arm: TypeAlias = Callable[[Enter], Sequence[Value]]
 _NO_LIMIT = np.iinfo(np.int64).max
 
 _guard: ContextVar[tuple[Value, bool] | None] = ContextVar("guard", default=None)
+"""The condition of the branch that is being built, and the value for which it runs."""
+
+
+def unchanged(value: Value) -> Value:
+    """The `Enter` of code that is laid in line, and so enters nothing."""
+    return value
+
+
+def holds(condition: Value) -> bool:
+    """Whether a constant condition is true."""
+    require_one_element(condition.type, "a condition")
+    return bool(condition.type.array.item())
 
 
 def branch(condition: Value, if_true: Arm, if_false: Arm) -> list[Value]:
     """The results of one arm, and only that one runs."""
     if condition.is_constant:
-        if condition.type.array.size != 1:
-            raise ModelError(f"a condition must have one element, got {condition.type}")
-        return list((if_true if condition.type.array.item() else if_false)(lambda value: value))
+        arm = if_true if holds(condition) else if_false
+        return list(arm(unchanged))
     firsts, seconds = _build_arm(if_true, condition, True), _build_arm(if_false, condition, False)
     if len(firsts) != len(seconds):
         raise ModelError(f"one branch has {len(firsts)} output(s), and the other {len(seconds)}")
@@ -97,7 +109,8 @@ def loop(
     op = ops.Loop(Graph([number, *carried, *shared.values()], outputs, name="loop"), len(first))
     limit = as_value(limit, INT64)
     if limit.is_constant and (guard := _guard.get()):  # a loop on constants alone must stay in its branch too
-        limit = apply(ops.Switch(guard[1]), limit, guard[0])
+        branch_condition, when = guard
+        limit = apply(ops.Switch(when), limit, branch_condition)
     return list(apply_all(op, limit, as_value(condition, BOOL), *first, *shared))
 
 

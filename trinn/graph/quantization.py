@@ -44,6 +44,7 @@ def column_axis(op: ops.IntegerProduct, weights: Value) -> int:
 
 
 def for_each_column(op: ops.IntegerProduct, weights: Value, numbers: Value) -> Value:
+    """`numbers` as a vector along the last axis of the result."""
     axis = column_axis(op, weights)
     columns = weights.shape[axis]
     vector = numbers if numbers.rank == 1 else builder.reshape(numbers, [-1])

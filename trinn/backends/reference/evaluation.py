@@ -10,9 +10,9 @@ import numpy as np
 
 from trinn.backends.reference.custom import call_custom
 from trinn.backends.reference.quantized import integer_product
-from trinn.backends.reference.scalars import divide, run_map, sigmoid
+from trinn.backends.reference.scalars import divide, highest, lowest, run_map, sigmoid
 from trinn.backends.reference.selection import suppress, top_k
-from trinn.backends.reference.windows import convolve, lowest, pool
+from trinn.backends.reference.windows import convolve, pool
 from trinn.errors import KernelError
 from trinn.graph import ops
 from trinn.graph.types import Array, TensorType
@@ -53,7 +53,7 @@ def _compute(op: ops.Op, types: ops.Types, output: TensorType, *inputs: Array) -
         case ops.Transpose():
             return x.transpose(op.order)
         case ops.Slice():
-            return x[*(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in op.ranges(types))]
+            return x[*map(_as_slice, op.ranges(types))]
         case ops.Expand():
             return np.broadcast_to(x, output.sizes)
         case ops.Merge():
@@ -104,6 +104,11 @@ def _widened(x: Array) -> Array:
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
+def _as_slice(kept: range) -> slice:
+    """A range that runs backwards through position 0 stops at -1, which to a slice is the last position."""
+    return slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step)
+
+
 def _pad(op: ops.Pad, x: Array, widths: list[tuple[int, int]], fill: Array) -> Array:
     kept = zip(widths, x.shape, strict=True)
     x = x[*(slice(max(-before, 0), size - max(-after, 0)) for (before, after), size in kept)]
@@ -151,7 +156,7 @@ def _resize(op: ops.Resize, types: ops.Types, x: Array) -> Array:
 
 
 def _reduce(op: ops.Reduce, axes: tuple[int, ...], x: Array) -> Any:
-    total = np.float64 if x.dtype.kind == "f" else np.int64 if x.dtype.kind == "i" else np.uint64
+    total = {"f": np.float64, "i": np.int64}.get(x.dtype.kind, np.uint64)
     match op.kind:
         case "sum":
             return x.sum(axes, total).astype(x.dtype)
@@ -163,10 +168,7 @@ def _reduce(op: ops.Reduce, axes: tuple[int, ...], x: Array) -> Any:
         case "max":
             return x.max(axes, initial=lowest(x.dtype))
         case "min":
-            highest = (
-                np.inf if x.dtype.kind == "f" else True if x.dtype.kind == "b" else np.iinfo(x.dtype).max
-            )
-            return x.min(axes, initial=highest)
+            return x.min(axes, initial=highest(x.dtype))
         case "argmax":
             return x.argmax(axes[0])
         case "argmin":

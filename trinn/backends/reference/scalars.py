@@ -9,7 +9,19 @@ from typing import Any
 import numpy as np
 
 from trinn.graph.ops import Map
-from trinn.graph.types import Array
+from trinn.graph.types import Array, DType
+
+
+def lowest(dtype: DType) -> float:
+    return -np.inf if dtype.kind == "f" else _integer_range(dtype)[0]
+
+
+def highest(dtype: DType) -> float:
+    return np.inf if dtype.kind == "f" else _integer_range(dtype)[1]
+
+
+def _integer_range(dtype: DType) -> tuple[int, int]:
+    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def divide(left: Array, right: Array) -> Any:

@@ -7,14 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from trinn.backends.reference.scalars import lowest
 from trinn.graph.ops import Axis, Conv, ConvTranspose, Pool
-from trinn.graph.types import Array, DType
+from trinn.graph.types import Array
 
 Region = tuple[slice, ...]
-
-
-def lowest(dtype: DType) -> float:
-    return -np.inf if dtype.kind == "f" else False if dtype.kind == "b" else np.iinfo(dtype).min
 
 
 def _taps(

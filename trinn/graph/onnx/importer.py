@@ -96,8 +96,9 @@ def _chosen_outputs(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> li
     known = tensor_names(graph)
     for name in names:
         if name not in known:
-            hints = [f'; did you mean "{match}"?' for match in difflib.get_close_matches(name, known, 1)]
-            raise ModelError(f'there is no tensor "{name}" to output{"".join(hints)}')
+            matches = difflib.get_close_matches(name, known, 1)
+            hint = f'; did you mean "{matches[0]}"?' if matches else ""
+            raise ModelError(f'there is no tensor "{name}" to output{hint}')
     return names
 
 
@@ -106,7 +107,8 @@ def _unsupported(
 ) -> Iterator[str]:
     """The operators that have no meaning here. `finished` holds the functions that have been entered."""
     for node in with_subgraphs(nodes):
-        key, operator = (node.domain, node.op_type, node.overload), (node.domain, node.op_type, context.opset)
+        key = node.domain, node.op_type, node.overload
+        operator = node.domain, node.op_type, context.opset
         if (function := context.function_for(node)) is None:
             if not (custom_for(node) or find_lowering(*operator) or find_definition(*operator)):
                 yield node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"

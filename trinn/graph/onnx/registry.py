@@ -85,9 +85,8 @@ class Schema:
             is_tensor = isinstance(item, Value)
             name = schema_name(item.dtype) if is_tensor else f"seq({schema_name(item.dtype)})"
             if name not in formal.types and f"optional({name})" not in formal.types:
-                raise ModelError(
-                    f'input "{formal.name}" cannot be {"a sequence of " * (not is_tensor)}{item.dtype}'
-                )
+                given = item.dtype if is_tensor else f"a sequence of {item.dtype}"
+                raise ModelError(f'input "{formal.name}" cannot be {given}')
 
     def _check_attribute(self, attribute: onnx.AttributeProto) -> None:
         if attribute.name not in self._understood:
@@ -110,9 +109,8 @@ class Lowering(Schema):
             for position, each in enumerate(parameters)
             if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is None
         }
-        super().__init__(
-            schema, {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}, omissible
-        )
+        understood = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+        super().__init__(schema, understood, omissible)
         self._function = function
 
     def __call__(

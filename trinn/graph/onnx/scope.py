@@ -14,7 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import limits
-from trinn.graph.control import Enter
+from trinn.graph.control import Enter, unchanged
 from trinn.graph.ir import Source, Value, attributed_to, constant
 from trinn.graph.onnx.custom import custom_for
 from trinn.graph.onnx.functions import body_of, find_definition
@@ -148,7 +148,7 @@ class Subgraph:
     graph: GraphProto
     parent: Scope
 
-    def inline(self, inputs: Sequence[Item] = (), enter: Enter = lambda value: value) -> list[Item]:
+    def inline(self, inputs: Sequence[Item] = (), enter: Enter = unchanged) -> list[Item]:
         """Its outputs, given its inputs. Each outer tensor that it reads goes through `enter`."""
         names = [info.name for info in fed_inputs(self.graph)]
         if len(names) != len(inputs):

@@ -119,9 +119,8 @@ class Packed(Tensors):
 
     @classmethod
     def empty(cls, dtype: DType) -> Packed:
-        return cls(
-            dtype, (constant([], dtype), constant([], INT64), constant(np.empty((0, 2)), INT64)), frozenset()
-        )
+        elements, sizes, counts = constant([], dtype), constant([], INT64), constant(np.empty((0, 2)), INT64)
+        return cls(dtype, (elements, sizes, counts), frozenset())
 
     @property
     def length(self) -> Value:
@@ -159,9 +158,8 @@ class Packed(Tensors):
     def _start(self, index: Value) -> Value:
         """Where a tensor starts in each of the parts."""
         row = builder.unsqueeze(index, [0])
-        return builder.concat(
-            [builder.reduce(builder.slice_(self.parts[2], [0], row, [0]), "sum", [0]), row], 0
-        )
+        earlier_counts = builder.slice_(self.parts[2], [0], row, [0])
+        return builder.concat([builder.reduce(earlier_counts, "sum", [0]), row], 0)
 
     def _between(self, starts: Value, ends: Value) -> list[Value]:
         return [

@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from trinn.errors import ModelError
 from trinn.graph.dims import Shape, broadcast, differ, nominal, normalize_axes, show, unify, unknown
-from trinn.graph.ops.base import Op, Types, require_rank, same_dtype
+from trinn.graph.ops.base import Op, Types, require_rank, require_shape, same_dtype
 from trinn.graph.types import INT64, DType, TensorType
 
 Reduction: TypeAlias = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]
@@ -83,7 +85,8 @@ class MatMul(Op):
         a, b, *bias = inputs
         if min(a.rank, b.rank) < 2 or differ(a.shape[-1], b.shape[-2]):
             raise ModelError(f"cannot multiply {show(a.shape)} by {show(b.shape)}")
-        _require_vectors(bias, b, "the bias")
+        for vector in bias:
+            require_shape(vector, b.shape[-1:], "the bias")
         return ((*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]),)
 
     def work(self, inputs: Types, outputs: Types) -> int:
@@ -124,7 +127,8 @@ class Normalize(Op):
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         x, scale, bias = inputs
         require_rank(x, 1, "the input", or_more=True)
-        _require_vectors([scale, bias], x, "the scale and the bias")
+        for vector in (scale, bias):
+            require_shape(vector, x.shape[-1:], "the scale and the bias")
         return (x.shape,)
 
     def work(self, inputs: Types, outputs: Types) -> int:
@@ -142,8 +146,8 @@ class Attention(Op):
     scale: float
 
     def dtypes(self, inputs: Types) -> tuple[DType, ...]:
-        is_wider = len(inputs) > 3 and (inputs[0].dtype.name, inputs[3].dtype.name) == ("float16", "float32")
-        return (same_dtype(inputs[:3] if is_wider else inputs, "f"),)
+        has_wider_mask = len(inputs) > 3 and inputs[0].dtype == np.float16 and inputs[3].dtype == np.float32
+        return (same_dtype(inputs[:3] if has_wider_mask else inputs, "f"),)
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         q, k, v, *masks = inputs
@@ -182,20 +186,14 @@ class Recurrent(Op):
         require_rank(gates, 3, "the gates")
         require_rank(weights, 2, "the recurrent weights")
         (steps, batch, width), units = gates.shape, weights.shape[0]
-        unify(unify(width, weights.shape[1], "the gates' widths"), units * 4, "the gates' widths")
+        width = unify(width, weights.shape[1], "the gates' widths")
+        unify(width, units * 4, "the gates' widths")
         for state in (hidden, cell):
-            if state.rank != 2 or any(map(differ, state.shape, (batch, units))):
-                raise ModelError(f"a state must be {show((batch, units))}, got {show(state.shape)}")
+            require_shape(state, (batch, units), "a state")
         return (steps, batch, units), (batch, units), (batch, units)
 
     def work(self, inputs: Types, outputs: Types) -> int:
         return 2 * inputs[0].nominal_count * _nominal_size(inputs[1], 0)
-
-
-def _require_vectors(vectors: Types, along: TensorType, what: str) -> None:
-    for vector in vectors:
-        if vector.rank != 1 or differ(vector.shape[0], along.shape[-1]):
-            raise ModelError(f"{what} must be {show(along.shape[-1:])}, got {show(vector.shape)}")
 
 
 def _nominal_size(tensor: TensorType, axis: int) -> int:

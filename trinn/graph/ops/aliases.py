@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,7 +20,7 @@ from trinn.graph.dims import (
     unknown,
     unless_zero,
 )
-from trinn.graph.ops.base import Op, Types, object_array
+from trinn.graph.ops.base import Op, Types, object_array, require_one_element
 from trinn.graph.types import Array, NotYetKnown
 
 
@@ -132,8 +131,7 @@ class Switch(Alias):
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         x, condition = inputs
-        if condition.is_static and math.prod(condition.sizes) != 1:
-            raise ModelError(f"a condition must have one element, got {condition}")
+        require_one_element(condition, "a condition")
         # Fresh symbols keep the branch's shape arithmetic inside the branch.
         return (tuple(dim if isinstance(dim, int) else unknown(dim.nominal, dim.label) for dim in x.shape),)
 

@@ -76,7 +76,8 @@ def same_dtype(inputs: Types, kinds: str = "biuf") -> DType:
 
 def require_rank(tensor: TensorType, rank: int, what: str, *, or_more: bool = False) -> None:
     if tensor.rank < rank or (tensor.rank > rank and not or_more):
-        raise ModelError(f"{what} must have rank {rank}{' or more' * or_more}, got {tensor}")
+        wanted = f"{rank} or more" if or_more else rank
+        raise ModelError(f"{what} must have rank {wanted}, got {tensor}")
 
 
 def require_shape(tensor: TensorType, shape: Shape, what: str) -> None:

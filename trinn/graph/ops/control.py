@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Shape, differ, product, unknown
-from trinn.graph.ops.base import Op, Types
+from trinn.graph.dims import Shape, unknown
+from trinn.graph.ops.base import Op, Types, require_one_element
 from trinn.graph.types import BOOL, INT64, Array, DType, TensorType
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ class Loop(Op):
     def infer(self, inputs: Types) -> tuple[TensorType, ...]:
         dtypes = self.dtypes(inputs)
         _, *results = self.body.outputs.values()
-        if any(tensor.dims is not None and differ(product(tensor.dims), 1) for tensor in inputs[:2]):
-            raise ModelError("a loop's limit and condition must each have one element")
+        require_one_element(inputs[0], "a loop's limit")
+        require_one_element(inputs[1], "a loop's condition")
         shapes = [_outside(value.type.dims) for value in self.body.inputs[1 : 1 + self.carried]]
         for scanned in results[self.carried :]:
             shape = _outside(scanned.type.dims)

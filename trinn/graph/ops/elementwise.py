@@ -78,9 +78,10 @@ class Map(Op):
             or (name == "where" and dtypes[0] != BOOL)
         ):
             raise ModelError(f"{name} cannot take {' and '.join(map(str, dtypes))}")
-        result = to if to is not None else BOOL if primitive.compares else shared[0]
+        if to is None:
+            to = BOOL if primitive.compares else shared[0]
         leaves = [Step("input", dtype, constant=position) for position, dtype in enumerate(dtypes)]
-        return cls((*leaves, Step(name, result, tuple(range(len(dtypes))))))
+        return cls((*leaves, Step(name, to, tuple(range(len(dtypes))))))
 
     @property
     def primitives(self) -> list[str]:
@@ -108,7 +109,7 @@ class Map(Op):
             if step.primitive == "input":
                 results.append(object_array(inputs[int(step.constant)]))
             elif step.primitive == "cast":
-                results.append(np.frompyfunc(_if_any_width_holds_it, 1, 1)(*arguments))
+                results.append(np.frompyfunc(_if_int32_holds_it, 1, 1)(*arguments))
             elif step.primitive in _ON_SIZES:
                 results.append(np.frompyfunc(_on_sizes(_ON_SIZES[step.primitive]), 2, 1)(*arguments))
             else:
@@ -123,7 +124,7 @@ _ON_SIZES: dict[str, Callable[[Any, Any], Dim | None]] = {
 }
 
 
-def _if_any_width_holds_it(element: Dim | None) -> Dim | None:
+def _if_int32_holds_it(element: Dim | None) -> Dim | None:
     return None if isinstance(element, int) and abs(element) >= 2**31 else element
 
 
@@ -133,7 +134,7 @@ def _on_sizes(function: Callable[[Dim, Dim], Dim | None]) -> Callable[[Dim | Non
     def guarded(left: Dim | None, right: Dim | None) -> Dim | None:
         if left is None or right is None or any(isinstance(dim, int) and dim < 0 for dim in (left, right)):
             return None
-        return _if_any_width_holds_it(function(left, right))
+        return _if_int32_holds_it(function(left, right))
 
     return guarded
 

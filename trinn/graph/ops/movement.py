@@ -9,7 +9,7 @@ import numpy as np
 
 from trinn.errors import ModelError
 from trinn.graph.dims import Dim, Shape, differ, nominal, normalize_axis, product, show, unify, unknown
-from trinn.graph.ops.base import Op, Types, object_array, require_rank, same_dtype
+from trinn.graph.ops.base import Op, Types, object_array, require_rank, require_shape, same_dtype
 from trinn.graph.types import INT32, INT64, Array, DType
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
@@ -132,8 +132,7 @@ class Scatter(Op):
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         x, indices, updates = inputs
         (wanted,) = Gather(self.axis).shapes([x, indices])
-        if updates.rank != len(wanted) or any(map(differ, updates.shape, wanted)):
-            raise ModelError(f"the updates must be {show(wanted)}, got {show(updates.shape)}")
+        require_shape(updates, wanted, "the updates")
         return (x.shape,)
 
     def work(self, inputs: Types, outputs: Types) -> int:

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Shape, differ, product, show
+from trinn.graph.dims import Shape
 from trinn.graph.ops.algebra import MatMul
-from trinn.graph.ops.base import Op, Types
+from trinn.graph.ops.base import Op, Types, require_one_element, require_shape
 from trinn.graph.ops.elementwise import Map, Step
 from trinn.graph.ops.windows import Conv
 from trinn.graph.types import EIGHT_BITS, FLOAT32, INT32, DType
@@ -54,24 +54,23 @@ class IntegerProduct(Op):
 
     def dtypes(self, inputs: Types) -> tuple[DType, ...]:
         x, weights = inputs[0].dtype, inputs[1].dtype
-        if isinstance(self.result, Requantization):
-            result, scales = self.result.dtype, [FLOAT32] if self.result.rounding == "even" else [INT32] * 2
-        else:
-            result, scales = (INT32, []) if self.result == "sums" else (FLOAT32, [FLOAT32])
+        result, scales = self._result_and_scales()
         given = [tensor.dtype for tensor in inputs]
         if x not in EIGHT_BITS or weights not in EIGHT_BITS or given[2:] != [x, weights, INT32, *scales]:
             raise ModelError(f"an integer product cannot take {', '.join(map(str, given))}")
         return (result,)
 
+    def _result_and_scales(self) -> tuple[DType, list[DType]]:
+        """The dtypes of the result, and of the vectors of scales that it takes."""
+        if not isinstance(self.result, Requantization):
+            return (INT32, []) if self.result == "sums" else (FLOAT32, [FLOAT32])
+        return self.result.dtype, [FLOAT32] if self.result.rounding == "even" else [INT32, INT32]
+
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         (shape,) = self.product.shapes(inputs[:2])
-        if differ(product(inputs[2].shape), 1):
-            raise ModelError(f"the input must have one zero point, got {show(inputs[2].shape)}")
+        require_one_element(inputs[2], "the input's zero point")
         for vector in inputs[3:]:
-            if vector.rank != 1 or differ(vector.shape[0], shape[-1]):
-                raise ModelError(
-                    f"zero points, biases and scales must be {show(shape[-1:])}, got {show(vector.shape)}"
-                )
+            require_shape(vector, shape[-1:], "zero points, biases and scales")
         return (shape,)
 
     def work(self, inputs: Types, outputs: Types) -> int:

@@ -7,9 +7,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from trinn.errors import ModelError
-from trinn.graph.dims import Shape, differ, product, show, unknown
-from trinn.graph.ops.base import Op, Types, same_dtype
+from trinn.graph.dims import Shape
+from trinn.graph.ops.base import Op, Types, requested_shape, require_one_element, same_dtype
 from trinn.graph.types import DType
 
 Distribution: TypeAlias = Literal["uniform", "normal"]
@@ -31,9 +30,6 @@ class Random(Op):
         return (same_dtype(inputs[1:], "f"),)
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
-        wanted = inputs[0].elements()
-        if any(isinstance(dim, int) and dim < 0 for dim in wanted):
-            raise ModelError(f"{show(wanted)} is not a valid shape")
-        if any(differ(product(scalar.shape), 1) for scalar in inputs[1:]):
-            raise ModelError("a distribution's parameters must each have one element")
-        return (tuple(unknown() if dim is None else dim for dim in wanted),)
+        for scalar in inputs[1:]:
+            require_one_element(scalar, "each parameter of a distribution")
+        return (requested_shape(inputs[0]),)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -75,8 +76,7 @@ class Resize(Op):
         tables = []
         for position, axis in enumerate(self.axes):
             size, output = x.sizes[axis], nominal(_new_size(x.sizes[axis], target, position))
-            row = target.array[position]
-            scale = row[1] if row.ndim else row if target.dtype.kind == "f" else None
+            row, scale = target.array[position], _given_scale(target, position)
             if self.coordinates == "region":
                 fractions = np.linspace(row[2], row[3], output) if output > 1 else row[2:].mean(keepdims=True)
                 centres = np.clip(fractions, 0, 1) * (size - 1)
@@ -133,12 +133,20 @@ class Resize(Op):
         return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
-_ROUNDINGS = {
-    "floor": lambda centres: np.floor(centres),
-    "ceil": lambda centres: np.ceil(centres),
+_ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
     "round_prefer_floor": lambda centres: np.ceil(centres - 0.5),
     "round_prefer_ceil": lambda centres: np.floor(centres + 0.5),
 }
+
+
+def _given_scale(target: TensorType, position: int) -> np.floating | None:
+    """In its own precision. None where only a size is given."""
+    if target.dtype.kind != "f":
+        return None
+    scales = target.array[:, 1] if target.rank == 2 else target.array
+    return cast("np.floating", scales[position])
 
 
 def _new_size(size: Dim, target: TensorType, position: int) -> Dim:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Dim, Shape, differ, nominal, product, show, unknown
-from trinn.graph.ops.base import Op, Types, require_rank, same_dtype
+from trinn.graph.dims import Dim, Shape, differ, nominal, show, unknown
+from trinn.graph.ops.base import Op, Types, require_one_element, require_rank, same_dtype
 from trinn.graph.types import INT64, DType, TensorType
 
 
@@ -57,8 +57,8 @@ class Suppress(Op):
         batch, classes, count = scores.shape
         if any(map(differ, boxes.shape, (batch, count, 4))):
             raise ModelError(f"boxes of {show(boxes.shape)} do not fit scores of {show(scores.shape)}")
-        if any(differ(product(scalar.shape), 1) for scalar in scalars):
-            raise ModelError("each threshold must have one element")
+        for scalar in scalars:
+            require_one_element(scalar, "each threshold")
         return ((batch, classes, _count(most, unknown(nominal(count)))),) * 2
 
     def work(self, inputs: Types, outputs: Types) -> int:
@@ -66,8 +66,7 @@ class Suppress(Op):
 
 
 def _count(tensor: TensorType, available: Dim) -> Dim:
-    if tensor.dims is not None and differ(product(tensor.dims), 1):
-        raise ModelError(f"the number to choose must have one element, got {tensor}")
+    require_one_element(tensor, "the number to choose")
     count = tensor.elements()[0] if tensor.is_static else None
     if isinstance(count, int) and (count < 0 or (isinstance(available, int) and count > available)):
         raise ModelError(f"cannot choose {count} of {available} elements")

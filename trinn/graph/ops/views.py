@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Shape, broadcast, nominal, normalize_axes, row_major_strides, show, unknown
-from trinn.graph.ops.base import Op, Types, object_array, require_rank, same_dtype
+from trinn.graph.dims import Shape, broadcast, nominal, normalize_axes, row_major_strides, unknown
+from trinn.graph.ops.base import (
+    Op,
+    Types,
+    object_array,
+    requested_shape,
+    require_one_element,
+    require_rank,
+    same_dtype,
+)
 from trinn.graph.types import Array, DType, NotYetKnown
 
 
@@ -109,10 +116,8 @@ class Expand(View):
     parameters = (1,)
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
-        wanted = inputs[1].elements()
-        if any(isinstance(dim, int) and dim < 0 for dim in wanted):
-            raise ModelError(f"{show(wanted)} is not a valid shape")
-        return (broadcast(inputs[0].shape, tuple(unknown() if dim is None else dim for dim in wanted)),)
+        wanted = requested_shape(inputs[1])
+        return (broadcast(inputs[0].shape, wanted),)
 
     def strided(self, inputs: Types) -> Strided:
         shape = self.infer(inputs)[0].sizes
@@ -136,8 +141,7 @@ class Merge(View):
 
     def shapes(self, inputs: Types) -> tuple[Shape, ...]:
         condition, first, second = inputs
-        if condition.is_static and math.prod(condition.sizes) != 1:
-            raise ModelError(f"a condition must have one element, got {condition}")
+        require_one_element(condition, "a condition")
         if condition.value is not None:
             return (inputs[self.chosen(inputs)].shape,)
         if first.rank != second.rank:

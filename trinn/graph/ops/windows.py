@@ -17,6 +17,12 @@ Padding: TypeAlias = tuple[tuple[int, int], ...] | Literal["same_upper", "same_l
 """Widths before and after each axis, or whatever keeps the size, with an odd one after or before."""
 
 
+def same_widths(total: int, padding: str) -> tuple[int, int]:
+    """The shares of "same" padding before and after an axis. A negative total goes to the end alone."""
+    before = max(total // 2 if padding == "same_upper" else total - total // 2, 0)
+    return before, total - before
+
+
 class Axis(NamedTuple):
     """One spatial axis of a binding.
 
@@ -45,8 +51,12 @@ class Windowed(Op):
             raise ModelError("strides, dilations and padding must each cover every spatial axis")
         if not all(0 < step < 2**31 for step in self.strides + self.dilations):
             raise ModelError("strides and dilations must be positive 32-bit numbers")
-        if not isinstance(self.padding, str) and any(abs(w) >= 2**31 for pair in self.padding for w in pair):
+        if any(abs(width) >= 2**31 for width in self._given_widths):
             raise ModelError(f"padding must be 32-bit numbers, got {self.padding}")
+
+    @property
+    def _given_widths(self) -> list[int]:
+        return [] if isinstance(self.padding, str) else [width for pair in self.padding for width in pair]
 
     def window(self, inputs: Types) -> Shape:
         """The number of taps along each spatial axis."""
@@ -60,9 +70,7 @@ class Windowed(Op):
             extent = (kernel - 1) * dilation + 1
             output = cast("int", self._output(axis, size, extent))
             if isinstance(self.padding, str):
-                total = self._total_padding(size, output, stride, extent)
-                before = max(total // 2 if self.padding == "same_upper" else total - total // 2, 0)
-                widths = before, total - before
+                widths = same_widths(self._total_padding(size, output, stride, extent), self.padding)
             else:
                 widths = self.padding[axis]
             axes.append(Axis(size, output, kernel, stride, dilation, *widths))
@@ -93,7 +101,7 @@ class Windowed(Op):
         return max((output - 1) * stride + extent - size, 0)
 
     def _refuse_negative_padding(self) -> None:
-        if not isinstance(self.padding, str) and any(min(widths) < 0 for widths in self.padding):
+        if any(width < 0 for width in self._given_widths):
             raise ModelError(f"padding cannot be negative, got {self.padding}")
 
 

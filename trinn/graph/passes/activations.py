@@ -38,15 +38,16 @@ def _spelling(pattern: Pattern, activation: Callable[[Value], Value]) -> Rule:
     return Rule(pattern, respell)
 
 
-_CUBIC = (_x + (_x * _x * _x | call("pow", _x, 3)) * 0.044715 | _x + _x * 0.044715 * _x * _x) * math.sqrt(
-    2 / math.pi
-)
+_CUBE = _x * _x * _x | call("pow", _x, 3)
+_CUBIC = (_x + _CUBE * 0.044715 | _x + _x * 0.044715 * _x * _x) * math.sqrt(2 / math.pi)
+_GELU = _product(call("erf", _x * math.sqrt(0.5)) + 1, 0.5)
+_TANH_GELU = _product(call("tanh", _CUBIC) + 1, 0.5)
+_SILU = _x * call("sigmoid", _x) | _x / (call("exp", call("neg", _x)) + Scalar(1))
+_HARD_SWISH = _product(_clipped(_x + 3, 6), 1 / 6) | _x * _clipped(_x * (1 / 6) + 0.5, 1)
 
 _RULES = (
-    _spelling(_product(call("erf", _x * math.sqrt(0.5)) + 1, 0.5), builder.gelu),
-    _spelling(_product(call("tanh", _CUBIC) + 1, 0.5), partial(builder.gelu, approximate=True)),
-    _spelling(_x * call("sigmoid", _x) | _x / (call("exp", call("neg", _x)) + Scalar(1)), _silu),
-    _spelling(
-        _product(_clipped(_x + 3, 6), 1 / 6) | _x * _clipped(_x * (1 / 6) + 0.5, 1), builder.hard_swish
-    ),
+    _spelling(_GELU, builder.gelu),
+    _spelling(_TANH_GELU, partial(builder.gelu, approximate=True)),
+    _spelling(_SILU, _silu),
+    _spelling(_HARD_SWISH, builder.hard_swish),
 )

@@ -9,8 +9,8 @@ from trinn.graph.ir import Graph, Node, Value, nodes
 from trinn.graph.passes.patterns import Capture, Scalar
 from trinn.graph.passes.rewriting import Match, Rule, rewrite
 
-_JUMPS = frozenset(["floor", "ceil", "round", "cast", "rem", "mod", "equal", "less", "less_equal"])
-_CARRIERS = (
+_DISCONTINUOUS = frozenset(["floor", "ceil", "round", "cast", "rem", "mod", "equal", "less", "less_equal"])
+_KEEPING_EXACTNESS = (
     ops.Map,
     ops.Alias,
     ops.View,
@@ -22,10 +22,11 @@ _CARRIERS = (
     ops.Cumulative,
     ops.TopK,
 )
+"""Ops whose results can be exact if their inputs are, unlike those of a product or a softmax."""
 
 
 def replace_divisions(graph: Graph) -> Graph:
-    exact = nodes_before_a_jump(graph)
+    exact = _nodes_needing_exactness(graph)
 
     def multiply(match: Match, x: Value, divisor: Value) -> Value | None:
         if x.dtype.kind != "f" or match.original in exact:
@@ -36,12 +37,12 @@ def replace_divisions(graph: Graph) -> Graph:
     return rewrite(graph, Rule(Capture("x") / Capture("divisor", Scalar()), multiply))
 
 
-def nodes_before_a_jump(graph: Graph) -> set[Node]:
+def _nodes_needing_exactness(graph: Graph) -> set[Node]:
     """The nodes whose results are rounded, compared or used as sizes: 41 * (1 / 41) falls short of 1."""
     found: set[Node] = set()
     for node in reversed(nodes(graph)):
-        jumps = isinstance(node.op, ops.Map) and not _JUMPS.isdisjoint(node.op.primitives)
-        passes_on = node in found and isinstance(node.op, _CARRIERS)
-        sensitive = node.inputs if jumps or passes_on or isinstance(node.op, ops.Loop) else node.parameters
+        rounds = isinstance(node.op, ops.Map) and not _DISCONTINUOUS.isdisjoint(node.op.primitives)
+        passes_on = node in found and isinstance(node.op, _KEEPING_EXACTNESS)
+        sensitive = node.inputs if rounds or passes_on or isinstance(node.op, ops.Loop) else node.parameters
         found.update(value.producer for value in sensitive if value.producer)
     return found

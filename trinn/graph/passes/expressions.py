@@ -68,15 +68,13 @@ def _is_plain_number(number: float | None) -> bool:
 
 def is_float_work(op: ops.Map) -> bool:
     """Whether every step is on float32 or booleans, apart from casts between float32 and integers."""
+    return all(_is_float_step(step, op.steps) for step in op.steps if step.arguments)
 
-    def is_float(step: ops.Step) -> bool:
-        return step.dtype in (FLOAT32, BOOL)
 
-    def fits(step: ops.Step) -> bool:
-        if step.primitive == "cast" and step.dtype == FLOAT32:
-            return op.steps[step.arguments[0]].dtype.kind != "f" or is_float(op.steps[step.arguments[0]])
-        if step.primitive == "cast" and step.dtype in (*EIGHT_BITS, INT16, INT32):
-            return op.steps[step.arguments[0]].dtype == FLOAT32
-        return is_float(step) and all(is_float(op.steps[position]) for position in step.arguments)
-
-    return all(fits(step) for step in op.steps if step.arguments)
+def _is_float_step(step: ops.Step, steps: Sequence[ops.Step]) -> bool:
+    sources = [steps[position].dtype for position in step.arguments]
+    if step.primitive == "cast" and step.dtype == FLOAT32:
+        return sources[0].kind != "f" or sources[0] == FLOAT32
+    if step.primitive == "cast" and step.dtype in (*EIGHT_BITS, INT16, INT32):
+        return sources[0] == FLOAT32
+    return {step.dtype, *sources} <= {FLOAT32, BOOL}

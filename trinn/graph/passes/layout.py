@@ -54,10 +54,12 @@ def _infers(alias: Node) -> bool:
 
 def _constant_sizes(before: Shape, after: Shape, *, may_infer: bool) -> list[int] | None:
     """`after`, with 0 for each symbol that stays on its axis, and -1 for one that does not."""
-    sizes = [
-        dim if isinstance(dim, int) else 0 if before[axis : axis + 1] == (dim,) else -1
-        for axis, dim in enumerate(after)
-    ]
+    sizes = []
+    for axis, dim in enumerate(after):
+        if isinstance(dim, int):
+            sizes.append(dim)
+        else:
+            sizes.append(0 if before[axis : axis + 1] == (dim,) else -1)
     is_ambiguous = -1 in sizes and 0 in sizes and not may_infer
     return None if 0 in after or sizes.count(-1) > 1 or is_ambiguous else sizes
 

@@ -82,7 +82,7 @@ def in_order(unordered: Iterable[Node]) -> list[Node]:
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
     """`graph` after one sweep. A node's replacement is offered to the rules that come later."""
-    if _Rehearsal(graph, rules).changes_nothing():
+    if _DryRun(graph, rules).changes_nothing():
         return graph
     sweep = Sweep(graph, rules)
     for node in nodes(graph):
@@ -109,18 +109,19 @@ class Sweep:
         return _key(op, inputs) in self._built
 
     def visit(self, old: Node) -> None:
+        """Rebuild and improve `old`, or reuse the outputs of an equal node that came before it."""
         inputs = tuple(map(self.current, old.inputs))
         key = _key(old.op, inputs)
-        twins = self._built.get(key)
-        outputs = twins or _rebuild(old, inputs)
+        duplicate = self._built.get(key)
+        outputs = duplicate or _rebuild(old, inputs)
         for before, after in zip(old.outputs, outputs, strict=True):
             self._count(after, self._old_uses[before])
         for value in inputs:
             self._count(value, -1)
-        if twins is None and len(outputs) == 1:
+        if duplicate is None and len(outputs) == 1:
             outputs = (self._improve(old, outputs[0]),)
-        elif twins and (twin := twins[0].producer) and _key(twin.op, twin.inputs) == key:
-            twin.sources = _sources_of([twin, old])
+        elif duplicate and (kept := duplicate[0].producer) and _key(kept.op, kept.inputs) == key:
+            kept.sources = _sources_of([kept, old])
         self._built[key] = outputs
         self._replacements.update(zip(old.outputs, outputs, strict=True))
 
@@ -162,7 +163,7 @@ class Sweep:
         return node is not None and any(map(self.uses.get, node.outputs))
 
 
-class _Rehearsal(Sweep):
+class _DryRun(Sweep):
     """A sweep that builds nothing. Most find nothing to do, and a copy is slow to make and to free."""
 
     def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:

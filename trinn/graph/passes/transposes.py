@@ -66,7 +66,7 @@ def _restored(result: Value, order: Sequence[int], x: Value) -> Value:
         return transposed(result, order)
 
 
-def _ranks(places: Sequence[int]) -> tuple[int, ...]:
+def _without_gaps(places: Sequence[int]) -> tuple[int, ...]:
     """The order of a transpose whose output axes lie at these places, which may have gaps, in its input."""
     return inverse(inverse(places))
 
@@ -79,7 +79,7 @@ def _is_transposed(value: Value) -> bool:
     return transposition(value)[0] is not value
 
 
-def _leader(match: Match) -> Value | None:
+def _layout_leader(match: Match) -> Value | None:
     """The largest transposed input, if the other inputs can follow it into its old layout for less."""
     if not _has_known_ranks(match.node):
         return None
@@ -114,7 +114,7 @@ def _following(x: Value, leader: Value) -> Value:
 
 @rule(call(ops.Map))
 def _sink_through_map(match: Match) -> Value | None:
-    if not (leader := _leader(match)):
+    if not (leader := _layout_leader(match)):
         return None
     result = apply(match.node.op, *(_following(x, leader) for x in match.node.inputs))
     return _restored(result, transposition(leader)[1], leader)
@@ -123,7 +123,7 @@ def _sink_through_map(match: Match) -> Value | None:
 @rule(call(ops.Concat))
 def _sink_through_concat(match: Match) -> Value | None:
     assert isinstance(match.node.op, ops.Concat)
-    if not (leader := _leader(match)):
+    if not (leader := _layout_leader(match)):
         return None
     _, order = transposition(leader)
     result = builder.concat([_following(x, leader) for x in match.node.inputs], order[match.node.op.axis])
@@ -177,7 +177,7 @@ def _sink_through_reduce(match: Match, x: Value) -> Value | None:
     removed = () if op.keep_axes else normalize_axes(axes.type.integers(), x.rank)
     with standing_for(match.node):
         result = apply(op, source, _moved_axes(axes, order))
-    return _restored(result, _ranks([old for axis, old in enumerate(order) if axis not in removed]), x)
+    return _restored(result, _without_gaps([old for axis, old in enumerate(order) if axis not in removed]), x)
 
 
 @rule(call(ops.Gather, _x))
@@ -190,7 +190,9 @@ def _sink_through_gather(match: Match, x: Value) -> Value | None:
     axis = normalize_axis(op.axis, x.rank)
     with standing_for(match.node):
         result = builder.gather(source, indices, order[axis])
-    return _restored(result, _ranks([*order[:axis], *[order[axis]] * indices.rank, *order[axis + 1 :]]), x)
+    return _restored(
+        result, _without_gaps([*order[:axis], *[order[axis]] * indices.rank, *order[axis + 1 :]]), x
+    )
 
 
 @rule(call(ops.Sizes))
@@ -222,7 +224,7 @@ def _sink_through_reshape(match: Match) -> Value | None:
     earlier = reshaping(source)
     result = reshaped(earlier.inputs[0], earlier_dims) if earlier else None
     result = result or reshaped(source, earlier_dims, match.node)
-    return result and _restored(result, _ranks(places), x)
+    return result and _restored(result, _without_gaps(places), x)
 
 
 def _places_in_source(source: Shape, order: Sequence[int], dims: Shape) -> list[int] | None:
@@ -239,7 +241,8 @@ def _places_in_source(source: Shape, order: Sequence[int], dims: Shape) -> list[
         start = kept.index(run[0]) if run else 0
         if run != kept[start : start + len(run)]:
             return None
-        places.append(run[0] if run else places[-1] if places else -1)
+        previous = places[-1] if places else -1
+        places.append(run[0] if run else previous)
         if made == product(source[axis] for axis in run):
             run, made = [], 1
     return None if waiting or run or made != 1 else places

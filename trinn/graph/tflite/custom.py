@@ -11,7 +11,7 @@ from trinn.errors import ModelError
 from trinn.graph import limits
 from trinn.graph.custom import find_custom
 from trinn.graph.ir import Value
-from trinn.graph.tflite.reader import Operator
+from trinn.graph.tflite.records import Operator
 
 
 def lower_custom(*inputs: Value | None, operator: Operator) -> tuple[Value, ...]:

@@ -8,7 +8,8 @@ import trinn.graph.tflite.operators  # noqa: F401 (registers the lowerings)
 from trinn.errors import Error, ModelError, UnsupportedError
 from trinn.graph.control import feed_back
 from trinn.graph.ir import Graph, Value, constant
-from trinn.graph.tflite.reader import Entry, Operator, Tensor, read_entry
+from trinn.graph.tflite.reader import read_entry
+from trinn.graph.tflite.records import Entry, Operator, Tensor
 from trinn.graph.tflite.scope import Scope, call, placeholder_for
 from trinn.graph.tflite.variables import (
     State,

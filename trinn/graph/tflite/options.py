@@ -41,13 +41,10 @@ _NOT_A_FIELD = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|AsNumpy|
 def read_options(operator: tflite.Operator) -> dict[str, Option]:
     """Each option by its name in the schema, with enumerators as their names and vectors as lists."""
     union = "BuiltinOptions2" if operator.BuiltinOptions2Type() else "BuiltinOptions"
-    kind = getattr(tflite, enumerator(getattr(tflite, union), getattr(operator, f"{union}Type")()), None)
-    table = getattr(operator, union)()
-    if kind is None or table is None:
+    options = read_union(operator, union, getattr(tflite, union))
+    if options is None:
         return {}
-    options = kind()
-    options.Init(table.Bytes, table.Pos)
-    defaults = _defaults(kind)
+    defaults = _defaults(options.__class__)
     return {name: Option(value, value == defaults[name]) for name, value in _fields(options).items()}
 
 
@@ -85,3 +82,15 @@ def read_vector(table: Any, accessor: str) -> list[Any]:
     vector = getattr(table, f"{accessor}AsNumpy")()
     limits.spend_bytes(8 * vector.nbytes)  # as Python's numbers; many tables can share one vector
     return list(vector.tolist())
+
+
+def read_union(table: Any, accessor: str, members: type) -> Any:
+    """The table in a union, as the class that `members` names. None if there is none, or it is unknown."""
+    code = getattr(table, f"{accessor}Type")()
+    kind = getattr(tflite, enumerator(members, code), None)
+    stored = getattr(table, accessor)()
+    if kind is None or stored is None:
+        return None
+    member = kind()
+    member.Init(stored.Bytes, stored.Pos)
+    return member

@@ -2,132 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
 import tflite
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import limits
-from trinn.graph.dims import show
 from trinn.graph.tflite.options import Option, enumerator, read_options, read_vector
-from trinn.graph.tflite.sparsity import Sparsity, read_sparsity
-from trinn.graph.types import Array, DType, Quantization
+from trinn.graph.tflite.records import Entry, Operator, Subgraph, Tensor
+from trinn.graph.tflite.sparsity import read_sparsity
+from trinn.graph.types import Quantization
 
 T = TypeVar("T")
 
-COMPLEX_BITS = np.dtype(np.uint64)
-"""What holds the two halves of a complex number, between the few operators that take them."""
-
 _SCHEMA_VERSION = 3
 _OMITTED = -1
-_NUMPY_TYPES = {"BOOL", "FLOAT16", "FLOAT32", "FLOAT64"} | {
-    f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """`signature` is `shape` with -1 for each dynamic size. `data` is empty unless it is a constant."""
-
-    name: str
-    type: str
-    shape: list[int]
-    signature: list[int]
-    data: memoryview
-    is_variable: bool
-    is_quantised: bool
-    quantization: Quantization | None
-    sparsity: Sparsity | None
-
-    @property
-    def is_complex(self) -> bool:
-        return self.type == "COMPLEX64"
-
-    @property
-    def dtype(self) -> DType:
-        if self.is_complex:
-            return COMPLEX_BITS
-        if self.type == "RESOURCE":  # a handle spells its variable's name
-            return np.dtype(np.uint8)
-        if self.type not in _NUMPY_TYPES:
-            raise UnsupportedError(f"tensors of type {self.type} are not supported")
-        return np.dtype(self.type.lower())
-
-    def contents(self) -> Array:
-        """What it holds before any operator has run: a view of the file, or real zeros for a variable."""
-        if not _is_possible(self.shape):
-            raise ModelError(f'tensor "{self.name}" cannot have the shape {show(self.shape)}')
-        needed = math.prod(self.shape) * self.dtype.itemsize
-        if self.is_variable or self.sparsity is not None:
-            limits.spend_bytes(needed)
-        if self.is_variable:
-            zeros = self.quantization.zero_points if self.quantization and self.type == "INT8" else ()
-            return np.broadcast_to(np.array(next(iter(zeros), 0)).astype(self.dtype), self.shape)
-        if self.sparsity is not None:
-            return self._densified(self.sparsity)
-        if needed and not self.data:
-            raise ModelError(f'tensor "{self.name}" is read before anything gives it a value')
-        if len(self.data) != needed:
-            raise ModelError(
-                f'tensor "{self.name}" is {self.dtype} {show(self.shape)}, '
-                f"which takes {needed} bytes, but has {len(self.data)}"
-            )
-        array = np.frombuffer(self.data, self.dtype.newbyteorder("<")).reshape(self.shape)
-        return np.require(array, requirements="A")
-
-    def _densified(self, sparsity: Sparsity) -> Array:
-        stored = np.frombuffer(self.data, self.dtype.newbyteorder("<"), len(self.data) // self.dtype.itemsize)
-        try:
-            return sparsity.densify(stored, self.shape)
-        except ModelError as error:
-            raise ModelError(f'sparse tensor "{self.name}": {error}') from None
-
-
-def _is_possible(shape: Sequence[int]) -> bool:
-    if len(shape) > limits.MOST_AXES or any(size < 0 for size in shape):
-        return False
-    return math.prod(max(size, 1) for size in shape) <= limits.MOST_ELEMENTS
-
-
-@dataclass(frozen=True, eq=False)
-class Operator:
-    """`kind` is a builtin's name or a custom code. An omitted input is None."""
-
-    kind: str
-    is_custom: bool
-    inputs: list[Tensor | None]
-    outputs: list[Tensor]
-    options: dict[str, Option]
-    custom_options: bytes
-
-    @property
-    def subgraphs(self) -> list[Subgraph]:
-        """The options hold each in place of its index: `then_subgraph` for `then_subgraph_index`."""
-        return [option.value for option in self.options.values() if isinstance(option.value, Subgraph)]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Subgraph:
-    """The operators are in the order in which they run, and no two tensors have the same name."""
-
-    tensors: list[Tensor]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    operators: list[Operator]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A way into a model: a subgraph, with its ends by the names that the caller uses."""
-
-    subgraph: Subgraph
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
 
 
 def read_entry(file: bytes, signature: str | None) -> Entry:
@@ -246,10 +137,8 @@ def _unique_names(tensors: Sequence[tflite.Tensor], *, first: Iterable[int]) -> 
 
 
 def _read_tensor(table: tflite.Tensor, name: str, buffers: Sequence[memoryview]) -> Tensor:
-    type_name, quantisation = enumerator(tflite.TensorType, table.Type()), table.Quantization()
-    has_scale = quantisation is not None and (
-        any(read_vector(quantisation, "Scale")) or quantisation.DetailsType() != 0
-    )
+    type_name = enumerator(tflite.TensorType, table.Type())
+    is_quantised = "INT" in type_name and _has_scale(table.Quantization())
     shape = read_vector(table, "Shape")
     return Tensor(
         name,
@@ -258,10 +147,14 @@ def _read_tensor(table: tflite.Tensor, name: str, buffers: Sequence[memoryview])
         signature=read_vector(table, "ShapeSignature") or shape,
         data=_pick(buffers, table.Buffer(), "buffer") if table.Buffer() else memoryview(b""),
         is_variable=table.IsVariable(),
-        is_quantised=has_scale and "INT" in type_name,
-        quantization=_read_quantization(quantisation, shape) if has_scale and "INT" in type_name else None,
+        is_quantised=is_quantised,
+        quantization=_read_quantization(table.Quantization(), shape) if is_quantised else None,
         sparsity=read_sparsity(table.Sparsity()),
     )
+
+
+def _has_scale(table: tflite.QuantizationParameters | None) -> bool:
+    return table is not None and (any(read_vector(table, "Scale")) or table.DetailsType() != 0)
 
 
 def _read_quantization(table: tflite.QuantizationParameters, shape: Sequence[int]) -> Quantization | None:
@@ -270,8 +163,9 @@ def _read_quantization(table: tflite.QuantizationParameters, shape: Sequence[int
         return None
     scales, zeros = read_vector(table, "Scale"), read_vector(table, "ZeroPoint") or [0]
     # Converters have given biases the axis of their weights, and one zero point for many scales.
-    axis = None if len(scales) == 1 else 0 if len(shape) == 1 else table.QuantizedDimension()
-    return Quantization(tuple(scales), tuple(zeros * len(scales) if len(zeros) == 1 else zeros), axis)
+    axis = 0 if len(shape) == 1 else table.QuantizedDimension()
+    zeros = zeros * len(scales) if len(zeros) == 1 else zeros
+    return Quantization(tuple(scales), tuple(zeros), None if len(scales) == 1 else axis)
 
 
 def _tables(table: Any, accessor: str) -> list[Any]:

@@ -17,7 +17,7 @@ from trinn.errors import ModelError, UnsupportedError
 from trinn.graph.custom import find_custom
 from trinn.graph.ir import Value
 from trinn.graph.tflite.custom import lower_custom
-from trinn.graph.tflite.reader import Operator
+from trinn.graph.tflite.records import Operator
 from trinn.graph.tflite.variables import State
 
 Function: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -108,7 +108,8 @@ def find_lowering(operator: Operator) -> Lowering:
     if operator.is_custom and find_custom(operator.kind):
         return Lowering(lower_custom, updates=())
     if (lowering := _lowerings.get((operator.kind, operator.is_custom))) is None:
-        raise UnsupportedError(f"this {'custom ' * operator.is_custom}operator is not supported")
+        noun = "custom operator" if operator.is_custom else "operator"
+        raise UnsupportedError(f"this {noun} is not supported")
     tensors = filter(None, [*operator.inputs, *operator.outputs])
     if operator.kind not in _TAKE_COMPLEX and any(tensor.is_complex for tensor in tensors):
         raise UnsupportedError("complex tensors are not supported")

@@ -11,7 +11,7 @@ from trinn.graph import limits
 from trinn.graph.builder import placeholder
 from trinn.graph.ir import Source, Value, attributed_to, constant
 from trinn.graph.tflite.quantized import Call, lower_quantized
-from trinn.graph.tflite.reader import Operator, Subgraph, Tensor
+from trinn.graph.tflite.records import Operator, Subgraph, Tensor
 from trinn.graph.tflite.registry import find_lowering
 from trinn.graph.tflite.variables import State
 

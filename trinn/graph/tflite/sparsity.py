@@ -12,7 +12,7 @@ import tflite
 from trinn.errors import ModelError
 from trinn.graph import limits
 from trinn.graph.dims import show
-from trinn.graph.tflite.options import enumerator, read_vector
+from trinn.graph.tflite.options import read_union, read_vector
 from trinn.graph.types import Array
 
 
@@ -89,6 +89,7 @@ def read_sparsity(table: tflite.SparsityParameters | None) -> Sparsity | None:
     if table is None:
         return None
     levels = [_read_level(table.DimMetadata(index)) for index in range(table.DimMetadataLength())]
+    limits.spend_nodes(len(levels))  # many tensors can share one list of levels
     return Sparsity(read_vector(table, "TraversalOrder"), read_vector(table, "BlockMap"), levels)
 
 
@@ -99,10 +100,7 @@ def _read_level(table: tflite.DimensionMetadata) -> int | _Compressed:
 
 
 def _read_indices(level: tflite.DimensionMetadata, accessor: str) -> Array:
-    kind = getattr(tflite, enumerator(tflite.SparseIndexVector, getattr(level, f"{accessor}Type")()), None)
-    table = getattr(level, accessor)()
-    if kind is None or table is None:
+    vector = read_union(level, accessor, tflite.SparseIndexVector)
+    if vector is None:
         raise ModelError("the file is damaged: a sparse tensor lacks its indices")
-    vector = kind()
-    vector.Init(table.Bytes, table.Pos)
     return np.array(read_vector(vector, "Values"), np.int64)

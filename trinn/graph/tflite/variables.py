@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from trinn.graph import limits
 from trinn.graph.ir import Value
-from trinn.graph.tflite.reader import Operator, Subgraph, Tensor
+from trinn.graph.tflite.records import Operator, Subgraph, Tensor
 
 Variable: TypeAlias = Tensor | str
 """A variable tensor, or the name of a resource variable."""

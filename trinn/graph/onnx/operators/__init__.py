@@ -4,7 +4,7 @@ A function takes the node's inputs by position, with None for one that is left o
 by keyword under their ONNX names. With a keyword `output_count`, it is told how many outputs the node has.
 """
 
-from trinn.graph.onnx.operators import (
+from trinn.graph.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
@@ -33,33 +33,3 @@ from trinn.graph.onnx.operators import (
     unfolding,
     windows,
 )
-
-__all__ = [
-    "activations",
-    "arithmetic",
-    "attention",
-    "control",
-    "creation",
-    "detection",
-    "determinant",
-    "einsum",
-    "indexing",
-    "losses",
-    "movement",
-    "norms",
-    "products",
-    "quantization",
-    "randomness",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "rotary",
-    "sampling",
-    "selection",
-    "sequences",
-    "shapes",
-    "spectra",
-    "text",
-    "unfolding",
-    "windows",
-]

@@ -15,7 +15,7 @@ from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
 from trinn.graph.types import FLOAT32, DType
 
-FLOAT32_MAX = float(np.finfo(FLOAT32).max)
+_FLOAT32_MAX = float(np.finfo(FLOAT32).max)
 
 # Operators that are a scalar primitive, with the opset since which they are.
 _PRIMITIVES = {
@@ -106,7 +106,7 @@ def _chain(primitive: str, *inputs: Value) -> Value:
 
 
 @lowers("Clip", since=6)
-def clip_6(x: Value, *, min: float = -FLOAT32_MAX, max: float = FLOAT32_MAX) -> Value:
+def clip_6(x: Value, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Value:
     return builder.clip(x, min, max)
 
 

@@ -64,19 +64,19 @@ def _attention(
     limits = _limits(queries, keys, 0 if past_k is None else size_of(past_k, 2), lengths, reach)
     biases += [_as_bias(allowed, wide) for allowed in limits]
     bias = functools.reduce(Value.__add__, biases) if biases else None
-    may_see_nothing = mask is not None or lengths is not None or left_window_size >= 0
+    may_mask_all = mask is not None or lengths is not None or left_window_size >= 0
 
     operands = [builder.cast(each, wide) for each in (q, _shared(k, q), _shared(v, q))]
     operands[0], scale = _scaled(operands[0], scale)
     if softcap or output_count > 3:
         stages = _stages(operands[0], operands[1], bias, scale, softcap)
-        stages[3] = _zero_if_blind(stages[3], bias if may_see_nothing else None)
+        stages[3] = _zero_if_all_masked(stages[3], bias if may_mask_all else None)
         y = builder.matmul(stages[3], operands[2])
         extras = [builder.cast(choice("qk_matmul_output_mode", qk_matmul_output_mode, stages), dtype)]
     else:
         inputs = [builder.transpose(each, _SWAP) for each in operands] + ([] if bias is None else [bias])
         y = builder.transpose(apply(ops.Attention(scale), *inputs), _SWAP)
-        y, extras = _zero_if_blind(y, bias if may_see_nothing else None), []
+        y, extras = _zero_if_all_masked(y, bias if may_mask_all else None), []
     y = merge_from(builder.transpose(y, _SWAP), 2) if is_flat else y
     return [builder.cast(y, dtype), k, v, *extras]
 
@@ -152,9 +152,9 @@ def _stages(q: Value, k: Value, bias: Value | None, scale: float, softcap: float
     return dict(enumerate([products, capped, biased, builder.softmax(biased)]))
 
 
-def _zero_if_blind(rows: Value, bias: Value | None) -> Value:
+def _zero_if_all_masked(rows: Value, bias: Value | None) -> Value:
     """A query that may see no key gives zeros, where the softmax gives NaN."""
     if bias is None:
         return rows
-    is_blind = elementwise("equal", builder.reduce(bias, "max", [-1], keep_axes=True), -math.inf)
-    return elementwise("where", is_blind, 0, rows)
+    is_all_masked = elementwise("equal", builder.reduce(bias, "max", [-1], keep_axes=True), -math.inf)
+    return elementwise("where", is_all_masked, 0, rows)

@@ -11,7 +11,7 @@ import numpy as np
 from trinn.errors import ModelError
 from trinn.graph import builder, control
 from trinn.graph.composites import stacked
-from trinn.graph.control import Enter, Turn
+from trinn.graph.control import Enter, Turn, unchanged
 from trinn.graph.dims import show
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.sizes import Size, along, positions, reshaped, scalar, size_of, sizes_of
@@ -20,10 +20,10 @@ from trinn.graph.types import FLOAT32, INT64
 T = TypeVar("T")
 
 
-MOST_UNROLLED = 8
+_MOST_UNROLLED = 8
 
 
-def around(x: Value, axis: Value) -> tuple[Value, Value]:
+def grouped_around(x: Value, axis: Value) -> tuple[Value, Value]:
     """x as [before, `axis`, after], for an axis that only a request may tell, and a flag for each axis."""
     sizes, every = builder.shape_of(x), positions(x.rank)
     chosen = builder.gather(every, scalar(axis))
@@ -47,24 +47,30 @@ def repeat(
 
     A body from a file is not to be unrolled: each copy of a seeded random operator would draw the same.
     """
-    if unroll and isinstance(count, int) and 0 < count <= MOST_UNROLLED:
+    if unroll and isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
         carried, scanned = list(first), []
         for number in range(count):
-            turn = body(constant(number, INT64), carried, lambda value: value)
+            turn = body(constant(number, INT64), carried, unchanged)
             carried = list(turn.carried)
             scanned.append(turn.scanned)
         return [*carried, *(stacked(each, 0) for each in zip(*scanned, strict=True))]
     results = control.loop(body, first, limit=count)
-    stacks = [
-        x if x.type.dims is None else reshaped(x, count, *sizes_of(x)[1:]) for x in results[len(first) :]
-    ]
-    return results[: len(first)] + stacks
+    last, stacks = results[: len(first)], results[len(first) :]
+    # The loop cannot tell how long its stacks are, so a reshape says it.
+    return last + [x if x.type.dims is None else reshaped(x, count, *sizes_of(x)[1:]) for x in stacks]
 
 
 def per_axis(attribute: str, given: Sequence[int], count: int, default: int) -> Sequence[int]:
     if given and len(given) != count:
         raise ModelError(f"{attribute} must have {count} element(s), got {show(given)}")
     return given or [default] * count
+
+
+def steps_of(
+    strides: Sequence[int], dilations: Sequence[int], rank: int
+) -> tuple[Sequence[int], Sequence[int]]:
+    """A window's strides and dilations, which are 1 where they are left out."""
+    return per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
 
 
 def diagonals(x: Value) -> Value:

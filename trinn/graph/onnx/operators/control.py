@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from trinn.errors import ModelError
 from trinn.graph import builder, control
 from trinn.graph.composites import cut
-from trinn.graph.control import Arm, Enter, Turn
+from trinn.graph.control import Arm, Enter, Turn, unchanged
 from trinn.graph.ir import Value, constant
 from trinn.graph.onnx.operators.common import per_axis, repeat
 from trinn.graph.onnx.registry import lowers
@@ -28,9 +28,7 @@ def if_(
     if not output_count <= len(then_branch.graph.output) == len(else_branch.graph.output):
         raise ModelError("each branch must have as many outputs as the node")
     if condition.is_constant:
-        if condition.type.array.size != 1:
-            raise ModelError(f"a condition must have one element, got {condition.type}")
-        return (then_branch if condition.type.array.item() else else_branch).inline()
+        return (then_branch if control.holds(condition) else else_branch).inline()
     outcomes: list[list[Value | Packed]] = []
 
     def arm(graph: Subgraph) -> Arm:
@@ -62,9 +60,8 @@ def loop(
         again, *scanned = _tensors([again, *results[len(like) :]])
         return Turn(flattened(following), scanned, True if condition is None else again)
 
-    bounds = {
-        name: bound for name, bound in [("limit", limit), ("condition", condition)] if bound is not None
-    }
+    given = {"limit": limit, "condition": condition}
+    bounds = {name: bound for name, bound in given.items() if bound is not None}
     while True:
         # A body that puts a tensor of another rank into a sequence has to be lowered again.
         assumed = list(like)
@@ -129,7 +126,7 @@ def scan(
     axes = per_axis("scan_input_axes", scan_input_axes, num_scan_inputs, 0)
     series = [builder.move_axis(x, axis, 0) for x, axis in zip(inputs[states:], axes, strict=True)]
     backwards = per_axis("scan_input_directions", scan_input_directions, num_scan_inputs, 0)
-    results = _scan(body, inputs[:states], series, backwards, lambda value: value)
+    results = _scan(body, inputs[:states], series, backwards, unchanged)
     stacks = zip(
         results[states:],
         per_axis("scan_output_axes", scan_output_axes, len(results) - states, 0),

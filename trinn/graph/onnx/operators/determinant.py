@@ -26,15 +26,16 @@ def _eliminate(turn: Value, carried: list[Value], enter: Enter) -> Turn:
     """Clears one column with the row that is largest in it, and swaps that row into its place."""
     matrices, product = carried
     rows = positions(size_of(matrices, 1))
-    sizes = elementwise("abs", builder.gather(matrices, turn, 2))
-    best = builder.reduce(where_less(rows, turn, -1, sizes), "argmax", [1], keep_axes=True)
+    magnitudes = elementwise("abs", builder.gather(matrices, turn, 2))
+    best = builder.reduce(where_less(rows, turn, -1, magnitudes), "argmax", [1], keep_axes=True)
     chosen = gather_nd(matrices, best, batch_dims=1)
     pivot = builder.gather(chosen, turn, 1)
+
     displaced = builder.unsqueeze(builder.gather(matrices, turn, 1), [1])
     swapped = elementwise("where", along(elementwise("equal", rows, best), 0, 3), displaced, matrices)
-    factors = builder.gather(swapped, turn, 2) / along(
-        elementwise("where", elementwise("equal", pivot, 0), 1, pivot), 0, 2
-    )
+
+    divisor = elementwise("where", elementwise("equal", pivot, 0), 1, pivot)
+    factors = builder.gather(swapped, turn, 2) / along(divisor, 0, 2)
     cleared = swapped - along(factors, 0, 3) * builder.unsqueeze(chosen, [1])
     is_in_place = elementwise("equal", builder.squeeze(best, [1]), turn)
     return Turn([cleared, product * elementwise("where", is_in_place, pivot, -pivot)])

@@ -47,6 +47,5 @@ def softmax_cross_entropy(
     reduction: str = "mean",
 ) -> tuple[Value, Value]:
     logs = builder.softmax(scores, 1, log=True)
-    return negative_log_likelihood(
-        logs, labels, weights, ignore_index=ignore_index, reduction=reduction
-    ), logs
+    loss = negative_log_likelihood(logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
+    return loss, logs

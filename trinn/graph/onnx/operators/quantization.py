@@ -10,11 +10,12 @@ import numpy as np
 
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
-from trinn.graph.dims import differ, normalize_axis, show
+from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, apply, constant, elementwise
 from trinn.graph.onnx.operators.windows import conv
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
+from trinn.graph.ops.base import require_shape
 from trinn.graph.quantization import quantize
 from trinn.graph.sizes import along, positions, size_of
 from trinn.graph.types import FLOAT32, INT32, Quantization
@@ -35,7 +36,8 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Value:
     """`saturate` is for 8-bit floats alone."""
-    dtype = dtype_of(output_dtype) if output_dtype else zero.dtype if zero else _UINT8
+    implied = zero.dtype if zero else _UINT8
+    dtype = dtype_of(output_dtype) if output_dtype else implied
     zero = zero or constant(0, dtype)
     if dtype != zero.dtype or dtype.kind not in "iu" or dtype.itemsize > 2:
         raise ModelError(f"it cannot give {dtype} with a zero point of {zero.dtype}")
@@ -90,8 +92,7 @@ def _spread(numbers: Value, x: Value, axis: int, block_size: int = 0) -> Value:
         wanted = (*x.shape[:axis], (x.shape[axis] + (block_size - 1)) // block_size, *x.shape[axis + 1 :])
     else:
         wanted = (x.shape[axis],)
-    if numbers.rank != len(wanted) or any(map(differ, numbers.shape, wanted)):
-        raise ModelError(f"scales and zero points must be {show(wanted)}, got {show(numbers.shape)}")
+    require_shape(numbers.type, wanted, "scales and zero points")
     if block_size:
         return builder.gather(numbers, positions(size_of(x, axis)) / block_size, axis)
     return along(numbers, axis, x.rank)
@@ -183,10 +184,8 @@ def conv_integer(
     **window: Any,
 ) -> Value:
     """Only QLinearConv gives a bias."""
-    x_zero, weights_zero = (
-        _single(_zero_point(x, x_zero)),
-        _spread(_zero_point(weights, weights_zero), weights, 0),
-    )
+    x_zero = _single(_zero_point(x, x_zero))
+    weights_zero = _spread(_zero_point(weights, weights_zero), weights, 0)
     return conv(_centred(x, x_zero), _centred(weights, weights_zero), bias, **window)
 
 

@@ -44,25 +44,23 @@ def random_normal(
 def random_uniform_like(
     x: Value, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Value:
-    return builder.random(
-        "uniform", builder.shape_of(x), _or_that_of(dtype, x), (low, high), seed=_bits(seed)
-    )
+    shape = builder.shape_of(x)
+    return builder.random("uniform", shape, _dtype_or_like(dtype, x), (low, high), seed=_bits(seed))
 
 
 @lowers("RandomNormalLike", since=1)
 def random_normal_like(
     x: Value, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Value:
-    return builder.random(
-        "normal", builder.shape_of(x), _or_that_of(dtype, x), (mean, scale), seed=_bits(seed)
-    )
+    shape = builder.shape_of(x)
+    return builder.random("normal", shape, _dtype_or_like(dtype, x), (mean, scale), seed=_bits(seed))
 
 
 @lowers("Bernoulli", since=15)
 def bernoulli(chances: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
     wide = builder.cast(chances, np.promote_types(chances.dtype, FLOAT32))
     successes = elementwise("less", random_uniform_like(wide, seed=seed), wide)
-    return builder.cast(successes, _or_that_of(dtype, chances))
+    return builder.cast(successes, _dtype_or_like(dtype, chances))
 
 
 @lowers("Multinomial", since=7)
@@ -99,5 +97,5 @@ def _bits(seed: float | None) -> int | None:
     return None if seed is None else int(np.float64(seed).view(np.uint64))
 
 
-def _or_that_of(element_type: int | None, x: Value) -> DType:
+def _dtype_or_like(element_type: int | None, x: Value) -> DType:
     return x.dtype if element_type is None else dtype_of(element_type)

@@ -13,13 +13,13 @@ from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.composites import split_evenly, stacked
 from trinn.graph.control import Enter, Turn
-from trinn.graph.dims import differ, show
+from trinn.graph.dims import show
 from trinn.graph.ir import Value, apply_all, elementwise
-from trinn.graph.onnx.operators import activations as known
+from trinn.graph.onnx.operators import activations as functions
 from trinn.graph.onnx.operators.common import choice, is_zero, repeat
 from trinn.graph.onnx.registry import lowers
-from trinn.graph.ops.base import require_rank
-from trinn.graph.sizes import along, filled, positions, reshaped, size_of, sizes_of
+from trinn.graph.ops.base import require_rank, require_shape
+from trinn.graph.sizes import Size, along, filled, positions, reshaped, size_of, sizes_of
 from trinn.graph.types import INT64
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -28,21 +28,21 @@ _RUNS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [Fals
 _USUAL_LSTM = ["sigmoid", "tanh", "tanh"]
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
-    "elu": known.elu,
-    "hardsigmoid": known.hard_sigmoid,
-    "leakyrelu": known.leaky_relu,
-    "relu": known.relu,
+    "elu": functions.elu,
+    "hardsigmoid": functions.hard_sigmoid,
+    "leakyrelu": functions.leaky_relu,
+    "relu": functions.relu,
     "scaledtanh": lambda x, alpha=1.0, beta=1.0: elementwise("tanh", x * beta) * alpha,
     "sigmoid": functools.partial(elementwise, "sigmoid"),
-    "softplus": known.softplus,
-    "softsign": known.softsign,
+    "softplus": functions.softplus,
+    "softsign": functions.softsign,
     "tanh": functools.partial(elementwise, "tanh"),
-    "thresholdedrelu": known.thresholded_relu,
+    "thresholdedrelu": functions.thresholded_relu,
 }
 
 
 @dataclass(frozen=True)
-class Pass:
+class Direction:
     """One direction of a layer. Its `inputs` [steps, batch, depth] are in the order in which they are taken.
 
     The weights are [gates * units, depth], and the biases are those of the inputs and of the hidden state.
@@ -84,7 +84,7 @@ class Layer:
 
     def run(
         self,
-        one_way: Callable[[Pass], list[Value]],
+        one_way: Callable[[Direction], list[Value]],
         gates: int,
         tensors: tuple[Value, Value, Value],
         biases: Value | None,
@@ -99,29 +99,25 @@ class Layer:
         count, width, units = sizes_of(recurrence)
         biases = filled(0, x, count, 2, width) if biases is None else reshaped(biases, count, 2, width)
         shape = count, size_of(x, 1), units
-        first = [
-            filled(0, x, *shape)
-            if state is None
-            else reshaped(builder.move_axis(state, batch_axis, 1), *shape)
-            for state in states
-        ]
-        is_active, share, runs = _activity(x, lengths), len(self.activations) // len(directions), []
+        first = [_first_state(state, x, shape, batch_axis) for state in states]
+        is_active = _activity(x, lengths)
+        share = len(self.activations) // len(directions)
+        runs = []
         for index, backwards in enumerate(directions):
             own_weights, own_recurrence, own_biases, *own_states = (
                 builder.gather(each, index) for each in (weights, recurrence, biases, *first)
             )
-            every, *last = one_way(
-                Pass(
-                    index,
-                    _in_order(x, backwards),
-                    own_weights,
-                    own_recurrence,
-                    (builder.gather(own_biases, 0), builder.gather(own_biases, 1)),
-                    own_states,
-                    None if is_active is None else _in_order(is_active, backwards),
-                    self.activations[index * share :][:share],
-                )
+            own = Direction(
+                index,
+                _in_order(x, backwards),
+                own_weights,
+                own_recurrence,
+                (builder.gather(own_biases, 0), builder.gather(own_biases, 1)),
+                own_states,
+                None if is_active is None else _in_order(is_active, backwards),
+                self.activations[index * share :][:share],
             )
+            every, *last = one_way(own)
             runs.append([_in_order(every, backwards), *last])
         results = [stacked(parts, -3) for parts in zip(*runs, strict=True)]
         return [builder.move_axis(each, -2, 0) for each in results] if self.layout else results
@@ -144,7 +140,7 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> list[Value]:
-    def one_way(own: Pass) -> list[Value]:
+    def one_way(own: Direction) -> list[Value]:
         matrix = _transposed(own.recurrence)
 
         def cell(gates: Value, states: list[Value], enter: Enter) -> list[Value]:
@@ -176,7 +172,7 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Value]:
-    def one_way(own: Pass) -> list[Value]:
+    def one_way(own: Direction) -> list[Value]:
         gate, squash = own.activations
         matrices, offsets = (
             split_evenly(_transposed(own.recurrence), -1, 3),
@@ -223,7 +219,7 @@ def lstm(
     peepholes = None if peepholes is None or is_zero(peepholes) else peepholes
     is_usual = names in (_USUAL_LSTM, _USUAL_LSTM * 2) and not (peepholes or input_forget or clip < math.inf)
 
-    def one_way(own: Pass) -> list[Value]:
+    def one_way(own: Direction) -> list[Value]:
         if is_usual and own.is_active is None:
             return _usual_lstm(own)
         own_peepholes = (
@@ -235,7 +231,7 @@ def lstm(
     return layer.run(one_way, 4, (x, weights, recurrence), biases, lengths, hidden, cell)
 
 
-def _usual_lstm(own: Pass) -> list[Value]:
+def _usual_lstm(own: Direction) -> list[Value]:
     weights, recurrence = (_transposed(_reordered(each)) for each in (own.weights, own.recurrence))
     gates = builder.matmul(own.inputs, weights, _reordered(own.biases[0] + own.biases[1]))
     return list(apply_all(ops.Recurrent(), gates, recurrence, *own.states))
@@ -247,17 +243,19 @@ def _reordered(gates: Value) -> Value:
     return reshaped(builder.gather(reshaped(gates, 4, -1), [0, 2, 3, 1]), *sizes)
 
 
-def _general_lstm(own: Pass, peepholes: list[Value] | None, clip: float, *, is_coupled: bool) -> list[Value]:
-    (gate, squash, squash_output), matrix = own.activations, _transposed(own.recurrence)
+def _general_lstm(
+    own: Direction, peepholes: list[Value] | None, clip: float, *, is_coupled: bool
+) -> list[Value]:
+    gate, squash, squash_output = own.activations
+    matrix = _transposed(own.recurrence)
 
     def cell(gates: Value, states: list[Value], enter: Enter) -> list[Value]:
         hidden, memory = states
         sums = split_evenly(builder.matmul(hidden, enter(matrix)) + gates, -1, 4)
 
         def opening(part: int, seen: Value) -> Value:
-            return gate(
-                _clipped(sums[part] + enter(peepholes[part]) * seen if peepholes else sums[part], clip)
-            )
+            total = sums[part] + enter(peepholes[part]) * seen if peepholes else sums[part]
+            return gate(_clipped(total, clip))
 
         admit = opening(0, memory)
         keep = 1 - admit if is_coupled else opening(2, memory)
@@ -277,7 +275,7 @@ def _names(given: Sequence[str], default: list[str], direction: str) -> list[str
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     """Each function that has an alpha or a beta takes the next one, while they last."""
     supplies: dict[str, Iterator[float]] = {"alpha": iter(alphas), "beta": iter(betas)}
-    functions: list[Activation] = []
+    chosen: list[Activation] = []
     for name in names:
         function = choice("an activation", name, _ACTIVATIONS)
         taken = {
@@ -285,8 +283,14 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
             for key in inspect.signature(function).parameters
             if key in supplies
         }
-        functions.append(functools.partial(function, **{key: x for key, x in taken.items() if x is not None}))
-    return functions
+        chosen.append(functools.partial(function, **{key: x for key, x in taken.items() if x is not None}))
+    return chosen
+
+
+def _first_state(given: Value | None, x: Value, shape: Sequence[Size], batch_axis: int) -> Value:
+    if given is None:
+        return filled(0, x, *shape)
+    return reshaped(builder.move_axis(given, batch_axis, 1), *shape)
 
 
 def _activity(x: Value, lengths: Value | None) -> Value | None:
@@ -315,5 +319,4 @@ def _check_shapes(x: Value, weights: Value, recurrence: Value, layout: tuple[int
     directions, gates, units = layout
     size = recurrence.shape[2] if units is None else units
     for name, tensor, depth in [("W", weights, x.shape[2]), ("R", recurrence, size)]:
-        if any(map(differ, tensor.shape, wanted := (directions, size * gates, depth))):
-            raise ModelError(f"{name} must be {show(wanted)}, got {show(tensor.shape)}")
+        require_shape(tensor.type, (directions, size * gates, depth), name)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from trinn.graph import builder
 from trinn.graph.builder import Integers
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import around, in_floats
+from trinn.graph.onnx.operators.common import grouped_around, in_floats
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.algebra import Accumulation, Reduction
 from trinn.graph.sizes import positions, size_from, size_of
@@ -120,5 +120,5 @@ def cumulative_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
 def _cumulative(kind: Accumulation, x: Value, axis: Value, **options: bool) -> Value:
     if isinstance(known := size_from(axis), int):
         return builder.cumulative(x, kind, known, **options)
-    grouped, _ = around(x, axis)
+    grouped, _ = grouped_around(x, axis)
     return builder.reshape(builder.cumulative(grouped, kind, 1, **options), builder.shape_of(x))

@@ -12,7 +12,7 @@ from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import builder
 from trinn.graph.composites import stacked
 from trinn.graph.ir import Value, constant, elementwise
-from trinn.graph.onnx.operators.common import choice, in_floats, per_axis
+from trinn.graph.onnx.operators.common import choice, in_floats, per_axis, steps_of
 from trinn.graph.onnx.operators.windows import spatial_rank
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
@@ -152,14 +152,14 @@ def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     coordinates = []
     for axis, count in enumerate(sizes):
         steps, last = builder.cast(positions(count), theta.dtype), size_as(count - 1, theta.dtype)
-        line = (
-            steps * 2 / builder.clip(last, 1, None) - 1 if align_corners else (steps * 2 - last) / (last + 1)
-        )
+        if align_corners:
+            line = steps * 2 / builder.clip(last, 1, None) - 1
+        else:
+            line = (steps * 2 - last) / (last + 1)
         coordinates.append(builder.expand(along(line, axis, len(sizes)), as_vector(sizes)))
     points = stacked([*reversed(coordinates), filled(1, theta, *sizes)], -1)
-    moved = builder.matmul(
-        reshaped(points, total(sizes), len(sizes) + 1), builder.transpose(theta, (0, 2, 1))
-    )
+    rows = reshaped(points, total(sizes), len(sizes) + 1)
+    moved = builder.matmul(rows, builder.transpose(theta, (0, 2, 1)))
     return reshaped(moved, batch, *sizes, len(sizes))
 
 
@@ -187,7 +187,7 @@ def deformable_conv(
     if min(group, offset_group) < 1:
         raise ModelError("group and offset_group must be positive")
     pads, count = per_axis("pads", pads, 2 * rank, 0), math.prod(kernel)
-    strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
+    strides, dilations = steps_of(strides, dilations, rank)
     batch, channels, *sizes = sizes_of(x)
     outputs = [
         quotient(size + (sum(pads[axis::rank]) - (kernel[axis] - 1) * dilations[axis] - 1), strides[axis]) + 1

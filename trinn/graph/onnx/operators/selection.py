@@ -37,16 +37,18 @@ def non_zero(x: Value) -> Value:
 @lowers("Compress", since=9)
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     require_rank(condition.type, 1, "the condition")
-    return builder.gather(
-        builder.reshape(x, [-1]) if axis is None else x, builder.nonzero(condition), axis or 0
-    )
+    if axis is None:
+        x, axis = builder.reshape(x, [-1]), 0
+    return builder.gather(x, builder.nonzero(condition), axis)
 
 
 @lowers("Unique", since=11)
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     """Sorting brings equal slices together, and the earliest of each run comes first."""
-    x, axis = (builder.reshape(x, [-1]), 0) if axis is None else (x, axis)
-    count, *others = sizes_of(slices := builder.move_axis(x, axis, 0))
+    if axis is None:
+        x, axis = builder.reshape(x, [-1]), 0
+    slices = builder.move_axis(x, axis, 0)
+    count, *others = sizes_of(slices)
     rows = reshaped(slices, count, total(others))
     order = _lexical_order(rows)
     is_new = _differs_from_previous(builder.gather(rows, order))

@@ -9,7 +9,7 @@ from trinn.graph import builder
 from trinn.graph.composites import cut, stacked, where_less
 from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, as_value, constant, elementwise
-from trinn.graph.onnx.operators.common import around, in_floats
+from trinn.graph.onnx.operators.common import grouped_around, in_floats
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.onnx.tensors import dtype_of
 from trinn.graph.ops.base import require_rank
@@ -30,7 +30,7 @@ from trinn.graph.sizes import (
 )
 from trinn.graph.types import INT64, DType
 
-LONGEST_DIRECT = 512
+_LONGEST_DIRECT = 512
 """A longer transform is split in two if its length has a factor, so that its matrices fit in a cache."""
 
 
@@ -53,7 +53,7 @@ def dft(
             raise ModelError("the last axis holds the real and imaginary parts, so it cannot be transformed")
         result = _signals(builder.move_axis(x, chosen, -2), length, bool(inverse), bool(onesided))
         return builder.move_axis(result, -2, chosen)
-    grouped, is_chosen = around(x, chosen)
+    grouped, is_chosen = grouped_around(x, chosen)
     before, size, after = sizes_of(grouped)
     grouped = reshaped(grouped, before, size, quotient(after, _part_count(x)), _part_count(x))
     result = dft_17(grouped, length, axis=1, inverse=inverse, onesided=onesided)
@@ -70,7 +70,9 @@ def stft(
     signal = builder.unsqueeze(signal, [2]) if signal.rank == 2 else signal
     require_rank(signal.type, 3, "the signal")
     samples = size_of(signal, 1)
-    width = size_of(window, 0) if window is not None else samples if length is None else size_from(length)
+    width = samples if length is None else size_from(length)
+    if window is not None:
+        width = size_of(window, 0)
     starts = positions(as_value(samples - width, INT64) / scalar(step) + 1) * scalar(step)
     frames = builder.gather(signal, along(starts, 0, 2) + positions(width), 1)
     if window is not None:
@@ -81,17 +83,16 @@ def stft(
 def _signals(x: Value, length: Value | None, inverse: bool, onesided: bool) -> Value:
     """Transforms [..., samples, parts], cut or filled up to `length`."""
     given = size_of(x, -2)
-    size = size_from(length) if length is not None else (given - 1) * 2 if inverse and onesided else given
+    implied = (given - 1) * 2 if inverse and onesided else given
+    size = implied if length is None else size_from(length)
     if not inverse:
         return _spectrum(_fitted(x, given, size), quotient(size, 2) + 1 if onesided else size, sign=-1)
     x = _fitted(x, given, size)
     if onesided:
         # Each bin stands for its mirror image too, unless it is its own.
         twice = along(positions(size), 0, 2) * 2
-        copies = builder.cast(
-            where_less(0, twice, where_less(twice, size, constant(2, INT64), 1), 1), x.dtype
-        )
-        x = where_less(size, twice, 0, x * copies)
+        copies = where_less(0, twice, where_less(twice, size, constant(2, INT64), 1), 1)
+        x = where_less(size, twice, 0, x * builder.cast(copies, x.dtype))
     signal = _spectrum(x, size, sign=1) / size_as(size, x.dtype)
     return builder.gather(signal, [0], -1) if onesided else signal
 
@@ -106,7 +107,7 @@ def _fitted(x: Value, given: Size, wanted: Size) -> Value:
 def _spectrum(x: Value, bins: Size, *, sign: int) -> Value:
     """The first `bins` sums of x [..., samples, parts] times `exp(sign * 2πi * sample * bin / samples)`."""
     *outer, size, _ = sizes_of(x)
-    if isinstance(size, int) and size > LONGEST_DIRECT:
+    if isinstance(size, int) and size > _LONGEST_DIRECT:
         factor = max(each for each in range(1, math.isqrt(size) + 1) if size % each == 0)
         if factor > 1:
             return cut(_in_two_steps(x, factor, size // factor, sign), -2, 0, bins)
@@ -121,9 +122,8 @@ def _in_two_steps(x: Value, height: int, width: int, sign: int) -> Value:
     """Cooley and Tukey's: with the samples as a matrix, transform the columns, turn, then the rows."""
     *outer, _, parts = sizes_of(x)
     swap = (0, 2, 1, 3)
-    columns = _spectrum(
-        builder.transpose(reshaped(x, total(outer), height, width, parts), swap), height, sign=sign
-    )
+    matrices = reshaped(x, total(outer), height, width, parts)
+    columns = _spectrum(builder.transpose(matrices, swap), height, sign=sign)
     real, imaginary = builder.gather(columns, 0, -1), builder.gather(columns, 1, -1)
     cosines, sines = _roots(width, height, width * height, sign, x.dtype)
     turned = stacked([real * cosines - imaginary * sines, real * sines + imaginary * cosines], -1)

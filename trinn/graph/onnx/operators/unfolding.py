@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from trinn.graph import builder
 from trinn.graph.builder import Widths
 from trinn.graph.ir import Value, as_value, elementwise
-from trinn.graph.onnx.operators.common import per_axis
+from trinn.graph.onnx.operators.common import per_axis, steps_of
 from trinn.graph.onnx.operators.windows import padding_of, pooled
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
@@ -46,8 +46,10 @@ def max_pool(
     if output_count == 1:
         return [y]
     rank = len(kernel_shape)
-    strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
-    (batch, channels, *sizes), outputs, tables = sizes_of(x), sizes_of(y)[2:], []
+    strides, dilations = steps_of(strides, dilations, rank)
+    batch, channels, *sizes = sizes_of(x)
+    outputs = sizes_of(y)[2:]
+    tables = []
     for axis, (size, output) in enumerate(zip(sizes, outputs, strict=True)):
         excess = (output - 1) * strides[axis] + (kernel_shape[axis] - 1) * dilations[axis] + 1 - size
         starts = positions(output) * strides[axis] - _before(padding_of(auto_pad, pads, rank), axis, excess)
@@ -119,7 +121,7 @@ def col2im(
     require_rank(columns.type, 3, "the input")
     sizes, kernel = entries(image_shape), entries(block_shape)
     rank = len(sizes)
-    strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
+    strides, dilations = steps_of(strides, dilations, rank)
     pads = per_axis("pads", pads, 2 * rank, 0)
     padded = [size + sum(pads[axis::rank]) for axis, size in enumerate(sizes)]
     tables = []

@@ -11,9 +11,10 @@ from trinn.graph import builder
 from trinn.graph.builder import Widths
 from trinn.graph.dims import differ, show
 from trinn.graph.ir import Value, elementwise
-from trinn.graph.onnx.operators.common import choice, in_floats, per_axis
+from trinn.graph.onnx.operators.common import choice, in_floats, per_axis, steps_of
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
+from trinn.graph.ops.windows import same_widths
 from trinn.graph.sizes import quotient, reshaped, sizes_of
 
 _AUTO_PADS: dict[str, Widths | None] = {
@@ -67,7 +68,7 @@ def conv_transpose(
 ) -> Value:
     rank = spatial_rank(weights, kernel_shape)
     x, padding = _channels_last(x, rank), padding_of(auto_pad, pads, rank)
-    strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
+    strides, dilations = steps_of(strides, dilations, rank)
     extras = per_axis("output_padding", output_padding, rank, 0)
     sizes = per_axis("output_shape", output_shape[-rank:], rank, 0) if output_shape else None
     if sizes is not None and padding != "same_upper":
@@ -76,7 +77,7 @@ def conv_transpose(
         if isinstance(padding, str):
             excesses = _excesses(x, weights, strides, dilations, sizes)
             totals = [excess + extra for excess, extra in zip(excesses, extras, strict=True)]
-            padding, sizes = [_halves(total, padding) for total in totals], None
+            padding, sizes = [same_widths(total, padding) for total in totals], None
         pairs = [(0, 0)] * rank if isinstance(padding, int) else padding
         padding = [(before, after - extra) for (before, after), extra in zip(pairs, extras, strict=True)]
     result = builder.conv_transpose(
@@ -105,12 +106,6 @@ def _excesses(
             raise UnsupportedError("output_padding with automatic padding needs sizes that are known at load")
         excesses.append(excess)
     return excesses
-
-
-def _halves(total: int, padding: str) -> tuple[int, int]:
-    """The widths before and after. A negative total extends the end alone."""
-    before = max(total // 2 if padding == "same_upper" else total - total // 2, 0)
-    return before, total - before
 
 
 def _outputs_first(weights: Value, groups: int) -> Value:
@@ -157,10 +152,8 @@ def lp_pool(
     rank = len(kernel_shape)
     if ceil_mode and auto_pad == "NOTSET":
         pads = list(per_axis("pads", pads, 2 * rank, 0))
-        steps = zip(
-            per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1), strict=True
-        )
-        for axis, (stride, dilation) in enumerate(steps):
+        strides, dilations = steps_of(strides, dilations, rank)
+        for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True)):
             pads[rank + axis] = min(pads[rank + axis] + stride - 1, (kernel_shape[axis] - 1) * dilation)
     means = pooled(_powers(x, p), "average", kernel_shape, auto_pad, pads, strides, dilations, 0, 1)
     return elementwise("pow", means * math.prod(kernel_shape), 1 / p)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from trinn.graph import builder
-from trinn.graph.dims import normalize_axis
 from trinn.graph.ir import Value, elementwise
 from trinn.graph.ops.algebra import Reduction
 from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import reshaped, size_of
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.operators.operands import integer
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.operators.operands import distinct_axes, integer
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.tflite.registry import lowers
 
 _L2_NORM_FLOOR = 1e-6
@@ -45,11 +44,8 @@ def batch_matmul(a: Value, b: Value, *, adj_x: bool = False, adj_y: bool = False
 def _lower_reduction(kind: str, reduction: Reduction) -> None:
     @lowers(kind)
     def reduce(x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
-        if not axes.is_constant:
-            return builder.reduce(x, reduction, axes, keep_axes=keep_dims)
-        # An axis may be listed twice, and a scalar ignores the list.
-        distinct = {normalize_axis(axis, x.rank) for axis in axes.type.integers() if x.rank}
-        return builder.reduce(x, reduction, sorted(distinct), keep_axes=keep_dims)
+        chosen = distinct_axes(axes, x) if axes.is_constant else axes
+        return builder.reduce(x, reduction, chosen, keep_axes=keep_dims)
 
 
 _REDUCTIONS: dict[str, Reduction] = {

@@ -12,7 +12,7 @@ from trinn.graph import builder
 from trinn.graph.composites import not_equal
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.tflite.operators.activations import activate, has_sign_bit
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.tflite.registry import lowers
 
 

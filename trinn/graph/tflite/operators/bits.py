@@ -9,7 +9,7 @@ from trinn.graph import builder
 from trinn.graph.dims import differ
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.tflite.operators.arithmetic import floor_div
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT64, DType
 

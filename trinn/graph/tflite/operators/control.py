@@ -8,8 +8,9 @@ import numpy as np
 
 from trinn.errors import ModelError
 from trinn.graph import control
+from trinn.graph.control import unchanged
 from trinn.graph.ir import Value, constant
-from trinn.graph.tflite.reader import Operator, Subgraph
+from trinn.graph.tflite.records import Operator, Subgraph
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.tflite.scope import call
 from trinn.graph.tflite.variables import State, changing_variables, resource_name
@@ -60,7 +61,7 @@ def while_(*first: Value, cond_subgraph: Subgraph, body_subgraph: Subgraph, stat
 
     condition = _condition(cond_subgraph, list(first), state)
     last = control.loop(turn, pack(list(first), state), condition=condition)
-    results, variables = unpack(last, lambda value: value)
+    results, variables = unpack(last, unchanged)
     state.update(variables)
     return results
 

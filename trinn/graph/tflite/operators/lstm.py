@@ -45,6 +45,8 @@ _ONE_WAY = _Layout(1, states=18, norms=20)
 _FORWARD = _Layout(1, states=35, auxiliary=40)
 _BACKWARD = _Layout(18, states=37, auxiliary=44)
 _AUXILIARY_INPUT = 39
+_PEEPHOLES = {0: 8, 1: 9, 3: 10}
+"""How far after the first weights each gate's peephole is. The cell gate has none."""
 
 
 class _Inputs(NamedTuple):
@@ -73,7 +75,7 @@ class _Gate(NamedTuple):
             beside(inputs.required(start + number), inputs.optional(layout.auxiliary, number)),
             inputs.required(start + 4 + number),
             inputs.required(start + 11 + number),
-            inputs.optional({0: start + 8, 1: start + 9, 3: start + 10}.get(number)),
+            inputs.optional(start, _PEEPHOLES[number]) if number in _PEEPHOLES else None,
             inputs.optional(layout.norms, number),
         )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trinn.errors import ModelError
 from trinn.graph import builder
-from trinn.graph.dims import nominal
+from trinn.graph.dims import nominal, normalize_axis
 from trinn.graph.ir import Value, constant
 from trinn.graph.sizes import Size, entries
 from trinn.graph.types import INT64
@@ -23,6 +23,11 @@ def counted_entries(x: Value, count: int, what: str) -> list[Size]:
     if len(x.type.elements()) != count:
         raise ModelError(f"{what} must have {count} element(s), got {x.type}")
     return entries(x if x.rank == 1 else builder.reshape(x, [count]))
+
+
+def distinct_axes(axes: Value, x: Value) -> list[int]:
+    """The constant axes of a reduction. One may be listed twice, and a scalar ignores the list."""
+    return sorted({normalize_axis(axis, x.rank) for axis in axes.type.integers() if x.rank})
 
 
 def refuse_negative(x: Value, what: str) -> None:

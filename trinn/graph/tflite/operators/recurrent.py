@@ -9,6 +9,7 @@ from typing import TypeAlias
 from trinn.errors import ModelError
 from trinn.graph import builder, control
 from trinn.graph.composites import cut
+from trinn.graph.control import unchanged
 from trinn.graph.ir import Value
 from trinn.graph.ops.base import require_rank, require_shape
 from trinn.graph.sizes import Size, as_vector, quotient, reshaped, size_of
@@ -25,7 +26,7 @@ Layer: TypeAlias = Callable[[Value], list[Value]]
 def scan(step: Step, sequence: Value, states: Sequence[Value]) -> list[Value]:
     """The sequence of outputs, followed by the last states."""
     if sequence.shape[0] == 1:
-        last = step(builder.squeeze(sequence, [0]), states, lambda value: value)
+        last = step(builder.squeeze(sequence, [0]), states, unchanged)
         return [builder.unsqueeze(last[0], [0]), *last]
 
     def turn(number: Value, carried: list[Value], enter: control.Enter) -> control.Turn:

@@ -11,7 +11,7 @@ from trinn.graph.ops.base import require_rank
 from trinn.graph.ops.resize import Coordinates, Rounding
 from trinn.graph.sizes import as_vector
 from trinn.graph.tflite.operators.operands import counted_entries
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.tflite.registry import lowers
 
 _SPATIAL_AXES = (1, 2)

@@ -6,7 +6,7 @@ from trinn.graph import builder
 from trinn.graph.composites import draw_classes
 from trinn.graph.ir import Value
 from trinn.graph.tflite.operators.operands import counted_entries
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.tflite.registry import lowers
 
 

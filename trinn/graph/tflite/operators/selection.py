@@ -7,7 +7,7 @@ from trinn.graph.composites import nonzero_coordinates, not_equal, stacked
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import filled, positions, size_of
-from trinn.graph.tflite.reader import Operator
+from trinn.graph.tflite.records import Operator
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT32, INT64, DType
 

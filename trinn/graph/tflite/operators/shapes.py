@@ -11,7 +11,7 @@ from trinn.graph.ir import Value, apply, constant, elementwise
 from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import Size, as_vector, positions, size_of
 from trinn.graph.tflite.operators.operands import counted_entries, integer, refuse_negative
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import INT32, INT64
 

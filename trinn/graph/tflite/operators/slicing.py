@@ -27,7 +27,7 @@ class _Cut(NamedTuple):
     step: int = 1
 
 
-def _cut(x: Value, cuts: Sequence[_Cut]) -> Value:
+def _sliced(x: Value, cuts: Sequence[_Cut]) -> Value:
     if not cuts:
         return x
     axes, starts, ends, steps = zip(*cuts, strict=True)
@@ -51,7 +51,7 @@ def slice_(x: Value, begin: Value, size: Value) -> Value:
     starts = counted_entries(non_negative(begin, "a start"), x.rank, "the starts")
     sizes = counted_entries(size, x.rank, "the sizes")
     ends = [_if_minus_one(length, _END, start + length) for start, length in zip(starts, sizes, strict=True)]
-    y = _cut(x, [_Cut(axis, starts[axis], ends[axis]) for axis in range(x.rank)])
+    y = _sliced(x, [_Cut(axis, starts[axis], ends[axis]) for axis in range(x.rank)])
     for axis, known in enumerate(size.type.elements()):
         if known != -1:
             length = sizes[axis]
@@ -80,10 +80,8 @@ def strided_slice(
     With `offset`, each end is counted from its start.
     """
     steps = strides.type.integers()
-    starts, ends = (
-        counted_entries(begin, len(steps), "the starts"),
-        counted_entries(end, len(steps), "the ends"),
-    )
+    starts = counted_entries(begin, len(steps), "the starts")
+    ends = counted_entries(end, len(steps), "the ends")
     x, axes = _match_subscript(x, len(steps), ellipsis_mask, new_axis_mask)
     cuts, backwards, shrunk = [], [], []
     for item, axis in axes.items():
@@ -101,7 +99,7 @@ def strided_slice(
             start, stop = -1 - start, -1 - stop
             backwards.append(axis)
         cuts.append(_Cut(axis, 0 if begin_mask & bit else start, _END if end_mask & bit else stop, abs(step)))
-    y = _cut(builder.flip(x, backwards), cuts)
+    y = _sliced(builder.flip(x, backwards), cuts)
     return builder.squeeze(y, shrunk) if shrunk else y
 
 

@@ -11,7 +11,7 @@ from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import as_vector, size_of
 from trinn.graph.tflite.operators.bits import reinterpret
-from trinn.graph.tflite.reader import COMPLEX_BITS
+from trinn.graph.tflite.records import COMPLEX_BITS
 from trinn.graph.tflite.registry import lowers
 from trinn.graph.types import FLOAT32
 

@@ -14,7 +14,7 @@ from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import as_vector, size_of
 from trinn.graph.tflite.operators.activations import activate
 from trinn.graph.tflite.operators.operands import counted_entries
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.tflite.registry import lowers
 
 

@@ -6,7 +6,6 @@ its own. Where LiteRT works out a scale in float32, so does the formula.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,10 +14,11 @@ import numpy as np
 
 from trinn.graph import builder
 from trinn.graph.composites import where_less
-from trinn.graph.dims import normalize_axis
+from trinn.graph.dims import product
 from trinn.graph.ir import Value, elementwise
+from trinn.graph.tflite.operators.operands import distinct_axes
 from trinn.graph.tflite.quantized.calls import Call, Method
-from trinn.graph.tflite.quantized.numbers import FixedPoint, every, look_up, rescale
+from trinn.graph.tflite.quantized.numbers import FixedPoint, look_up, possible_values, rescale
 from trinn.graph.tflite.registry import find_lowering
 from trinn.graph.types import FLOAT32, INT32, INT64
 
@@ -41,12 +41,12 @@ def _tabulated(formula: Callable[..., Value], arity: int, activation: str | None
                 result = formula(call, *centred)
             return call.output.saturate(result + call.output.zero, activation or call.activation)
 
-        return [look_up(outcome, operands, [every(x.dtype) for x in operands])]
+        return [look_up(outcome, operands, [possible_values(x.dtype) for x in operands])]
 
     return method
 
 
-def _rough_ratio(call: Call, factor: float = 1) -> np.float32:
+def _float32_ratio(call: Call, factor: float = 1) -> np.float32:
     return np.float32(call.encoding(0).scale) * np.float32(factor) / np.float32(call.output.scale)
 
 
@@ -68,11 +68,11 @@ def _squared_difference(call: Call, a: Value, b: Value) -> Value:
 
 
 def _multiply(call: Call, a: Value, b: Value) -> Value:
-    return rescale(a * b, _rough_ratio(call, call.encoding(1).scale))
+    return rescale(a * b, _float32_ratio(call, call.encoding(1).scale))
 
 
 def _relu(call: Call, x: Value) -> Value:
-    return rescale(x, _rough_ratio(call))
+    return rescale(x, _float32_ratio(call))
 
 
 def _requantize(call: Call, x: Value) -> Value:
@@ -84,7 +84,7 @@ def _prelu(call: Call, x: Value, slope: Value) -> Value:
 
 
 def _leaky_relu(call: Call, x: Value) -> Value:
-    leaked = rescale(x, _rough_ratio(call, call.option("alpha")))
+    leaked = rescale(x, _float32_ratio(call, call.option("alpha")))
     return where_less(x, 0, leaked, _relu(call, x))
 
 
@@ -98,7 +98,7 @@ def _compare(call: Call) -> list[Value] | None:
         pairs = zip(levels, encodings, strict=True)
         return call.lower([rescale((x - encoding.zero) * 256, encoding.scale) for x, encoding in pairs])[0]
 
-    return [look_up(outcome, operands, [every(x.dtype) for x in operands])]
+    return [look_up(outcome, operands, [possible_values(x.dtype) for x in operands])]
 
 
 def _sum(call: Call) -> list[Value] | None:
@@ -106,11 +106,8 @@ def _sum(call: Call) -> list[Value] | None:
     x, axes = call.input(0), call.input(1)
     if not (call.has_eight_bits(0) and axes.is_constant):
         return None
-    sizes = [
-        x.shape[axis] for axis in {normalize_axis(axis, x.rank) for axis in axes.type.integers() if x.rank}
-    ]
-    count = math.prod(size if isinstance(size, int) else 0 for size in sizes)
-    if not 0 < count <= _MOST_SUMMED:
+    count = product(x.shape[axis] for axis in distinct_axes(axes, x))
+    if not isinstance(count, int) or not 0 < count <= _MOST_SUMMED:
         return None
     with np.errstate(all="ignore"):
         scale = FixedPoint.of(np.float64(call.encoding(0).scale) / call.output.scale)
@@ -123,7 +120,7 @@ def _sum(call: Call) -> list[Value] | None:
     (sums,) = find_lowering(summing)(summing, [builder.cast(x, FLOAT32), *call.inputs[1:]], call.state)
     if count > _MOST_TABULATED:
         return [outcome(builder.cast(sums, INT64))]
-    return [look_up(outcome, [sums], [every(x.dtype, count)])]
+    return [look_up(outcome, [sums], [possible_values(x.dtype, count)])]
 
 
 def _divided(scale: FixedPoint, count: int) -> FixedPoint:

@@ -15,7 +15,7 @@ from trinn.graph.ir import Value, constant
 from trinn.graph.quantization import dequantize
 from trinn.graph.tflite.options import Option
 from trinn.graph.tflite.quantized.numbers import Encoding
-from trinn.graph.tflite.reader import Operator, Tensor
+from trinn.graph.tflite.records import Operator, Tensor
 from trinn.graph.tflite.registry import Lowering
 from trinn.graph.tflite.variables import State
 from trinn.graph.types import EIGHT_BITS, FLOAT32
@@ -70,7 +70,7 @@ class Call:
 
     def has_eight_bits(self, *positions: int, output: bool = True) -> bool:
         """Whether these inputs, and perhaps the outputs, are all quantised to eight bits."""
-        tensors = [*map(self.tensor, positions), *self.operator.outputs * output]
+        tensors = [*map(self.tensor, positions), *(self.operator.outputs if output else [])]
         return all(tensor.is_quantised and tensor.dtype in EIGHT_BITS for tensor in tensors)
 
     def lower(self, inputs: Sequence[Value | None]) -> list[Value]:
@@ -99,9 +99,9 @@ def on_levels(call: Call) -> list[Value] | None:
     pairs = zip(call.operator.inputs, call.inputs, strict=True)
     levels = [builder.cast(x, FLOAT32) if x and tensor and tensor.is_quantised else x for tensor, x in pairs]
     result = call.lower_without_activation(levels)
-    return [
-        call.output.saturate(round_half_away(result), call.activation) if result.dtype == FLOAT32 else result
-    ]
+    if result.dtype != FLOAT32:  # positions, from ARG_MAX or ARG_MIN
+        return [result]
+    return [call.output.saturate(round_half_away(result), call.activation)]
 
 
 def in_floats(call: Call) -> list[Value]:

@@ -16,7 +16,7 @@ from trinn.graph.composites import round_half_away, where_less
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.limits import scratch
 from trinn.graph.tflite.operators.activations import activate
-from trinn.graph.tflite.reader import Tensor
+from trinn.graph.tflite.records import Tensor
 from trinn.graph.types import FLOAT32, INT32, INT64, Array, DType
 
 
@@ -74,9 +74,8 @@ class Encoding:
         if activation not in ("RELU", "RELU6", "RELU_N1_TO_1"):
             raise UnsupportedError(f"the fused activation {activation} is not supported on quantised tensors")
         self._require_one()
-        low, high = self.quantize(
-            activate(constant([-math.inf, math.inf], FLOAT32), activation)
-        ).type.integers()
+        extremes = activate(constant([-math.inf, math.inf], FLOAT32), activation)
+        low, high = self.quantize(extremes).type.integers()
         return low, high
 
     def saturate(self, x: Value, activation: str = "NONE") -> Value:
@@ -133,6 +132,6 @@ def look_up(function: Callable[..., Value], operands: Sequence[Value], domains: 
     return builder.gather(table, builder.cast(index - start, INT32))
 
 
-def every(dtype: DType, count: int = 1) -> range:
+def possible_values(dtype: DType, count: int = 1) -> range:
     """Each number that a sum of `count` integers of `dtype` can be."""
     return range(np.iinfo(dtype).min * count, np.iinfo(dtype).max * count + 1)

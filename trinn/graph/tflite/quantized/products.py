@@ -27,21 +27,20 @@ def product(call: Call) -> list[Value] | None:
         return None
     output = call.output
     rounding: ops.Rounding = "once" if call.operator.kind == "FULLY_CONNECTED" else "twice"
-    op = ops.IntegerProduct(
-        node.op, ops.Requantization(output.dtype, output.zero, *output.limits(call.activation), rounding)
-    )
+    requantization = ops.Requantization(output.dtype, output.zero, *output.limits(call.activation), rounding)
+    op = ops.IntegerProduct(node.op, requantization)
     zeros = constant(call.encoding(0).zero, x.dtype), constant(call.encoding(1).zeros)
     scales = map(constant, FixedPoint.of(_scales(call, 0)))
-    left = _redone(node.inputs[0], stand_in, x)
+    left = _replayed(node.inputs[0], stand_in, x)
     return [integer_product(op, left, node.inputs[1], zeros, _bias(call, 2), *scales)]
 
 
-def _redone(result: Value, stand_in: Value, x: Value) -> Value:
+def _replayed(result: Value, stand_in: Value, x: Value) -> Value:
     """What has been done to a stand-in, which keeps a product of constants from folding, done to `x`."""
     if result is stand_in or result.producer is None:
         return x
     first, *others = result.producer.inputs
-    return result if stand_in is x else apply(result.producer.op, _redone(first, stand_in, x), *others)
+    return result if stand_in is x else apply(result.producer.op, _replayed(first, stand_in, x), *others)
 
 
 def transposed_convolution(call: Call) -> list[Value] | None:
@@ -71,7 +70,7 @@ def _scales(call: Call, position: int) -> Array:
     if weights and weights.axis not in (None, _CHANNEL_AXES.get(kind, 0)):
         raise UnsupportedError(f"weights with scales along axis {weights.axis} are not supported")
     # LiteRT's older kernels multiply the scales as float32.
-    is_rough = kind == "BATCH_MATMUL" or (call.output.dtype == np.uint8 and kind != "FULLY_CONNECTED")
-    scales: Array = call.encoding(1).scales.ravel().astype(FLOAT32 if is_rough else np.float64)
+    in_float32 = kind == "BATCH_MATMUL" or (call.output.dtype == np.uint8 and kind != "FULLY_CONNECTED")
+    scales: Array = call.encoding(1).scales.ravel().astype(FLOAT32 if in_float32 else np.float64)
     with np.errstate(all="ignore"):
         return (scales * call.encoding(position).scale).astype(np.float64) / call.output.scale

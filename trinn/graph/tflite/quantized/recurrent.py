@@ -21,7 +21,7 @@ from trinn.graph.sizes import size_of
 from trinn.graph.tflite.operators.recurrent import one_step, over_sequence, scan, state_rows
 from trinn.graph.tflite.quantized import curves
 from trinn.graph.tflite.quantized.calls import Call
-from trinn.graph.tflite.quantized.numbers import every, look_up
+from trinn.graph.tflite.quantized.numbers import look_up, possible_values
 from trinn.graph.types import FLOAT32, INT16, Array
 
 # Where the operands are. The gates are in the order input, forget, cell, output.
@@ -88,14 +88,16 @@ class _Lstm:
             _curve(curves.sigmoid, part, _GATE_BITS) for part in (*parts[:-2], parts[-1])
         )
         admitted = admitting[0] if admitting else (1 - 2**-15) - kept
-        news = admitted * _curve(curves.tanh, parts[-2], _GATE_BITS) * 2 ** (15 - self._cell_bits)
-        cell = builder.clip(round_half_away(kept * cell) + round_half_away(news), *self._cell_limits)
+        addition = admitted * _curve(curves.tanh, parts[-2], _GATE_BITS) * 2 ** (15 - self._cell_bits)
+        cell = builder.clip(round_half_away(kept * cell) + round_half_away(addition), *self._cell_limits)
         return [self._hidden.quantize(shown * _curve(curves.tanh, cell, self._cell_bits)), cell]
 
 
 def _curve(function: Callable[[Array, int], Array], levels: Value, bits: int) -> Value:
     """The real value of a sigmoid or a tanh."""
-    found = look_up(lambda x: constant(function(x.type.array, bits), INT16), [levels], [every(INT16)])
+    found = look_up(
+        lambda x: constant(function(x.type.array, bits), INT16), [levels], [possible_values(INT16)]
+    )
     return builder.cast(found, FLOAT32) * 2**-15
 
 
