@@ -43,8 +43,7 @@ async def test_a_thousand_shapes_take_bounded_memory():
         gc.collect()
         assert (
             sum(
-                type(item).__name__ == "Binding"
-                and item.places.keys() >= {*model._networks[0].account.plan.inputs}
+                type(item).__name__ == "Binding" and item.outline.plan is model._networks[0].account.plan
                 for item in gc.get_objects()
             )
             <= 2 * SHAPES_KEPT

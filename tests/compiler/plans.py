@@ -51,20 +51,20 @@ class Accesses:
         plan = network.account.plan
         buffers = {memory: host_buffer(nbytes) for memory, nbytes in binding.arena_bytes.items()}
         self.arena_bytes = sum(binding.arena_bytes.values())
-        self._frame = frame = Frame(plan, binding, buffers, network.account.constants)
+        self._frame = frame = Frame(binding, buffers)
         self._arenas, self._within = set(buffers.values()), plan.within
         self.before = {"start": set()}
         self.touches = [("start", *touch) for touch in self._touches(plan.fed, [])]
         last = {}
         for actor in network.actors:
             earlier = {last[other] for other in network.actors if actor in other.followers} | {"start"}
-            for instruction in actor.operation.instructions:
+            for instruction, application, tensors, _ in binding.outline.uses[actor.operation.index]:
                 self.before[instruction] = earlier.union(*(self.before[each] for each in earlier))
                 earlier, last[actor] = {instruction}, instruction
-                if binding.has_work(instruction):
+                if binding.outcomes[application].has_work:
                     node = instruction.node
                     self.touches += [(instruction, *t) for t in self._touches(node.outputs, node.operands)]
-                    self.touches.append((instruction, True, instruction, frame.workspace(instruction)))
+                    self.touches.append((instruction, True, instruction, frame.tensors[tensors[-1]]))
         self.before["end"] = set(self.before)
         self.touches += [("end", *touch) for touch in self._touches([], plan.outputs)]
         self.touches = [touch for touch in self.touches if touch[3].buffer in self._arenas and touch[3].size]

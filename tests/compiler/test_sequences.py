@@ -10,7 +10,10 @@ def groups(model):
     return [[each.sources[0].name for each in actor.operations] for actor in model.explain().actors]
 
 
-@pytest.mark.parametrize(("seconds", "sizes"), [(1e-5, [7]), (0.6e-3, [3, 4]), (3e-3, [1] * 7)])
+@pytest.mark.parametrize(
+    ("seconds", "sizes"),
+    [(1e-5, [7]), (0.6e-3, [4, 3]), (0.7e-3, [3, 4]), (1.5e-3, [2, 2, 2, 1]), (3e-3, [1] * 7)],
+)
 async def test_joining_stops_at_about_two_milliseconds(seconds, sizes):
     async with loaded(chain(7), [Eager(overhead=seconds)]) as model:
         assert list(map(len, groups(model))) == sizes

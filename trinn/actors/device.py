@@ -13,7 +13,7 @@ from trinn.actors.mailbox import Mailbox
 from trinn.actors.ordering import Queue
 from trinn.actors.request import Policy, Request, Submission, blame, failure
 from trinn.actors.tracing import Tracer
-from trinn.backends.interface import Backend, Token
+from trinn.backends.interface import Backend, Config, Token
 from trinn.errors import DeviceError
 
 WINDOW_SECONDS = 8e-3
@@ -21,6 +21,26 @@ WINDOW_SECONDS = 8e-3
 
 What waits beyond the window can still be overtaken or dropped.
 """
+
+
+class _Load:
+    """An amount of work, measured against a share of a device's window."""
+
+    def __init__(self, config: Config, share: float) -> None:
+        self.tasks, self.seconds = 0, 0.0
+        self._fewest, self._most = share * 2 * config.lanes, share * config.capacity
+        self._enough = share * WINDOW_SECONDS
+        self.is_full = False
+
+    def change(self, tasks: int, seconds: float) -> None:
+        self.tasks += tasks
+        self.seconds = self.seconds + seconds if self.tasks else 0.0
+        self.is_full = self.tasks >= self._most or (
+            self.tasks >= self._fewest and self.seconds >= self._enough
+        )
+
+    def clear(self) -> None:
+        self.change(-self.tasks, 0.0)
 
 
 class DeviceActor:
@@ -34,7 +54,7 @@ class DeviceActor:
         self._lost: DeviceError | None = None
         self._by_priority = policy is None
         self._inbox = Mailbox[Submission | Request]()
-        self._unreported: list[Submission] = []
+        self._launched, self._unreported = _Load(backend.config, 1), _Load(backend.config, 1 / 2)
 
     def submit(self, submission: Submission) -> None:
         self._inbox.send(submission)
@@ -53,8 +73,8 @@ class DeviceActor:
         if token is None:
             return False
         self.completed += 1
-        if error := failure(token, recording, self.backend.id):
-            raise error
+        if token.error is not None:
+            raise failure(token, recording, self.backend.id)
         return True
 
     @trio.lowlevel.enable_ki_protection
@@ -97,66 +117,64 @@ class DeviceActor:
     def _fill_window(self) -> None:
         while self.waiting:
             submission = self.waiting.next()
-            if not submission.request.over.is_set() and not self._has_room_for(submission):
+            request = submission.request
+            if not request.is_over and (self._launched.is_full or self._is_outranked(request)):
                 return
             self.waiting.remove(submission)
-            if submission.request.over.is_set() or not self._launch(submission):
-                submission.end()
+            if request.is_over or not self._launch(submission):
+                for callback in submission.on_end:
+                    callback(submission)
 
-    def _has_room_for(self, submission: Submission) -> bool:
-        launched = list(self.window.values())
-        # An urgent request's next operation is only a message away; lesser work must not take its place.
-        if self._by_priority and any(
-            other.firing.priority > submission.firing.priority for other in launched
-        ):
-            return False
-        return not self._fills(launched, 1)
-
-    def _fills(self, submissions: list[Submission], share: float) -> bool:
-        """Whether they would take up that share of the window."""
-        config = self.backend.config
-        seconds = sum(submission.recording.seconds for submission in submissions)
-        return len(submissions) >= share * config.capacity or (
-            len(submissions) >= share * 2 * config.lanes and seconds >= share * WINDOW_SECONDS
-        )
+    def _is_outranked(self, request: Request) -> bool:
+        """An urgent request's next operation is only a message away; lesser work must not take its place."""
+        if self._by_priority:
+            for launched in self.window.values():
+                if launched.request.ticket.priority > request.ticket.priority:
+                    return True
+        return False
 
     def _launch(self, submission: Submission) -> bool:
-        after = [token for token in submission.after if token in self.window]
+        request, recording = submission.request, submission.recording
         if self._lost is not None:
-            submission.request.fail(blame(self._lost, self.backend.id))
+            request.fail(blame(self._lost, self.backend.id))
             return False
+        after = [token for token in submission.after if token in self.window]
         try:
-            token = self.backend.launch(
-                submission.recording.task, after, report=self._must_report(submission)
-            )
+            token = self.backend.launch(recording.task, after, report=self._must_report(submission))
         except Exception as error:
-            submission.request.fail(blame(error, self.backend.id))
+            request.fail(blame(error, self.backend.id))
             return False
         self.window[token] = submission
+        self._launched.change(1, recording.seconds)
         if self.tracer is not None:
             submission.launched = trio.current_time()
-        submission.request.holds.take()
+        request.holds.take()
         if submission.on_launch is not None:
             submission.on_launch(submission, token)
         return True
 
     def _must_report(self, submission: Submission) -> bool:
         """Each report takes a core from the workers, so refills are asked for twice a window, no more."""
-        self._unreported = [*self._unreported, submission] if self.window else [submission]
-        is_last_batch = not self.waiting and submission.firing.critical_path < WINDOW_SECONDS * 3 / 4
-        wants_refill = not is_last_batch and self._fills(self._unreported, 1 / 2)
+        if not self.window:
+            self._unreported.clear()
+        self._unreported.change(1, submission.recording.seconds)
+        is_last_batch = submission.operation.critical_path < WINDOW_SECONDS * 3 / 4 and not self.waiting
+        wants_refill = self._unreported.is_full and not is_last_batch
         report = submission.awaited or wants_refill or self.tracer is not None
         if report:
-            self._unreported = []
+            self._unreported.clear()
         return report
 
     def _end(self, token: Token) -> None:
         submission = self.window.pop(token)
+        request = submission.request
+        self._launched.change(-1, -submission.recording.seconds)
         self.completed += 1
         if self.tracer is not None and submission.fired is not None:
             self.tracer.firing(self.backend, submission, token)
-        if error := failure(token, submission.recording, self.backend.id):
-            submission.request.fail(error)
-        submission.request.finish_operation()
-        submission.end()
-        submission.request.holds.drop()
+        if token.error is not None:
+            request.fail(failure(token, submission.recording, self.backend.id))
+        request.finish_operation()
+        for callback in submission.on_end:
+            callback(submission)
+        request.holds.drop()

@@ -40,5 +40,5 @@ class OneAtATime(Executor):
             self._ready.remove(submission)
             device = self._devices.pop(submission)
             submission.awaited = True
-            submission.on_end.append(lambda _: device.when_settled(self._start_next))
+            submission.on_end += (lambda _: device.when_settled(self._start_next),)
             device.submit(submission)

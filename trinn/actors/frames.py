@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-import numpy as np
-
 from trinn.actors.copying import copy_into, copy_of
-from trinn.backends.interface import Backend
+from trinn.backends.interface import Backend, Pattern, Repeatable
 from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.binding import Arrays, Binding
-from trinn.compiler.plan import Instruction, Operation, Plan, Within
+from trinn.compiler.outline import Use
+from trinn.compiler.plan import Operation
 from trinn.graph.ir import Node, Value
-from trinn.graph.types import Array, TensorType
+from trinn.graph.types import Array
 
 SHAPES_KEPT = 64
 """How many bindings a plan remembers, and how many frames an arena does."""
-
-_NO_BYTES = TensorType(np.dtype(np.uint8), (0,))
 
 Item = TypeVar("Item")
 
@@ -68,29 +65,28 @@ class Recording(NamedTuple):
     steps: list[Any]
     nodes: list[Node]
     seconds: float
-    parcels: list[dict[Value, Tensor]]
+    parcels: list[dict[int, Tensor]]
 
 
 class Frame:
     """A binding in an arena. It outlives its request, so the next one of its shape binds nothing."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        binding: Binding,
-        buffers: Mapping[Backend, Buffer],
-        constants: Mapping[Value, Tensor],
-    ) -> None:
+    def __init__(self, binding: Binding, buffers: Mapping[Backend, Buffer]) -> None:
         self.binding = binding
+        self.tensors = binding.tensors(buffers)
         self.recordings: dict[Operation, Recording] = {}
-        self._plan, self._buffers, self._tensors = plan, buffers, dict(constants)
+        self._patterns: dict[int, Pattern] = {}
+        plan = binding.outline.plan
         positions = {value: position for position, value in enumerate(plan.inputs)}
-        fed = [(value, self.tensor(value).array) for value in plan.fed if value not in binding.absent]
+        fed = [(value, self.tensor(value).array) for value in plan.fed if not binding.is_absent(value)]
         self._inputs = [(positions[value], view) for value, view in fed if value in positions]
         self._worked_out = [(value, view) for value, view in fed if value not in positions]
         self._outputs = [
-            None if value in binding.absent else self.tensor(value).array for value in plan.outputs
+            None if binding.is_absent(value) else self.tensor(value).array for value in plan.outputs
         ]
+
+    def tensor(self, value: Value) -> Tensor:
+        return self.tensors[self.binding.outline.tensor_numbers[value]]
 
     def write_inputs(self, arrays: Arrays, skip: Container[int] = ()) -> None:
         for position, view in self._inputs:
@@ -104,40 +100,13 @@ class Frame:
             view if view is None or at in skip else copy_of(view) for at, view in enumerate(self._outputs)
         ]
 
-    def tensor(self, value: Value) -> Tensor:
-        if value in self._tensors:
-            return self._tensors[value]
-        if value not in self._plan.within:
-            tensor = self._tensors[value] = self._whole(value)
-            return tensor
-        nested = [value]  # in a loop, since Concats may nest deeper than Python recurses
-        while (
-            parent := self._plan.within[nested[-1]].parent
-        ) in self._plan.within and parent not in self._tensors:
-            nested.append(parent)
-        for inner in reversed(nested):
-            self._tensors[inner] = self._inside(inner, self._plan.within[inner])
-        return self._tensors[value]
-
-    def workspace(self, instruction: Instruction) -> Tensor:
-        if instruction not in self.binding.places:
-            return Tensor(_NO_BYTES, self.tensor(instruction.node.outputs[0]).buffer)
-        raw = TensorType(_NO_BYTES.dtype, (self.binding.workspace_bytes(instruction),))
-        memory, offset = self.binding.places[instruction]
-        return Tensor(raw, self._buffers[memory], offset)
-
-    def _whole(self, value: Value) -> Tensor:
-        memory, offset = self.binding.places[value]
-        return self._at(value, self._buffers[memory], offset)
-
-    def _inside(self, value: Value, within: Within) -> Tensor:
-        parent = self.tensor(within.parent)
-        if within.axis is None or 0 in self.binding.type_of(value).sizes:
-            return self._at(value, parent.buffer, parent.offset)
-        offset = parent.offset + self.binding.start_of(within, parent.pitch) * parent.dtype.itemsize
-        gap = parent.pitch - self.binding.type_of(value).sizes[-1] if within.has_gaps else 0
-        return self._at(value, parent.buffer, offset, gap)
-
-    def _at(self, value: Value, buffer: Buffer | None, offset: int, gap: int = 0) -> Tensor:
-        channels_first = value in self._plan.channels_first and value not in self.binding.absent
-        return Tensor(self.binding.type_of(value), buffer, offset, gap, channels_first)
+    def step(self, use: Use, tensors: Sequence[Tensor]) -> Any:
+        """Bind a kernel to its inputs, its outputs and its workspace."""
+        if use.twins is not None and (pattern := self._patterns.get(use.twins)):
+            return pattern(tensors)
+        kernel, count = use.instruction.kernel, len(use.instruction.node.inputs)
+        arguments = tensors[:count], tensors[count:-1], tensors[-1]
+        if use.twins is not None and (pattern := cast("Repeatable", kernel).pattern(*arguments)):
+            self._patterns[use.twins] = pattern
+            return pattern(tensors)
+        return kernel.bind(*arguments)

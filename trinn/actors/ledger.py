@@ -62,9 +62,12 @@ class Account:
 
     def best_fit(self, binding: Binding) -> Arena | None:
         """The most recently used pooled arena that suits, and if possible one that knows this binding."""
+        for arena in reversed(self.pool):
+            if binding in arena.frames:
+                return arena
         largest = max(OVERSIZE * sum(binding.arena_bytes.values()), ALWAYS_SMALL)
-        suitable = [arena for arena in reversed(self.pool) if arena.nbytes <= largest and arena.fits(binding)]
-        return min(suitable, key=lambda arena: binding not in arena.frames, default=None)
+        suitable = (arena for arena in reversed(self.pool) if arena.nbytes <= largest and arena.fits(binding))
+        return next(suitable, None)
 
 
 class Ledger:

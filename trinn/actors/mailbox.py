@@ -14,12 +14,17 @@ class Mailbox(Generic[Message]):
     """Sending never waits: admission bounds the requests in flight, and so what can pile up here."""
 
     def __init__(self) -> None:
-        sender, self._receiver = trio.open_memory_channel[Message](math.inf)
-        self.send = sender.send_nowait
+        self._sender, self._receiver = trio.open_memory_channel[Message](math.inf)
+        self._unread = 0
+
+    def send(self, message: Message) -> None:
+        self._unread += 1
+        self._sender.send_nowait(message)
 
     async def receive(self) -> list[Message]:
         """All that has arrived, so that a burst costs one trip through trio's scheduler."""
         messages = [await self._receiver.receive()]
-        for _ in range(self._receiver.statistics().current_buffer_used):
+        for _ in range(self._unread - 1):
             messages.append(self._receiver.receive_nowait())
+        self._unread = 0
         return messages

@@ -9,13 +9,12 @@ from functools import partial
 import numpy as np
 import trio
 
-from trinn.actors.device import DeviceActor
 from trinn.actors.executors import Executor
-from trinn.actors.frames import Frame, Recording
+from trinn.actors.frames import Frame
 from trinn.actors.network import Network
-from trinn.actors.request import Firing, Holds, Request, Submission, Ticket
+from trinn.actors.op_actor import OpActor
+from trinn.actors.request import Holds, Request, Submission, Ticket
 from trinn.actors.system import ActorSystem
-from trinn.actors.tensor_manager import Lease
 from trinn.backends.caching import progress
 from trinn.backends.interface import Backend
 from trinn.compiler.costs import estimate
@@ -80,45 +79,38 @@ async def _time_alone(
     try:
         ticket = Ticket(next(system.request_numbers), 0)
         await network.run(arrays, ticket)
-        seconds, handover = await _time_operations(
-            system, network, Lease(network.account, await network.bind(arrays), ticket)
-        )
+        lease = system.manager.lease(network.account, await network.bind(arrays), ticket)
+        try:
+            seconds, handover = await _time_operations(network, await lease.frame(), lease.holds)
+        finally:
+            lease.holds.drop()
     finally:
         network.stop()
     return _attribute(plan, sample, inputs, seconds, handover.get(backend, 0.0))
 
 
 async def _time_operations(
-    system: ActorSystem, network: Network, lease: Lease
+    network: Network, frame: Frame, holds: Holds
 ) -> tuple[list[float], dict[Backend, float]]:
     """The seconds of each operation, and of an empty task on each backend."""
-    async with system.manager.leased(lease) as (frame, holds):
-        seconds, handover = [], {}
-        for actor in network.actors:
-            recording = frame.recordings[actor.operation]
-            time = partial(_time_task, actor.device, recording, frame, holds)
-            empty = handover[actor.device.backend] = min([await time(0) for _ in range(TRIES)])
-            once = await time(1) - empty
-            repeats = max(1, min(int(ENOUGH_SECONDS / max(once, 1e-9)), MOST_REPEATS))
-            seconds.append(max(min([await time(repeats) for _ in range(TRIES)]) - empty, 0) / repeats)
-        return seconds, handover
+    seconds, handover = [], {}
+    for actor in network.actors:
+        time = partial(_time_task, actor, frame, holds)
+        empty = handover[actor.device.backend] = min([await time(0) for _ in range(TRIES)])
+        once = await time(1) - empty
+        repeats = max(1, min(int(ENOUGH_SECONDS / max(once, 1e-9)), MOST_REPEATS))
+        seconds.append(max(min([await time(repeats) for _ in range(TRIES)]) - empty, 0) / repeats)
+    return seconds, handover
 
 
-async def _time_task(
-    device: DeviceActor, recording: Recording, frame: Frame, holds: Holds, repeats: int
-) -> float:
-    steps = recording.steps * repeats
-    repeated = recording._replace(task=device.backend.record(steps), nodes=recording.nodes * repeats)
-    request = Request(Ticket(0, 0), frame, holds, unfinished=1)
-    firing = Firing("profile", 0, 0, "profile", recording.seconds)
+async def _time_task(actor: OpActor, frame: Frame, holds: Holds, repeats: int) -> float:
+    device, recording = actor.device, frame.recordings[actor.operation]
+    task = device.backend.record(recording.steps * repeats)
+    repeated = recording._replace(task=task, nodes=recording.nodes * repeats)
+    request = Request("profile", Ticket(0, 0), frame, holds, unfinished=1)
     started = trio.current_time()
-    device.submit(Submission(request, firing, repeated, model=frame, order=0, after=[], awaited=True))
-    try:
-        await request.over.wait()
-    finally:
-        request.over.set()
-    if request.error is not None:
-        raise request.error
+    device.submit(Submission(request, actor.operation, repeated, model=frame, after=[], awaited=True))
+    await request.outcome()
     return trio.current_time() - started
 
 

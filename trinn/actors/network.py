@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import trio
 
 from trinn.actors.executors import Executor
@@ -12,8 +10,7 @@ from trinn.actors.ledger import Account
 from trinn.actors.op_actor import OpActor
 from trinn.actors.request import Delivery, Detour, Request, Ticket
 from trinn.actors.system import ActorSystem
-from trinn.actors.tensor_manager import Lease
-from trinn.compiler.binding import Arrays, Binding, binding_key, decisive_inputs
+from trinn.compiler.binding import Arrays, Binder, Binding
 from trinn.compiler.plan import Plan
 
 IN_PLACE_SECONDS = 0.5e-3
@@ -32,16 +29,14 @@ class Network:
     ) -> None:
         self.account, self._model = account, model
         self._system, self._manager, self._plan = system, system.manager, account.plan
-        self.actors = [
-            OpActor(model, op, system.devices[op.backend], executor) for op in self._plan.operations
-        ]
+        self.actors = [OpActor(op, system.devices[op.backend], executor) for op in self._plan.operations]
         for actor in self.actors:
             for earlier in actor.operation.after:
-                self.actors[earlier.index].followers.append(actor)
+                self.actors[earlier.index].lead(actor)
         self._entrances = [actor for actor in self.actors if not actor.operation.after]
         self._devices = {actor.device for actor in self.actors}
         self._in_place = in_place and len(self.actors) == 1
-        self.decisive = decisive_inputs(self._plan)
+        self._binder = Binder(self._plan, account.constants)
         self._bindings = Recent[Binding]()
         self._scope, self._actors_ended = trio.CancelScope(), trio.Event()
 
@@ -90,28 +85,31 @@ class Network:
             await trio.lowlevel.checkpoint()
             if (outputs := self._run_in_place(binding, arrays)) is not None:
                 return outputs
-        async with self._manager.leased(Lease(self.account, binding, ticket)) as (frame, holds):
+        lease = self._manager.lease(self.account, binding, ticket)
+        try:
+            frame = await lease.frame()
             if detour is not None:
-                detour.holds = holds
+                detour.holds = lease.holds
             frame.write_inputs(arrays, detour.inputs if detour else ())
             if self.actors:
-                await self._pass_through(Request(ticket, frame, holds, len(self.actors), detour))
+                await self._pass_through(
+                    Request(self._model, ticket, frame, lease.holds, len(self.actors), detour)
+                )
             return frame.read_outputs(detour.outputs if detour else ())
+        finally:
+            lease.holds.drop()
 
     async def _pass_through(self, request: Request) -> None:
+        for actor in self._entrances:
+            actor.inbox.send(Delivery(request, {}))
         try:
-            for actor in self._entrances:
-                actor.inbox.send(Delivery(request, {}))
-            await request.over.wait()
+            await request.outcome()
         finally:
             if request.unfinished:
                 self._abandon(request)
-        if request.error is not None:
-            raise request.error
 
     def _is_tiny(self, binding: Binding) -> bool:
-        operation = self.actors[0].operation
-        return binding.seconds(operation) * operation.backend.config.lanes < IN_PLACE_SECONDS
+        return binding.total_seconds * self.actors[0].device.backend.config.lanes < IN_PLACE_SECONDS
 
     def _run_in_place(self, binding: Binding, arrays: Arrays) -> Arrays | None:
         """The outputs, if the one actor has left its task in a frame that is idle now."""
@@ -124,15 +122,14 @@ class Network:
         return frame.read_outputs() if self._in_place else None
 
     async def bind(self, arrays: Arrays) -> Binding:
-        key = binding_key(arrays, self.decisive)
+        key = self._binder.key(arrays)
         if binding := self._bindings.get(key):
             return binding
-        bind = partial(Binding, self._plan, arrays, self.decisive)
-        is_long = len(self._plan.rules) > RULES_ON_THE_LOOP
-        return self._bindings.put(key, await trio.to_thread.run_sync(bind) if is_long else bind())
+        if len(self._plan.rules) > RULES_ON_THE_LOOP:
+            return self._bindings.put(key, await trio.to_thread.run_sync(self._binder.bind, arrays))
+        return self._bindings.put(key, self._binder.bind(arrays))
 
     def _abandon(self, request: Request) -> None:
-        request.over.set()
         for device in self._devices:
             device.abandon(request)
         for actor in self.actors:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import trio
 
 from trinn.actors.device import DeviceActor
 from trinn.actors.executors import Executor
 from trinn.actors.frames import Frame, Recording
 from trinn.actors.mailbox import Mailbox
-from trinn.actors.request import Delivery, Detour, Firing, Request, Submission, blame
+from trinn.actors.request import Delivery, Detour, Request, Submission, blame
 from trinn.backends.interface import Token
 from trinn.backends.tensor import Tensor
-from trinn.compiler.plan import Instruction, Operation
-from trinn.graph.ir import Value
+from trinn.compiler.plan import Operation
 
 
 class OpActor:
@@ -24,13 +21,18 @@ class OpActor:
     finished data, so the device never waits for Python. Any other follower hears when it has ended.
     """
 
-    def __init__(self, model: str, operation: Operation, device: DeviceActor, executor: Executor) -> None:
+    def __init__(self, operation: Operation, device: DeviceActor, executor: Executor) -> None:
         self.operation = operation
         self.device = device
         self.inbox = Mailbox[Delivery]()
         self.followers: list[OpActor] = []
-        self._model, self._name, self._executor = model, operation.name, executor
+        self._executor = executor
         self._pending: dict[Request, list[Delivery]] = {}
+        self._has_far_followers = False
+
+    def lead(self, follower: OpActor) -> None:
+        self.followers.append(follower)
+        self._has_far_followers |= follower.device is not self.device
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
@@ -47,7 +49,7 @@ class OpActor:
 
     def _match(self, delivery: Delivery) -> list[Delivery] | None:
         inputs = [*self._pending.pop(delivery.request, []), delivery]
-        if delivery.request.over.is_set():
+        if delivery.request.is_over:
             return None
         if len(inputs) < len(self.operation.after):
             self._pending[delivery.request] = inputs
@@ -66,21 +68,20 @@ class OpActor:
                 return
         submission = Submission(
             request,
-            Firing(self._model, *request.ticket, self._name, self.operation.critical_path),
+            self.operation,
             recording,
             model=self._executor,
-            order=self.operation.index,
             after=[delivery.token for delivery in inputs if delivery.token is not None],
-            awaited=not self.followers or any(other.device is not self.device for other in self.followers),
+            awaited=self._has_far_followers or not self.followers,
             on_launch=self._forward,
-            on_end=[self._forward],
+            on_end=(self._forward,) if self._has_far_followers else (),
         )
         if self.device.tracer is not None:
             submission.fired = trio.current_time()
         self._executor.submit(submission, self.device)
 
     def _forward(self, submission: Submission, token: Token | None = None) -> None:
-        if submission.request.over.is_set():
+        if submission.request.is_over:
             return
         for follower, tensors in zip(self.followers, submission.recording.parcels, strict=True):
             if (follower.device is self.device) == (token is not None):
@@ -98,7 +99,7 @@ class OpActor:
 
     async def _record(self, request: Request, inputs: list[Delivery]) -> Recording | None:
         """Bind the kernels to the tensors, the first time that a frame comes by."""
-        received = {value: tensor for delivery in inputs for value, tensor in delivery.tensors.items()}
+        received = {number: tensor for delivery in inputs for number, tensor in delivery.tensors.items()}
         request.holds.take()
         try:
             if self.device.backend.config.binds_slowly:
@@ -113,31 +114,20 @@ class OpActor:
         request.frame.recordings[self.operation] = recording
         return recording
 
-    def _bind_all(self, frame: Frame, received: dict[Value, Tensor]) -> Recording:
-        instructions = list(filter(frame.binding.has_work, self.operation.instructions))
-        steps = [_bind(instruction, frame, received) for instruction in instructions]
+    def _bind_all(self, frame: Frame, received: dict[int, Tensor]) -> Recording:
+        outline, outcomes, own = frame.binding.outline, frame.binding.outcomes, frame.tensors
+        uses = [use for use in outline.uses[self.operation.index] if outcomes[use.application].has_work]
+        steps = []
+        for use in uses:
+            try:
+                steps.append(frame.step(use, [received.get(number) or own[number] for number in use.tensors]))
+            except Exception as error:
+                raise blame(error, use.instruction.node) from error
         try:
             task = self.device.backend.record(steps)
         except Exception as error:
             raise blame(error, self.device.backend.id) from error
-        parcels = [
-            {value: frame.tensor(value) for value in follower.operation.after[self.operation]}
-            for follower in self.followers
-        ]
-        nodes = [instruction.node for instruction in instructions]
-        return Recording(task, steps, nodes, frame.binding.seconds(self.operation), parcels)
-
-
-def _bind(instruction: Instruction, frame: Frame, received: dict[Value, Tensor]) -> Any:
-    node = instruction.node
-    inputs = [
-        Tensor(frame.binding.type_of(value))
-        if position in node.op.parameters
-        else received.get(value) or frame.tensor(value)
-        for position, value in enumerate(node.inputs)
-    ]
-    outputs = [frame.tensor(value) for value in node.outputs]
-    try:
-        return instruction.kernel.bind(inputs, outputs, frame.workspace(instruction))
-    except Exception as error:
-        raise blame(error, node) from error
+        sent = [follower.operation.after[self.operation] for follower in self.followers]
+        parcels = [{at: own[at] for at in map(outline.tensor_numbers.__getitem__, values)} for values in sent]
+        seconds = sum([outcomes[use.application].seconds for use in uses])
+        return Recording(task, steps, [use.instruction.node for use in uses], seconds, parcels)

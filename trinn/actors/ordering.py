@@ -29,18 +29,15 @@ class Queue:
         self._keys[submission] = None
         if self._policy is not None:
             try:
-                self._keys[submission] = (
-                    self._policy(submission.firing),
-                    submission.firing.request,
-                    submission.order,
-                )
+                key = self._policy(submission.firing)
+                self._keys[submission] = key, submission.request.ticket.number, submission.operation.index
             except Exception as error:
                 submission.request.fail(error)
 
     def next(self) -> Submission:
         """The one to `remove` next."""
         for submission in self._keys:
-            if submission.request.over.is_set():
+            if submission.request.is_over or len(self._keys) == 1:
                 return submission
         try:
             return min(self._keys, key=self._default_key if self._policy is None else self._keys.__getitem__)
@@ -57,6 +54,6 @@ class Queue:
             self._turns.clear()
 
     def _default_key(self, submission: Submission) -> tuple[float, ...]:
-        firing = submission.firing
+        (number, priority), operation = submission.request.ticket, submission.operation
         turn = self._turns.get(submission.model, 0)
-        return -firing.priority, turn, firing.request, -firing.critical_path, submission.order
+        return -priority, turn, number, -operation.critical_path, operation.index

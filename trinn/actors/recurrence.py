@@ -113,7 +113,7 @@ class Recurrence:
             self._network.account.plan,
             self._runner.routing.through_one_stage(model_input, model_output),
         )
-        if positions is None or self._network.decisive[positions[0]]:
+        if positions is None or plan.decisive[positions[0]]:
             return None
         before, after = plan.inputs[positions[0]], plan.outputs[positions[1]]
         uploads, downloads = _touching(plan, before), _touching(plan, root_of(after, plan.within))

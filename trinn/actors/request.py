@@ -11,8 +11,9 @@ import trio
 from trinn.actors.frames import Frame, Recording
 from trinn.backends.interface import Token
 from trinn.backends.tensor import Tensor
+from trinn.compiler.plan import Operation
 from trinn.errors import Error, KernelError, MemoryLimitError, restated
-from trinn.graph.ir import Node, Value
+from trinn.graph.ir import Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,8 @@ class Holds:
     def drop(self) -> None:
         self._count -= 1
         if not self._count:
-            for release in self._releases:
+            releases, self._releases = self._releases, []
+            for release in releases:
                 release()
 
 
@@ -97,34 +99,48 @@ class Detour:
             await event.wait()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
-    """It has `unfinished` operations, and is `over` when none is left, or one fails, or its caller leaves."""
+    """It has `unfinished` operations, and `is_over` when none is left, or one fails, or its caller leaves."""
 
+    model: str
     ticket: Ticket
     frame: Frame
     holds: Holds
     unfinished: int
     detour: Detour | None = None
-    over: trio.Event = field(default_factory=trio.Event)
+    is_over: bool = False
     error: Exception | None = None
+    _ended: trio.Event = field(default_factory=trio.Event)
+
+    async def outcome(self) -> None:
+        """Wait until it is over, and raise its error if it has one. Cancelling this ends it."""
+        try:
+            await self._ended.wait()
+        finally:
+            self.is_over = True
+        if self.error is not None:
+            raise self.error
 
     def finish_operation(self) -> None:
         self.unfinished -= 1
         if not self.unfinished:
-            self.over.set()
+            self.is_over = True
+            self._ended.set()
 
     def fail(self, error: Exception) -> None:
-        if not self.over.is_set():
-            self.error = error
-            self.over.set()
+        if not self.is_over:
+            self.error, self.is_over = error, True
+            self._ended.set()
 
 
 class Delivery(NamedTuple):
     """Tensors for an op actor. With a `token` they are still being computed, on that actor's own device."""
 
     request: Request
-    tensors: Mapping[Value, Tensor]
+    tensors: Mapping[int, Tensor]
+    """By their numbers in the request's frame."""
+
     token: Token | None = None
 
 
@@ -133,28 +149,26 @@ class Submission:
     """A task for a device actor, and what to do once it is launched and once it has ended or is dropped."""
 
     request: Request
-    firing: Firing
+    operation: Operation
     recording: Recording
     model: object
     """The same object for all of one model's submissions: names may repeat."""
-
-    order: int
-    """The operation's place in its plan, which breaks ties."""
 
     after: list[Token]
     awaited: bool
     """Whether something on the host waits for its end."""
 
     on_launch: Callable[[Submission, Token], None] | None = None
-    on_end: list[Callable[[Submission], None]] = field(default_factory=list)
+    on_end: tuple[Callable[[Submission], None], ...] = ()
 
     fired: float | None = None
     launched: float = 0.0
     """Set only under tracing."""
 
-    def end(self) -> None:
-        for callback in self.on_end:
-            callback(self)
+    @property
+    def firing(self) -> Firing:
+        request, operation = self.request, self.operation
+        return Firing(request.model, *request.ticket, operation.name, operation.critical_path)
 
 
 def blame(error: Exception, culprit: Node | str) -> Error:
@@ -167,7 +181,6 @@ def blame(error: Exception, culprit: Node | str) -> Error:
     return blamed
 
 
-def failure(token: Token, recording: Recording, device: str) -> Error | None:
-    if token.error is None:
-        return None
+def failure(token: Token, recording: Recording, device: str) -> Error:
+    assert token.error is not None
     return blame(token.error, device if token.failed_step is None else recording.nodes[token.failed_step])

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 
 import trio
@@ -22,17 +20,32 @@ from trinn.compiler.plan import Plan
 from trinn.errors import Error
 
 
-@dataclass(eq=False)
 class Lease:
-    """A request's claim on a whole arena. Leasing all at once, never piecemeal, rules out deadlock."""
+    """A request's claim on a whole arena. Leasing all at once, never piecemeal, rules out deadlock.
 
-    account: Account
-    binding: Binding
-    ticket: Ticket
-    answered: trio.Event = field(default_factory=trio.Event)
-    arena: Arena | None = None
-    error: Error | None = None
-    returned: bool = False
+    The arena goes back, or the claim is withdrawn, once every one of its `holds` is dropped.
+    """
+
+    def __init__(
+        self, account: Account, binding: Binding, ticket: Ticket, release: Callable[[Lease], None]
+    ) -> None:
+        self.account, self.binding, self.ticket = account, binding, ticket
+        self.holds = Holds(partial(release, self))
+        self.answered = trio.Event()
+        self.arena: Arena | None = None
+        self.error: Error | None = None
+
+    async def frame(self) -> Frame:
+        """Wait for the arena."""
+        if self.answered.is_set():
+            await trio.lowlevel.checkpoint_if_cancelled()
+        else:
+            await self.answered.wait()
+        if (arena := self.arena) is None:
+            raise self.error or AssertionError
+        return arena.frames.get(self.binding) or arena.frames.put(
+            self.binding, Frame(self.binding, arena.buffers)
+        )
 
     def __lt__(self, other: Lease) -> bool:
         return (-self.ticket.priority, self.ticket.number) < (-other.ticket.priority, other.ticket.number)
@@ -90,27 +103,15 @@ class TensorManager:
         account.closing = True
         self._inbox.send(partial(self._close_if_idle, account))
 
-    @asynccontextmanager
-    async def leased(self, lease: Lease) -> AsyncIterator[tuple[Frame, Holds]]:
-        """Wait for an arena. It goes back once the block is left and every other hold is dropped."""
-        account, binding, holds = lease.account, lease.binding, Holds(partial(self._release, lease))
-        try:
-            if self._is_quiet and self._has_turn(lease) and account.best_fit(binding):
-                await trio.lowlevel.checkpoint_if_cancelled()
-                self._grant(lease)
-            if not lease.answered.is_set():
-                self._ledger.refuse_if_hopeless(sum(binding.arena_bytes.values()), "this request")
-                self._unanswered.add(lease)
-                self._inbox.send(partial(self._enqueue, lease))
-                await lease.answered.wait()
-            if (arena := lease.arena) is None:
-                raise lease.error or AssertionError
-            frame = arena.frames.get(binding) or arena.frames.put(
-                binding, Frame(account.plan, binding, arena.buffers, account.constants)
-            )
-            yield frame, holds
-        finally:
-            holds.drop()
+    def lease(self, account: Account, binding: Binding, ticket: Ticket) -> Lease:
+        """Ask for an arena. The caller has the lease's first hold, and must drop it."""
+        lease = Lease(account, binding, ticket, self._release)
+        if self._is_quiet and self._has_turn(lease) and account.best_fit(binding) and self._grant(lease):
+            return lease
+        self._ledger.refuse_if_hopeless(sum(binding.arena_bytes.values()), "this request")
+        self._unanswered.add(lease)
+        self._inbox.send(partial(self._enqueue, lease))
+        return lease
 
     def idle_frame(self, account: Account, binding: Binding) -> Frame | None:
         """A pooled frame. The caller may use it up to its next checkpoint, before which none is leased."""
@@ -155,7 +156,6 @@ class TensorManager:
 
     def _release(self, lease: Lease) -> None:
         """Return a lease that no device uses any more, or withdraw one that still waits. One way."""
-        lease.returned = True
         if self._is_quiet:
             self._take_back(lease)
         else:
@@ -183,8 +183,10 @@ class TensorManager:
         """An urgent request does not wait for lesser ones to finish, within twice the limit."""
         account = lease.account
         granted = self._granted.get(account, ())
+        if account.closing or len(granted) < account.limit:
+            return not account.closing
         rivals = sum(other.ticket.priority >= lease.ticket.priority for other in granted)
-        return not account.closing and rivals < account.limit and len(granted) < 2 * account.limit
+        return rivals < account.limit and len(granted) < 2 * account.limit
 
     def _grant(self, lease: Lease) -> bool:
         """Answer it, unless it must wait for memory."""

@@ -103,7 +103,7 @@ class Tracer:
         operator, source = node.sources[0] if node.sources else ("", "")
         about = {
             "backend": backend.id,
-            "actor": submission.order,
+            "actor": submission.operation.index,
             "step": span.step,
             "operator": operator,
             "source": source,

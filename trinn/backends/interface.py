@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -101,6 +101,23 @@ class Kernel(ABC):
         The shape rule has passed, and some output has elements; an input may have none. No output
         overlaps an input. Outputs and the workspace hold garbage at the start of each run.
         """
+
+
+Pattern: TypeAlias = Callable[[Sequence[Tensor]], Any]
+"""Gives a step for a node's inputs, then its outputs, and then its workspace."""
+
+
+class Repeatable(Kernel):
+    """A kernel whose steps depend on its node's op and types, but on nothing that its constants hold.
+
+    A network's repeated layers then need one binding between them, whatever their weights.
+    """
+
+    @abstractmethod
+    def pattern(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor
+    ) -> Pattern | None:
+        """What `bind` would do, for any tensors that have the types and the gaps of these; or None."""
 
 
 class Span(NamedTuple):

@@ -3,154 +3,127 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TypeAlias, cast
 
-import numpy as np
-
-from trinn.backends.reference import evaluate
-from trinn.compiler.costs import estimate
-from trinn.compiler.memory import lay_out
-from trinn.compiler.plan import Block, Instruction, Operation, Plan, Rule, Within
-from trinn.errors import Error, InputError
-from trinn.graph import ops
-from trinn.graph.ir import Node, Value
+from trinn.backends.interface import Backend
+from trinn.backends.tensor import Buffer, Tensor
+from trinn.compiler.inference import Inference, Outcome
+from trinn.compiler.outline import Outline, Part
+from trinn.compiler.plan import Plan
+from trinn.graph.ir import Value
 from trinn.graph.types import Array, TensorType
 
 Arrays: TypeAlias = Sequence[Array | None]
 """A stage's inputs or outputs. None stands for a value of a branch that is not taken."""
 
 
-def decisive_inputs(plan: Plan) -> list[bool]:
-    """Which inputs a binding depends on by their contents, and not just their shapes."""
-    read = {value for rule in plan.rules for value in rule.node.parameters}
-    read.update(value for rule in plan.rules if rule.evaluated for value in rule.node.operands)
-    return [value in read for value in plan.inputs]
+class Binder:
+    """Makes the bindings of a plan whose constants are stored. It may be used from several threads."""
+
+    def __init__(self, plan: Plan, constants: Mapping[Value, Tensor]) -> None:
+        self._plan, self._constants = plan, constants
+        self._outline: Outline | None = None
+
+    def key(self, arrays: Arrays) -> Hashable:
+        """Inputs with the same key can share a binding."""
+        keys = [
+            None if array is None else (array.shape, array.dtype, array.tobytes()) if matters else array.shape
+            for array, matters in zip(arrays, self._plan.decisive, strict=True)
+        ]
+        return tuple(keys)
+
+    def bind(self, arrays: Arrays) -> Binding:
+        """Raises `InputError` if the inputs break a shape rule."""
+        if self._outline is not None:
+            with suppress(_Unlike):
+                return Binding(self._outline, arrays)
+        outline = self._outline = Outline(self._plan, self._constants, arrays)
+        return Binding(outline, arrays)
 
 
-def binding_key(arrays: Arrays, decisive: Sequence[bool]) -> Hashable:
-    return tuple(
-        None if array is None else (array.shape, array.dtype, array.tobytes()) if matters else array.shape
-        for array, matters in zip(arrays, decisive, strict=True)
-    )
-
-
-class _Outcome(NamedTuple):
-    """What follows from a rule's input types. With no `outputs`, they are absent."""
-
-    outputs: tuple[TensorType, ...] = ()
-    has_work: bool = False
-    workspace: int = 0
-    seconds: float = 0.0
+class _Unlike(Exception):
+    """Two types differ that were equal in the request that the outline was learnt from."""
 
 
 class Binding:
-    """Raises `InputError` if the inputs break a shape rule.
+    """`outcomes` are those of the outline's applications."""
 
-    Equal types are one object here, so that a repeated layer finds its outcome already worked out.
-    """
+    def __init__(self, outline: Outline, arrays: Arrays) -> None:
+        self.outline = outline
+        self._inference = Inference()
+        self._types = cast("list[TensorType]", outline.known.copy())
+        self.outcomes = self._apply_rules(arrays)
+        self.arena_bytes: dict[Backend, int] = {}
+        self._places = self._lay_out()
 
-    def __init__(self, plan: Plan, arrays: Arrays, decisive: Sequence[bool]) -> None:
-        self.absent: set[Value] = set()
-        self._types: dict[Value, TensorType] = {}
-        self._distinct: dict[Hashable, TensorType] = {}
-        self._postponed: dict[Value, tuple[ops.Op, ops.Types]] = {}
-        self._outcomes: dict[Instruction, _Outcome] = {}
-        for value, array, matters in zip(plan.inputs, arrays, decisive, strict=True):
-            if array is None:
-                self._omit([value])
-            elif matters:
-                self._types[value] = TensorType.of(array.astype(value.dtype))
-            else:
-                self._types[value] = self._shared(TensorType(value.dtype, array.shape))
-        self._apply(plan.rules)
-        offsets, self.arena_bytes = lay_out(plan.blocks, self._nbytes)
-        self.places = {block.holder: (block.memory, offset) for block, offset in offsets.items()}
+    @cached_property
+    def total_seconds(self) -> float:
+        return sum(self.outcomes[use.application].seconds for uses in self.outline.uses for use in uses)
 
     def type_of(self, value: Value) -> TensorType:
-        return self._types.get(value) or value.type
+        number = self.outline.type_numbers.get(value)
+        return value.type if number is None else self._types[number]
 
     def types_of(self, values: Sequence[Value]) -> list[TensorType]:
-        return [self._types.get(value) or value.type for value in values]
+        return list(map(self.type_of, values))
+
+    def is_absent(self, value: Value) -> bool:
+        return self.type_of(value) in self._inference.absent
 
     def contents(self, value: Value) -> Array:
         """Of a value that the host works out."""
-        return _evaluate(*self._postponed[value])[0] if value in self._postponed else self._types[value].array
+        return self._inference.contents(self.type_of(value))
 
-    def has_work(self, instruction: Instruction) -> bool:
-        return self._outcomes[instruction].has_work
+    def tensors(self, buffers: Mapping[Backend, Buffer]) -> list[Tensor]:
+        """The outline's tensors, in an arena of these buffers."""
+        tensors = self.outline.constants.copy()
+        for number, shelf, part, channels_first in self.outline.spots:
+            tensor = Tensor(self._types[number])
+            tensor.channels_first = channels_first and tensor.type not in self._inference.absent
+            if shelf is not None:
+                memory, tensor.offset = self._places[shelf]
+                tensor.buffer = buffers[memory]
+            elif part is not None:
+                self._place_inside(tensor, tensors[part.parent], part)
+            tensors.append(tensor)
+        return tensors
 
-    def workspace_bytes(self, instruction: Instruction) -> int:
-        return self._outcomes[instruction].workspace
+    def _place_inside(self, tensor: Tensor, parent: Tensor, part: Part) -> None:
+        tensor.buffer, tensor.offset = parent.buffer, parent.offset
+        if part.axis is None or 0 in tensor.shape:
+            return
+        start = part.start + sum([self._types[number].sizes[part.axis] for number in part.behind])
+        if part.axis < len(parent.shape) - 1:
+            start *= math.prod(parent.shape[part.axis + 1 : -1]) * parent.pitch
+        tensor.offset += start * parent.dtype.itemsize
+        tensor.gap = parent.pitch - tensor.shape[-1] if part.has_gaps else 0
 
-    def seconds(self, operation: Operation) -> float:
-        return sum([self._outcomes[instruction].seconds for instruction in operation.instructions])
+    def _apply_rules(self, arrays: Arrays) -> list[Outcome]:
+        outline, plan, outcomes = self.outline, self.outline.plan, []
+        for value, array, is_decisive in zip(plan.inputs, arrays, plan.decisive, strict=True):
+            self._note(outline.type_numbers[value], self._inference.given(value.dtype, array, is_decisive))
+        for rule, inputs, results in outline.applications:
+            outcome = self._inference.apply(rule, [self._types[number] for number in inputs])
+            for number, tensor in zip(results, (*outcome.outputs, outcome.workspace), strict=True):
+                self._note(number, tensor)
+            outcomes.append(outcome)
+        return outcomes
 
-    def start_of(self, part: Within, pitch: int) -> int:
-        """How many elements into its parent, whose rows are `pitch` apart, a part starts."""
-        assert part.axis is not None
-        sizes = self.type_of(part.parent).sizes
-        start = part.start + sum(tensor.sizes[part.axis] for tensor in self.types_of(part.behind))
-        return start if part.axis == len(sizes) - 1 else start * math.prod(sizes[part.axis + 1 : -1]) * pitch
+    def _note(self, number: int, tensor: TensorType) -> None:
+        if self._types[number] not in (None, tensor):
+            raise _Unlike
+        self._types[number] = tensor
 
-    def _nbytes(self, block: Block) -> int:
-        holder = block.holder
-        return self._types[holder].nbytes if isinstance(holder, Value) else self._outcomes[holder].workspace
-
-    def _apply(self, rules: Sequence[Rule]) -> None:
-        known: dict[Hashable, _Outcome] = {}
-        types = self._types
-        for rule in rules:
-            key = (rule.kind, *map(types.__getitem__, rule.varying))
-            if rule.evaluated or (outcome := known.get(key)) is None:
-                try:
-                    outcome = known[key] = self._work_out(rule)
-                except Error as error:
-                    raise InputError(f"{rule.node}: {error}") from None
-            if len(outcome.outputs) == 1:
-                types[rule.node.outputs[0]] = outcome.outputs[0]
-            elif outcome.outputs:
-                types.update(zip(rule.node.outputs, outcome.outputs, strict=True))
-            else:
-                self._omit(rule.node.outputs)
-            if rule.instruction is not None:
-                self._outcomes[rule.instruction] = outcome
-
-    def _work_out(self, rule: Rule) -> _Outcome:
-        op, inputs = rule.node.op, self.types_of(rule.node.inputs)
-        if self.absent and self._lacks_input(rule.node, inputs):
-            return _Outcome()
-        outputs = op.infer(inputs)
-        if isinstance(op, ops.Switch) and not op.is_open(inputs):
-            return _Outcome()
-        if rule.evaluated and isinstance(op, ops.Range) and not outputs[0].is_small:
-            self._postponed[rule.node.outputs[0]] = op, inputs  # a binding is kept, so it holds nothing large
-        elif rule.evaluated:
-            return _Outcome(tuple(self._shared(TensorType.of(array)) for array in _evaluate(op, inputs)))
-        outputs = tuple(map(self._shared, outputs))
-        if rule.instruction is None or all(0 in tensor.sizes for tensor in outputs):
-            return _Outcome(outputs)
-        kernel, config = rule.instruction.kernel, rule.instruction.backend.config
-        return _Outcome(
-            outputs, True, kernel.workspace(inputs, outputs), estimate(op, inputs, outputs, config)
-        )
-
-    def _shared(self, tensor: TensorType) -> TensorType:
-        contents = None if tensor.value is None else tensor.value.tobytes()
-        return self._distinct.setdefault((tensor.dtype, tensor.dims, contents), tensor)
-
-    def _lacks_input(self, node: Node, inputs: ops.Types) -> bool:
-        if isinstance(node.op, ops.Merge) and node.inputs[0] not in self.absent:
-            return node.inputs[node.op.chosen(inputs)] in self.absent
-        return not self.absent.isdisjoint(node.inputs)
-
-    def _omit(self, values: Sequence[Value]) -> None:
-        """An absent value passes for an empty one wherever a kernel is handed it."""
-        self.absent.update(values)
-        self._types.update((value, TensorType.of(np.empty(0, value.dtype))) for value in values)
-
-
-def _evaluate(op: ops.Op, inputs: ops.Types) -> list[Array]:
-    if isinstance(op, ops.Measure):
-        return [np.array(op.symbols(inputs), np.int64)]
-    return evaluate(op, [tensor.array for tensor in inputs])
+    def _lay_out(self) -> list[tuple[Backend, int]]:
+        """The memory and the offset of each shelf. The order of stacking is safe whatever the sizes."""
+        places: list[tuple[Backend, int]] = []
+        ends: list[int] = []
+        for memory, number, below in self.outline.shelves:
+            start, nbytes = max(map(ends.__getitem__, below), default=0), self._types[number].nbytes
+            places.append((memory, start))
+            ends.append(start + nbytes + -nbytes % memory.config.alignment)
+            self.arena_bytes[memory] = max(self.arena_bytes.get(memory, 0), ends[-1])
+        return places

@@ -77,21 +77,6 @@ def plan_blocks(
     return blocks
 
 
-def lay_out(
-    blocks: Iterable[Block], nbytes: Callable[[Block], int]
-) -> tuple[dict[Block, int], dict[Backend, int]]:
-    """The offset of each block at its real size, and the size of each memory's arena."""
-    offsets: dict[Block, int] = {}
-    ends: dict[Block, int] = {}
-    totals: dict[Backend, int] = {}
-    for block in blocks:
-        start = offsets[block] = max(map(ends.__getitem__, block.below)) if block.below else 0
-        end = ends[block] = start + _aligned(nbytes(block), block.memory)
-        if end > totals.get(block.memory, -1):
-            totals[block.memory] = end
-    return offsets, totals
-
-
 def _aligned(nbytes: int, memory: Backend) -> int:
     return nbytes + -nbytes % memory.config.alignment
 

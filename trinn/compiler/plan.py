@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from trinn.backends.interface import Backend, Kernel
@@ -44,7 +45,7 @@ class Operation:
     def seconds(self) -> float:
         return sum(instruction.seconds for instruction in self.instructions)
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The name of its first source operator."""
         nodes = [instruction.node for instruction in self.instructions]
@@ -83,15 +84,14 @@ class Block:
 class Rule(NamedTuple):
     """A node for binding to apply, and if `evaluated`, to work out on the host too.
 
-    Rules of one `kind` have the same op, backend and constants but for weights, as a network's repeated
-    layers do. Where their `varying` inputs have the same types, so has all that follows from them.
+    Rules of one `kind` have the same op, kernel class and constants but for weights, as a network's repeated
+    layers do. Where their other inputs have the same types, so has all that follows from them.
     """
 
     node: Node
     instruction: Instruction | None
     evaluated: bool
     kind: int
-    varying: tuple[Value, ...]
 
 
 class Constant(NamedTuple):
@@ -102,6 +102,9 @@ class Constant(NamedTuple):
 @dataclass(eq=False)
 class Plan:
     inputs: list[Value]
+    decisive: list[bool]
+    """Which inputs a binding depends on by their contents, and not just their shapes."""
+
     outputs: list[Value]
     operations: list[Operation]
 

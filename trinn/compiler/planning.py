@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from trinn.backends.interface import Backend
 from trinn.compiler.costs import estimate
 from trinn.compiler.memory import plan_blocks, root_of
+from trinn.compiler.outline import Numbering
 from trinn.compiler.placement import Placement
 from trinn.compiler.plan import Constant, Instruction, Plan, Rule
 from trinn.compiler.sequences import group
@@ -51,6 +52,7 @@ def plan_stage(
     operations = group(list(instructions.values()), join=join, chain=chain)
     return Plan(
         inputs=located.inputs,
+        decisive=_decisive(located),
         outputs=located.outputs,
         operations=operations,
         rules=_rules(located, instructions),
@@ -104,22 +106,30 @@ def _link(live: list[Node], instructions: Mapping[Node, Instruction]) -> None:
         writers |= dict.fromkeys(node.outputs, [instructions[node]] if node in instructions else list(needs))
 
 
+def _decisive(stage: Located) -> list[bool]:
+    read = {value for node in stage.nodes for value in _read_by_rule(node, stage)}
+    return [value in read for value in stage.inputs]
+
+
+def _read_by_rule(node: Node, stage: Located) -> list[Value]:
+    """The inputs whose contents binding looks at."""
+    return [*node.parameters, *(node.operands if node in stage.host else ())]
+
+
 def _rules(stage: Located, instructions: Mapping[Node, Instruction]) -> list[Rule]:
-    kinds: dict[Hashable, int] = {}
+    kinds = Numbering[Hashable]()
     rules = []
     for node in stage.nodes:
-        instruction = instructions.get(node)
-        inputs = [(value.dtype, _outline(value.type), value.is_constant) for value in node.inputs]
-        parameters = [value.type.array.tobytes() for value in node.parameters if value.is_constant]
-        kind = kinds.setdefault(
-            (node.op, instruction and instruction.backend, *inputs, *parameters), len(kinds)
-        )
-        varying = tuple(value for value in node.inputs if not value.is_constant)
-        rules.append(Rule(node, instruction, node in stage.host, kind, varying))
+        instruction, evaluated = instructions.get(node), node in stage.host
+        maker = instruction and (instruction.backend, type(instruction.kernel))
+        inputs = [(value.dtype, _sizes(value.type), value.is_constant) for value in node.inputs]
+        contents = [value.type.array.tobytes() for value in _read_by_rule(node, stage) if value.is_constant]
+        kind = kinds[(node.op, evaluated, maker, *inputs, *contents) if node.op.is_pure else node]
+        rules.append(Rule(node, instruction, evaluated, kind))
     return rules
 
 
-def _outline(tensor: TensorType) -> Hashable:
+def _sizes(tensor: TensorType) -> Hashable:
     """Its sizes, without the names of the unknown ones, which differ from layer to layer."""
     return tensor.dims and tuple((nominal(dim), isinstance(dim, int)) for dim in tensor.dims)
 

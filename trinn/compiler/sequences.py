@@ -41,7 +41,7 @@ def group(instructions: list[Instruction], *, join: bool, chain: bool) -> list[O
         if join and operations and order[position - 1] not in handed_over:
             upcoming = (order[index] for index in range(position, len(order)))
             # A light tail is not worth an actor of its own.
-            room = SEQUENCE_SECONDS * (1.5 if seconds + remaining < 1.5 * SEQUENCE_SECONDS else 1) - seconds
+            room = SEQUENCE_SECONDS * (2 if remaining < SEQUENCE_SECONDS / 2 else 1) - seconds
             joined = _joinable(operations[-1], upcoming, owners, room)
         if not joined:
             operations.append(Operation(len(operations), []))
@@ -59,15 +59,19 @@ def group(instructions: list[Instruction], *, join: bool, chain: bool) -> list[O
 def _joinable(
     operation: Operation, upcoming: Iterable[Instruction], owners: dict[Instruction, Operation], room: float
 ) -> list[Instruction]:
-    """The next instruction if it follows from `operation`, or else a whole side branch if that is light."""
+    """The next instruction if it follows from `operation`, or else a whole side branch if that is light.
+
+    The first may overfill the `room` that is left, unless it is heavy enough for an actor of its own.
+    """
     branch: list[Instruction] = []
     for instruction in upcoming:
         waits_for = {owners[other] for other in instruction.needs if other in owners}
         if operation in waits_for and branch:
             break
+        tops_up = operation in waits_for and room > 0 and instruction.seconds < SEQUENCE_SECONDS
         room -= instruction.seconds
         delays = any(not operation.ancestors >> other.index & 1 for other in waits_for - {operation})
-        if room < 0 or delays or instruction.backend is not operation.backend:
+        if (room < 0 and not tops_up) or delays or instruction.backend is not operation.backend:
             return []
         branch.append(instruction)
         if operation in waits_for:

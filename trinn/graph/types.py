@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trinn.errors import ModelError, UnsupportedError
-from trinn.graph.dims import Dim, Shape, nominal, show
+from trinn.graph.dims import Dim, Shape, Symbol, nominal, show
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -84,7 +84,7 @@ class TensorType:
     @property
     def sizes(self) -> tuple[int, ...]:
         """The shape of a static type, as every type is at bind."""
-        return cast("tuple[int, ...]", self.dims)
+        return self.dims  # type: ignore[return-value]  # `cast` would be one more call on a hot path
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +94,9 @@ class TensorType:
     @property
     def nominal_count(self) -> int:
         """The number of elements, with a guess for each unknown size."""
-        return SMALL if self.dims is None else math.prod(map(nominal, self.dims))
+        if self.dims is None:
+            return SMALL
+        return math.prod(map(nominal, self.dims) if Symbol in map(type, self.dims) else self.sizes)
 
     @property
     def array(self) -> Array:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
+from typing import cast
 
 import llvmlite.binding
 
 from trinn.backends.cpu import kernels
 from trinn.backends.cpu.native import Call
-from trinn.backends.cpu.workers import HAS_CLOCK, Task, Workers
+from trinn.backends.cpu.workers import HAS_CLOCK, Launched, Task, Workers
 from trinn.backends.interface import Backend, Config, Kernel, Token
 from trinn.graph.ir import Node
 
@@ -50,9 +51,10 @@ class CpuBackend(Backend):
         return Task(steps, self._threads if self.traced and HAS_CLOCK else 0)
 
     def launch(self, task: Task, after: Sequence[Token], *, report: bool) -> Token:
-        return self._workers.launch(task, after, report)
+        return self._workers.launch(task, cast("Sequence[Launched]", after), report)
 
     def cancel(self, token: Token) -> None:
+        assert isinstance(token, Launched)
         self._workers.cancel(token)
 
     def collect(self) -> list[Token]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -20,7 +20,6 @@ import numba
 
 from trinn.backends.caching import cache_path, progress, read_entry, write_entry
 from trinn.backends.cpu.compilation import RAISED, object_code
-from trinn.graph.types import Array
 
 SCRATCH_BYTES = 1 << 20
 """What each worker has to itself, aligned to a cache line."""
@@ -32,14 +31,14 @@ FAULTS = {1: "an index is out of range", RAISED: "a kernel was given impossible 
 class Call(NamedTuple):
     """A kernel and its arguments. A step of this backend is a list of calls, which run one after another.
 
-    Workers call `kernel(address of arguments, tile, address of scratch)` for each of `tiles` tiles, in
-    any order and several at once. `tables` keeps alive whatever else the arguments point to.
+    Workers call `kernel(arguments, tile, address of scratch)` for each of `tiles` tiles, in
+    any order and several at once. `tables` keeps alive the arguments, and whatever they point to.
     """
 
     kernel: int
-    arguments: Array
+    arguments: int
     tiles: int
-    tables: object = None
+    tables: Sequence[object]
 
 
 class Native:

@@ -7,11 +7,11 @@ address), or another such NamedTuple, whose fields lie in line.
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Annotated, Any, TypeAlias, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_type_hints
 
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
@@ -40,6 +40,8 @@ Floats: TypeAlias = Annotated[Any, FLOATS]
 Words: TypeAlias = Annotated[Any, WORDS]
 Bytes: TypeAlias = Annotated[Any, BYTES]
 Table: TypeAlias = Annotated[Any, TABLE]
+Records: TypeAlias = Annotated[int, types.int64]
+"""The address of other records, for `read`."""
 
 
 class _Record(types.Type):  # type: ignore[misc]
@@ -48,12 +50,16 @@ class _Record(types.Type):  # type: ignore[misc]
     def __init__(self, layout: type) -> None:
         self.fields: dict[str, tuple[int, Any]] = {}
         self.format = ""
+        self.pointers: list[int] = []
         for name, hint in get_type_hints(layout, include_extras=True).items():
             field = _field_type(hint)
             self.fields[name] = self.size, field
+            inner = field.pointers if isinstance(field, _Record) else [0] * hasattr(hint, "__metadata__")
+            self.pointers += [self.size // 8 + position for position in inner]
             self.format += field.format if isinstance(field, _Record) else "f4x" if hint is float else "q"
         records = [(position, field) for position, (_, field) in enumerate(self.fields.values())]
         self._nested = [(position, field) for position, field in records[::-1] if isinstance(field, _Record)]
+        self._struct = struct.Struct(self.format)
         super().__init__(f"Record({layout.__module__}.{layout.__name__})")
 
     @property
@@ -67,7 +73,7 @@ class _Record(types.Type):  # type: ignore[misc]
         return flat
 
     def pack(self, values: Sequence[Any]) -> bytes:
-        return struct.pack(self.format, *self.flatten(values))
+        return self._struct.pack(*self.flatten(values))
 
 
 _record = cache(_Record)
@@ -80,22 +86,36 @@ def _field_type(hint: Any) -> Any:
     return types.int64 if hint is int else types.float32 if hint is float else _record(hint)
 
 
-def pack(*records: tuple[Any, ...]) -> Array:
+class Packed(NamedTuple):
+    """Records in memory, and the positions of those of their words that are pointers."""
+
+    address: int
+    words: array[int]
+    pointers: Sequence[int]
+
+
+def pack(*records: tuple[Any, ...]) -> Packed:
     """Records of one class, one after another."""
-    return np.frombuffer(b"".join([_record(type(values)).pack(values) for values in records]), np.int64)
+    words, pointers = array("q"), list[int]()
+    for values in records:
+        record = _record(type(values))
+        pointers += [len(words) + position for position in record.pointers] if words else record.pointers
+        words.frombytes(record.pack(values))
+    return Packed(words.buffer_info()[0], words, pointers)
 
 
-class Tables(list[Array]):
-    """Keeps alive the arrays that the arguments of a call point to."""
+class Tables(list[Packed | Array]):
+    """Keeps alive what the arguments of a call point to."""
 
-    def add(self, array: Array) -> int:
-        """The address of `array`."""
-        self.append(array)
-        return int(array.ctypes.data)
+    def add(self, table: Packed | Array) -> int:
+        """The address of `table`."""
+        self.append(table)
+        return table.address if isinstance(table, Packed) else int(table.ctypes.data)
 
 
 def call(kernel: int, arguments: tuple[Any, ...], tiles: int, tables: Tables | None = None) -> Call:
-    return Call(kernel, pack(arguments), tiles, tables)
+    packed = pack(arguments)
+    return Call(kernel, packed.address, tiles, (packed, *(tables or ())))
 
 
 def _read(typing: Any, layout: Any, address: Any, index: Any = None) -> Any:

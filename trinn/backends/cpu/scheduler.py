@@ -18,7 +18,7 @@ WORD, LINE = 8, 64
 
 # The board's header. ACQUIRE, RELEASE, SEND and READ_CLOCK are the addresses of C functions.
 WORKERS, WORKER_COUNT, SLOTS, SLOT_BYTES, ACQUIRE, RELEASE, SEND, DOORBELL = range(0, LINE, WORD)
-STOPPING, SLOTS_USED, OUTSTANDING, READ_CLOCK, CLOCK = range(LINE, LINE + 5 * WORD, WORD)
+STOPPING, SLOTS_USED, OUTSTANDING, LAUNCHES, READ_CLOCK, CLOCK = range(LINE, LINE + 6 * WORD, WORD)
 HEADER_BYTES = 2 * LINE
 
 # A worker: one line.
@@ -182,9 +182,16 @@ def serve(board: int, me: int) -> int:
 
 
 @Native
-def launch(board: int, index: int, leaders: int, leader_count: int) -> int:
-    """Start the task in slot `index` once the tasks in the slots listed at `leaders` have finished."""
+def launch(board: int, index: int, first_row: int, report: int, leaders: int, leader_count: int) -> int:
+    """Start a task in slot `index` once the tasks in the slots listed at `leaders` have finished."""
     slot = slot_at(board, index)
+    swap(board + SLOTS_USED, max(load(board + SLOTS_USED), index + 1))
+    swap(slot + CALL, first_row)
+    swap(slot + STATE, RUNNING)
+    swap(slot + ORDER, add(board + LAUNCHES, 1))
+    swap(slot + REPORT, report)
+    swap(slot + SKIP, 0)
+    swap(slot + FAULT, 0)
     add(board + OUTSTANDING, 1)
     swap(slot + BLOCKERS, leader_count + 1)
     for position in range(leader_count):

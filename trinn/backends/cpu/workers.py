@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import heapq
-import itertools
 import socket
 import sys
 import threading
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,14 +30,25 @@ class Task:
     """Steps, flattened into the table of calls that workers read. That many `timed_workers` leave times."""
 
     def __init__(self, steps: Sequence[Sequence[Call]], timed_workers: int = 0) -> None:
-        self._calls = [(step, call) for step, calls in enumerate(steps) for call in calls if call.tiles]
-        rows = [(call.kernel, call.arguments.ctypes.data, call.tiles, 0) for _, call in self._calls]
-        # An empty task still waits for its leaders and holds up its followers: it gets one idle tile.
-        self._table = np.array([*(rows or [(0, 0, 1, 0)]), (0, 0, 0, 0)], np.int64)
-        self.address = self._table.ctypes.data
-        self._times = np.zeros((len(rows), timed_workers, LINE // WORD), np.int64) if timed_workers else None
-        if self._times is not None:
-            self._table[: len(rows), board.TIMES // WORD] = [row.ctypes.data for row in self._times]
+        self._steps, self._table = steps, array("q")
+        for calls in steps:
+            for kernel, arguments, tiles, _ in calls:
+                if tiles:
+                    self._table.extend((kernel, arguments, tiles, 0))
+        rows = len(self._table) * WORD // board.ROW_BYTES
+        if not rows:  # it still waits for its leaders and holds up its followers: it gets one idle tile
+            self._table.extend((0, 0, 1, 0))
+        self._table.extend((0, 0, 0, 0))
+        self.address = self._table.buffer_info()[0]
+        self._times = None
+        if timed_workers:
+            self._times = np.zeros((rows, timed_workers, LINE // WORD), np.int64)
+            for row, times in enumerate(self._times):
+                self._table[(row * board.ROW_BYTES + board.TIMES) // WORD] = times.ctypes.data
+
+    @cached_property
+    def _step_of_row(self) -> list[int]:
+        return [step for step, calls in enumerate(self._steps) for call in calls if call.tiles]
 
     def take_spans(self) -> list[Span]:
         if self._times is None:
@@ -45,15 +57,17 @@ class Task:
         moments = self._times[..., 0:4:2] + self._times[..., 1:4:2] * 1e-9 + shift
         worked = np.argwhere(self._times[..., 0]).tolist()
         self._times[...] = 0
-        return [Span(self._calls[row][0], worker, *moments[row, worker].tolist()) for row, worker in worked]
+        return [
+            Span(self._step_of_row[row], worker, *moments[row, worker].tolist()) for row, worker in worked
+        ]
 
     def blame(self, token: Token, fault: int, row: int) -> None:
         token.error = KernelError(FAULTS[fault])
-        token.failed_step = self._calls[(row - self.address) // board.ROW_BYTES][0]
+        token.failed_step = self._step_of_row[(row - self.address) // board.ROW_BYTES]
 
 
 @dataclass(slots=True, eq=False)
-class _Launched(Token):
+class Launched(Token):
     task: Task | None = None
     index: int = 0
     slot: int = 0
@@ -78,8 +92,8 @@ class Workers:
 
         self._free = list(range(capacity))
         self._leaders = (ctypes.c_int64 * capacity)()
-        self._launched: list[_Launched] = []
-        self._order = itertools.count()
+        self._leaders_address = ctypes.addressof(self._leaders)
+        self._launched: list[Launched] = []
         self._threads = [
             threading.Thread(
                 target=serve, args=[self._memory.address, me], name=f"trinn-cpu-{me}", daemon=True
@@ -113,38 +127,33 @@ class Workers:
     def _set(self, offset: int, value: int) -> None:
         self._words[offset // WORD] = value
 
-    def launch(self, task: Task, after: Sequence[Token], report: bool) -> Token:
+    def launch(self, task: Task, after: Sequence[Launched], report: bool) -> Token:
         index = heapq.heappop(self._free)  # low slots first: workers scan all that were ever used
-        slot = self._first_slot + index * self._slot_bytes
-        self._set(board.SLOTS_USED, max(self._get(board.SLOTS_USED), index + 1))
-        self._set(slot + board.CALL, task.address)
-        self._set(slot + board.STATE, board.RUNNING)
-        self._set(slot + board.ORDER, next(self._order))
-        self._set(slot + board.REPORT, report)
-        self._set(slot + board.SKIP, 0)
-        self._set(slot + board.FAULT, 0)
-        leaders = {token.index for token in after if isinstance(token, _Launched)}
+        leaders = {token.index for token in after}
         self._leaders[: len(leaders)] = list(leaders)
-        self._launch(self._memory.address, index, ctypes.addressof(self._leaders), len(leaders))
-        token = _Launched(task=task, index=index, slot=slot)
+        self._launch(self._memory.address, index, task.address, report, self._leaders_address, len(leaders))
+        token = Launched(task=task, index=index, slot=self._first_slot + index * self._slot_bytes)
         self._launched.append(token)
         return token
 
-    def cancel(self, token: Token) -> None:
-        assert isinstance(token, _Launched)
+    def cancel(self, token: Launched) -> None:
         self._set(token.slot + board.SKIP, 1)
 
     def collect(self) -> list[Token]:
-        ended = [token for token in self._launched if self._get(token.slot + board.STATE) == board.ENDED]
-        for token in ended:
-            assert token.task is not None
-            token.spans = token.task.take_spans()
+        ended: list[Token] = []
+        launched, self._launched = self._launched, []
+        for token in launched:
+            if self._words[(token.slot + board.STATE) // WORD] != board.ENDED:
+                self._launched.append(token)
+                continue
+            task, token.task = token.task, None
+            assert task is not None
+            token.spans = task.take_spans()
             if fault := self._get(token.slot + board.FAULT):
-                token.task.blame(token, fault, self._get(token.slot + board.FAULTY_CALL))
-            token.task = None
-            self._launched.remove(token)
+                task.blame(token, fault, self._get(token.slot + board.FAULTY_CALL))
             heapq.heappush(self._free, token.index)
-        return [*ended]
+            ended.append(token)
+        return ended
 
     def replay(self, task: Task) -> Token:
         """Run `task` on the event loop's thread."""

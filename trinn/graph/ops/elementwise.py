@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,11 @@ class Step:
     dtype: DType
     arguments: tuple[int, ...] = ()
     constant: int | float = 0
+    _sign: float = field(init=False, repr=False)
+    """Python holds 0.0 and -0.0 to be equal, but steps that differ so give different results."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_sign", math.copysign(1, self.constant))
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from trinn.backends.cpu.kernels.normalization import exponentiate, rescale, row_
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call
 from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, even_block, offset, tile_budget, walk
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import FLOATS, Floats, Tables, call, exists, pointer, read
 from trinn.backends.cpu.simd import ONE, fma, full, load, store
 from trinn.backends.cpu.staging import LANES, inline
@@ -130,7 +131,7 @@ def attend(arguments: int, tile: int, scratch: int) -> int:
     return 0
 
 
-class Attention(CpuKernel[ops.Attention]):
+class Attention(CpuKernel[ops.Attention], Relocatable):
     def _prepare(self, node: Node) -> None:
         self._kernel, self._multiply, self._pack = attend.address, multiply.address, pack_panels.address
 

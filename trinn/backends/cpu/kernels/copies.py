@@ -20,7 +20,19 @@ from trinn.backends.cpu.kernels.tiling import (
     walk,
 )
 from trinn.backends.cpu.native import Call, Native
-from trinn.backends.cpu.records import FLOATS, WORDS, Bytes, Floats, Tables, call, pack, pointer, read
+from trinn.backends.cpu.patterns import Relocatable
+from trinn.backends.cpu.records import (
+    FLOATS,
+    WORDS,
+    Bytes,
+    Floats,
+    Records,
+    Tables,
+    call,
+    pack,
+    pointer,
+    read,
+)
 from trinn.backends.cpu.simd import LINE, SQUARE, copy_bytes, load_rows, store_rows, transposed
 from trinn.backends.cpu.staging import LANES, PointerType, inline
 from trinn.backends.tensor import Tensor
@@ -56,7 +68,7 @@ class Layout(NamedTuple):
 class Arguments(NamedTuple):
     source: Bytes
     target: Bytes
-    layout: int
+    layout: Records
 
 
 @inline
@@ -145,7 +157,7 @@ def _lay_out(
     return tables.add(pack(layout)), tiles, tables
 
 
-class View(CpuKernel[ops.View]):
+class View(CpuKernel[ops.View], Relocatable):
     @staticmethod
     def refusal(op: ops.View, node: Node) -> str | None:
         return None
@@ -160,7 +172,7 @@ class View(CpuKernel[ops.View]):
         return [_copy_call(self._kernel, view.shape, (source, target), itemsize, self.threads)]
 
 
-class Concat(CpuKernel[ops.Concat]):
+class Concat(CpuKernel[ops.Concat], Relocatable):
     @staticmethod
     def refusal(op: ops.Concat, node: Node) -> str | None:
         return None

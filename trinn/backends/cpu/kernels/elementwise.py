@@ -12,6 +12,7 @@ from trinn.backends.cpu.kernels.expressions import READABLE, Expression
 from trinn.backends.cpu.kernels.interpreter import BLOCK, Operand, Program, Region, assemble, interpret
 from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, merge_axes, tile_budget, walk
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import Tables, call, invoke, pack, read
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -47,7 +48,7 @@ def _strides(tensor: Tensor, rank: int) -> list[int]:
     return strides
 
 
-class Elementwise(CpuKernel[ops.Map]):
+class Elementwise(CpuKernel[ops.Map], Relocatable):
     reads_gaps = writes_gaps = True
 
     @staticmethod

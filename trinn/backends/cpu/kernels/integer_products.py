@@ -26,6 +26,7 @@ from trinn.backends.cpu.kernels.packing import packed_floats, panels
 from trinn.backends.cpu.kernels.requantization import Requantization, requantize
 from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, walk
 from trinn.backends.cpu.native import Call
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import Tables, call
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -70,7 +71,7 @@ def _in_pairs(matrices: Array) -> Array:
     return panels(even.view(np.float32).swapaxes(-1, -2))
 
 
-class IntegerProduct(CpuKernel[ops.IntegerProduct]):
+class IntegerProduct(CpuKernel[ops.IntegerProduct], Relocatable):
     reads_gaps = writes_gaps = True
 
     @staticmethod

@@ -16,7 +16,8 @@ from numba.core import types
 from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, merge_axes, offset, walk
 from trinn.backends.cpu.native import SCRATCH_BYTES, Call, Native
-from trinn.backends.cpu.records import FLOATS, WORDS, Bytes, Tables, Words, call, pack, pointer, read
+from trinn.backends.cpu.patterns import Relocatable
+from trinn.backends.cpu.records import FLOATS, WORDS, Bytes, Records, Tables, Words, call, pack, pointer, read
 from trinn.backends.cpu.staging import PointerType, inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -62,9 +63,9 @@ class Operand(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    instructions: int
+    instructions: Records
     length: int
-    operands: int
+    operands: Records
     target: Bytes
     itemsize: int
     columns: int
@@ -235,7 +236,7 @@ def _wrapping(dtype: DType) -> tuple[int, int]:
     return 2**bits - 1, 2 ** (bits - 1) if dtype.kind == "i" else 0
 
 
-class IntegerMap(CpuKernel[ops.Map]):
+class IntegerMap(CpuKernel[ops.Map], Relocatable):
     @staticmethod
     def refusal(op: ops.Map, node: Node) -> str | None:
         if len(op.steps) > _MAX_STEPS:

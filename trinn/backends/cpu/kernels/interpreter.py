@@ -17,7 +17,19 @@ from trinn.backends.cpu.integers import load_bytes, store_bytes, to_integers, wr
 from trinn.backends.cpu.kernels.expressions import MAX_STEPS, READABLE, Expression, Term
 from trinn.backends.cpu.kernels.tiling import Walk, offset
 from trinn.backends.cpu.native import SCRATCH_BYTES, Native
-from trinn.backends.cpu.records import BYTES, FLOATS, TABLE, WORDS, Bytes, Floats, pack, pointer, read
+from trinn.backends.cpu.records import (
+    BYTES,
+    FLOATS,
+    TABLE,
+    WORDS,
+    Bytes,
+    Floats,
+    Packed,
+    Records,
+    pack,
+    pointer,
+    read,
+)
 from trinn.backends.cpu.simd import (
     CHUNK,
     LINE,
@@ -48,7 +60,6 @@ from trinn.backends.cpu.staging import (
     loop,
     staged,
 )
-from trinn.graph.types import Array
 
 BLOCK = 512
 """Floats per step: a dozen steps' blocks fit in a 32 KB L1 cache."""
@@ -154,9 +165,9 @@ class Operand(NamedTuple):
 class Program(NamedTuple):
     """Addresses of packed `Instruction`s and `Operand`s, and the contiguous stack that they fill."""
 
-    instructions: int = 0
+    instructions: Records = 0
     length: int = 0
-    operands: int = 0
+    operands: Records = 0
     target: Operand = Operand(0, 0)
 
 
@@ -169,7 +180,7 @@ class Region(NamedTuple):
     columns: int
 
 
-def assemble(expression: Expression, *, given: int | None = None) -> tuple[Array, int]:
+def assemble(expression: Expression, *, given: int | None = None) -> tuple[Packed, int]:
     """Packed instructions, and their number. Input 0 stands in for the term `given`."""
     needed = expression.needed(given=given)
     instructions = []

@@ -15,6 +15,7 @@ from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
 from trinn.backends.cpu.kernels.tiling import Walk, offset, walk
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import Floats, Tables, call, read
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -68,7 +69,7 @@ def _tiles(matrices: int, rows: int, columns: int, depth: int, threads: int) -> 
     return tiling(matrices, rows, columns, depth, threads, row_size=depth, most_rows=MAX_TILE_ROWS)
 
 
-class MatMul(CpuKernel[ops.MatMul]):
+class MatMul(CpuKernel[ops.MatMul], Relocatable):
     reads_gaps = writes_gaps = True
 
     @staticmethod

@@ -10,6 +10,7 @@ from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.maths import decay, log
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import Floats, call, read
 from trinn.backends.cpu.simd import (
     CHUNK,
@@ -138,7 +139,7 @@ def _rows(source: Tensor, target: Tensor, threads: int) -> tuple[Rows, int]:
     return Rows(source.address, target.address, count, length, per_tile), ceil_div(count, per_tile)
 
 
-class Softmax(CpuKernel[ops.Softmax]):
+class Softmax(CpuKernel[ops.Softmax], Relocatable):
     def _prepare(self, node: Node) -> None:
         self._kernel = softmax.address
 
@@ -147,7 +148,7 @@ class Softmax(CpuKernel[ops.Softmax]):
         return [call(self._kernel, SoftmaxArguments(rows, self.op.log), tiles)]
 
 
-class Normalize(CpuKernel[ops.Normalize]):
+class Normalize(CpuKernel[ops.Normalize], Relocatable):
     def _prepare(self, node: Node) -> None:
         self._kernel = normalize.address
 

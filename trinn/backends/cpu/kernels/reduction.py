@@ -10,6 +10,7 @@ from typing import NamedTuple
 from trinn.backends.cpu.kernels.base import CpuKernel, unless_float32
 from trinn.backends.cpu.kernels.tiling import TILE_ELEMENTS, ceil_div, even_block, tile_budget
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import Floats, call, read
 from trinn.backends.cpu.simd import CHUNK, LINE, full, keep, load, maximum, minimum, rotated, store_part
 from trinn.backends.cpu.staging import Vector, inline
@@ -111,7 +112,7 @@ def _passes(op: ops.Reduce, inputs: ops.Types) -> list[_Pass]:
     return passes or [_Pass(1, 1, outer, 1)]
 
 
-class Reduction(CpuKernel[ops.Reduce]):
+class Reduction(CpuKernel[ops.Reduce], Relocatable):
     @staticmethod
     def refusal(op: ops.Reduce, node: Node) -> str | None:
         return unless_float32(node) if op.kind in _KINDS else f"there is no {op.kind} kernel"

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from trinn.backends.cpu.records import Tables, Words
+from trinn.backends.cpu.records import Packed, Tables, Words
 from trinn.backends.cpu.staging import inline
 
 TILE_ELEMENTS = 1 << 15
@@ -72,7 +71,8 @@ class Walk(NamedTuple):
 def walk(sizes: Sequence[int], strides: Sequence[int], tables: Tables) -> Walk:
     if not any(strides):
         return Walk()
-    return Walk(tables.add(np.array([*zip(sizes, strides, strict=True)][::-1], np.int64)), len(sizes))
+    axes = array("q", [number for axis in zip(sizes[::-1], strides[::-1], strict=True) for number in axis])
+    return Walk(tables.add(Packed(axes.buffer_info()[0], axes, ())), len(sizes))
 
 
 @inline

@@ -1,0 +1,72 @@
+"""Repeated layers are bound once, and layers that only seem to repeat are told apart."""
+
+import numpy as np
+import pytest
+
+from tests.compiler.plans import assert_right, loaded
+from trinn import graph as g
+from trinn.backends.cpu.kernels.matmul import MatMul
+
+_generator = np.random.default_rng(0)
+
+
+def noise(*shape):
+    return _generator.normal(0, 0.3, shape).astype(np.float32)
+
+
+def perceptron(layers):
+    y = x = g.placeholder("x", np.float32, ["rows", 16])
+    for _ in range(layers):
+        y = g.relu(g.matmul(y, noise(16, 16)) + noise(16))
+    return g.Graph([x], {"y": y})
+
+
+def outline_of(model):
+    return model._networks[0]._binder._outline
+
+
+async def test_repeated_layers_are_bound_once_and_keep_their_own_weights(monkeypatch):
+    bound, bind = [], MatMul.bind
+    monkeypatch.setattr(MatMul, "bind", lambda *arguments: bound.append(1) or bind(*arguments))
+    graph = perceptron(12)
+    async with loaded(graph, ["cpu"]) as model:
+        for rows in (3, 1, 40):
+            await assert_right(model, graph, {"x": noise(rows, 16)})
+        assert len(bound) == 3
+        assert len(outline_of(model).applications) == 1
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+async def test_sizes_that_were_equal_by_chance_may_differ_later(backend):
+    a, b = (g.placeholder(name, np.float32, [None, 16]) for name in "ab")
+    graph = g.Graph([a, b], {"p": g.matmul(a, noise(16, 8)), "q": g.matmul(b, noise(16, 8))})
+    async with loaded(graph, [backend]) as model:
+        counts = []
+        for left, right in [(4, 4), (5, 5), (2, 9), (7, 7), (0, 3)]:
+            await assert_right(model, graph, {"a": noise(left, 16), "b": noise(right, 16)})
+            counts.append(len(outline_of(model).applications))
+        assert counts == [1, 1, 2, 2, 2]
+
+
+async def test_like_layers_that_write_into_different_concats_keep_their_own_gaps():
+    x = g.placeholder("x", np.float32, ["rows", 16])
+    narrow, wide = (g.concat([g.matmul(x, noise(16, 8)) for _ in range(count)], 1) for count in (2, 3))
+    graph = g.Graph([x], {"narrow": narrow, "wide": wide, "alone": g.matmul(x, noise(16, 8))})
+    async with loaded(graph, ["cpu"]) as model:
+        for rows in (5, 2):
+            await assert_right(model, graph, {"x": noise(rows, 16)})
+
+
+async def test_a_layer_may_read_one_tensor_twice_where_its_twin_reads_two():
+    a, b = (g.placeholder(name, np.float32, ["rows", 4, 4]) for name in "ab")
+    graph = g.Graph([a, b], {"same": g.matmul(a, a), "both": g.matmul(a, b)})
+    async with loaded(graph, ["cpu"]) as model:
+        await assert_right(model, graph, {"a": noise(2, 4, 4), "b": noise(2, 4, 4)})
+
+
+async def test_zeros_of_either_sign_are_different_constants():
+    a, b = (g.placeholder(name, np.float32, [4]) for name in "ab")
+    graph = g.Graph([a, b], {"plus": a / 0.0, "minus": b / -0.0})
+    async with loaded(graph, ["cpu"]) as model:
+        outputs = await model.run(dict.fromkeys("ab", np.ones(4, np.float32)))
+    assert (outputs["plus"].tolist(), outputs["minus"].tolist()) == ([np.inf] * 4, [-np.inf] * 4)

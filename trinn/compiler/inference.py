@@ -1,0 +1,96 @@
+"""Applies a plan's shape rules to the types of one request."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from trinn.backends.reference import evaluate
+from trinn.compiler.costs import estimate
+from trinn.compiler.plan import Rule
+from trinn.errors import Error, InputError
+from trinn.graph import ops
+from trinn.graph.types import Array, DType, TensorType
+
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclass(slots=True, eq=False)
+class Outcome:
+    """What follows from a rule's input types."""
+
+    outputs: tuple[TensorType, ...]
+    workspace: TensorType
+    has_work: bool = False
+    seconds: float = 0.0
+
+
+class Inference:
+    """The types that it gives are one object wherever they are equal, so `is` compares them.
+
+    Those in `absent` stand for the values of a branch that is not taken. They pass for empty tensors
+    wherever a kernel is handed one.
+    """
+
+    def __init__(self) -> None:
+        self.absent: set[TensorType] = set()
+        self._distinct: dict[Hashable, TensorType] = {}
+        self._postponed: dict[TensorType, tuple[ops.Op, ops.Types]] = {}
+
+    def given(self, dtype: DType, array: Array | None, is_decisive: bool) -> TensorType:
+        """The type of an input."""
+        if array is None:
+            return self._absent(dtype)
+        if is_decisive:
+            return TensorType.of(array.astype(dtype))
+        return self._shared(TensorType(dtype, array.shape))
+
+    def apply(self, rule: Rule, inputs: ops.Types) -> Outcome:
+        """Raises `InputError` if the inputs break the rule."""
+        try:
+            outputs = self._outputs(rule, inputs)
+            if rule.instruction is None or all(0 in tensor.sizes for tensor in outputs):
+                return Outcome(outputs, TensorType(_BYTE, (0,)))
+            workspace = TensorType(_BYTE, (rule.instruction.kernel.workspace(inputs, outputs),))
+        except Error as error:
+            raise InputError(f"{rule.node}: {error}") from None
+        seconds = estimate(rule.node.op, inputs, outputs, rule.instruction.backend.config)
+        return Outcome(outputs, workspace, True, seconds)
+
+    def contents(self, tensor: TensorType) -> Array:
+        """Of a value that the host works out."""
+        return _evaluate(*self._postponed[tensor])[0] if tensor in self._postponed else tensor.array
+
+    def _outputs(self, rule: Rule, inputs: ops.Types) -> tuple[TensorType, ...]:
+        op = rule.node.op
+        outputs = None if self.absent and self._lacks_input(op, inputs) else op.infer(inputs)
+        if outputs is None or (isinstance(op, ops.Switch) and not op.is_open(inputs)):
+            return tuple([self._absent(value.dtype) for value in rule.node.outputs])
+        if rule.evaluated and isinstance(op, ops.Range) and not outputs[0].is_small:
+            self._postponed[outputs[0]] = op, inputs  # a binding is kept, so it holds nothing large
+            return outputs
+        if rule.evaluated:
+            outputs = tuple(map(TensorType.of, _evaluate(op, inputs)))
+        return tuple(map(self._shared, outputs))
+
+    def _lacks_input(self, op: ops.Op, inputs: ops.Types) -> bool:
+        if isinstance(op, ops.Merge) and inputs[0] not in self.absent:
+            return inputs[op.chosen(inputs)] in self.absent
+        return not self.absent.isdisjoint(inputs)
+
+    def _shared(self, tensor: TensorType) -> TensorType:
+        contents = None if tensor.value is None else tensor.value.tobytes()
+        return self._distinct.setdefault((tensor.dtype, tensor.dims, contents), tensor)
+
+    def _absent(self, dtype: DType) -> TensorType:
+        tensor = self._distinct.setdefault(dtype, TensorType.of(np.empty(0, dtype)))
+        self.absent.add(tensor)
+        return tensor
+
+
+def _evaluate(op: ops.Op, inputs: ops.Types) -> list[Array]:
+    if isinstance(op, ops.Measure):
+        return [np.array(op.symbols(inputs), np.int64)]
+    return evaluate(op, [tensor.array for tensor in inputs])

@@ -1,0 +1,193 @@
+"""A plan with its repeats taken out, which is all that a binding has to work out.
+
+A network's layers mostly repeat: the same rules meet the same types, and their tensors take the same
+places in the arena. Which of them do is learnt from one request. The outline then has each distinct type,
+rule, place and tensor once, under a number, and holds for every request that keeps equal types equal.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from trinn.backends.interface import Backend, Repeatable
+from trinn.backends.tensor import Tensor
+from trinn.compiler.inference import Inference, Outcome
+from trinn.compiler.plan import Instruction, Plan, Rule
+from trinn.graph.ir import Value
+from trinn.graph.types import Array, TensorType
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+class Numbering(dict[Item, int]):
+    """Looking an item up gives its number, which is the next one if the item is new."""
+
+    def __missing__(self, item: Item) -> int:
+        number = self[item] = len(self)
+        return number
+
+
+class Application(NamedTuple):
+    """A rule, the types that it reads, and those that it gives: its outputs' and then its workspace's."""
+
+    rule: Rule
+    inputs: list[int]
+    results: list[int]
+
+
+class Shelf(NamedTuple):
+    """A range of an arena, as large as a `type`, which lies above the shelves `below`."""
+
+    memory: Backend
+    type: int
+    below: frozenset[int]
+
+
+class Part(NamedTuple):
+    """A `Within`, whose `parent` is a tensor, and whose `behind` are types."""
+
+    parent: int
+    axis: int | None
+    start: int
+    behind: tuple[int, ...]
+    has_gaps: bool
+
+
+class Spot(NamedTuple):
+    """A tensor: all of a shelf, a part of another tensor, or with neither an op's parameter."""
+
+    type: int
+    shelf: int | None = None
+    part: Part | None = None
+    channels_first: bool = False
+
+
+class Use(NamedTuple):
+    """An instruction, its application, and its tensors: the inputs, the outputs and then the workspace.
+
+    Uses with the same `twins` can share one pattern of their kernel's. It is None for a use on its own.
+    """
+
+    instruction: Instruction
+    application: int
+    tensors: list[int]
+    twins: int | None
+
+
+class Outline:
+    """Tensors are numbered through the `constants`, and on through the `spots`."""
+
+    def __init__(self, plan: Plan, constants: Mapping[Value, Tensor], arrays: Sequence[Array | None]) -> None:
+        self.plan = plan
+        self.type_numbers: dict[Value | Instruction, int] = {}
+        """An instruction's is that of its workspace."""
+        self.tensor_numbers = {value: number for number, value in enumerate(constants)}
+        self.constants = list(constants.values())
+        self.applications: list[Application] = []
+        self.shelves = Numbering[Shelf]()
+        self.spots = Numbering[Spot]()
+        self._types = Numbering[TensorType]()
+        self._shelf_numbers: dict[Value | Instruction, int] = {}
+
+        applied = self._apply_rules(arrays)
+        self._stack_blocks()
+        self.uses = self._uses(applied)
+        """For each operation of the plan."""
+        for value in (*plan.fed, *plan.outputs):
+            self._tensor(value)
+        varying = set(self.type_numbers.values()).union(*(each.results for each in self.applications))
+        self.known = [None if number in varying else tensor for tensor, number in self._types.items()]
+        """The types that are the same for every request, by number."""
+
+    def _type(self, value: Value) -> int:
+        return self.type_numbers[value] if value in self.type_numbers else self._types[value.type]
+
+    def _apply_rules(self, arrays: Sequence[Array | None]) -> dict[Instruction, int]:
+        """Gives the number of each instruction's application."""
+        inference, plan = Inference(), self.plan
+        types = {
+            value: inference.given(value.dtype, array, is_decisive)
+            for value, array, is_decisive in zip(plan.inputs, arrays, plan.decisive, strict=True)
+        }
+        self.type_numbers.update((value, self._types[tensor]) for value, tensor in types.items())
+        distinct, applied = Numbering[Hashable](), {}
+        outcomes: list[Outcome] = []
+        for rule in plan.rules:
+            node = rule.node
+            number = distinct[rule.kind, *[types.get(value) for value in node.inputs]]
+            if number == len(outcomes):
+                outcome = inference.apply(rule, [types.get(value) or value.type for value in node.inputs])
+                results = [self._types[tensor] for tensor in (*outcome.outputs, outcome.workspace)]
+                self.applications.append(Application(rule, list(map(self._type, node.inputs)), results))
+                outcomes.append(outcome)
+            *outputs, workspace = self.applications[number].results
+            types.update(zip(node.outputs, outcomes[number].outputs, strict=True))
+            self.type_numbers.update(zip(node.outputs, outputs, strict=True))
+            if rule.instruction is not None:
+                applied[rule.instruction], self.type_numbers[rule.instruction] = number, workspace
+        return applied
+
+    def _stack_blocks(self) -> None:
+        numbers = self._shelf_numbers
+        for block in self.plan.blocks:
+            below = frozenset([numbers[lower.holder] for lower in block.below])
+            numbers[block.holder] = self.shelves[Shelf(block.memory, self.type_numbers[block.holder], below)]
+
+    def _uses(self, applied: Mapping[Instruction, int]) -> list[list[Use]]:
+        likeness = Numbering[Hashable]()
+        kinds = {
+            instruction: likeness[number, self._gapped(instruction)]
+            for instruction, number in applied.items()
+        }
+        counts = Counter(kinds.values())
+
+        def use(instruction: Instruction) -> Use:
+            is_repeated = counts[kinds[instruction]] > 1 and isinstance(instruction.kernel, Repeatable)
+            twins = kinds[instruction] if is_repeated else None
+            return Use(instruction, applied[instruction], self._tensors(instruction), twins)
+
+        return [list(map(use, operation.instructions)) for operation in self.plan.operations]
+
+    def _gapped(self, instruction: Instruction) -> Hashable:
+        """What decides the gaps in an instruction's tensors."""
+        within, node = self.plan.within, instruction.node
+        wholes = []
+        for value in (*node.operands, *node.outputs):
+            whole = value
+            while whole in within and within[whole].has_gaps:
+                whole = within[whole].parent
+            wholes.append(None if whole is value else self._type(whole))
+        return tuple(wholes)
+
+    def _tensors(self, instruction: Instruction) -> list[int]:
+        node, size = instruction.node, self.type_numbers[instruction]
+        inputs = [
+            self._spot(Spot(self._type(value))) if position in node.op.parameters else self._tensor(value)
+            for position, value in enumerate(node.inputs)
+        ]
+        outputs = list(map(self._tensor, node.outputs))
+        if instruction in self._shelf_numbers:
+            workspace = Spot(size, self._shelf_numbers[instruction])
+        else:  # it is empty, but in the right memory
+            workspace = Spot(size, part=Part(outputs[0], None, 0, (), False))
+        return [*inputs, *outputs, self._spot(workspace)]
+
+    def _tensor(self, value: Value) -> int:
+        within, numbers = self.plan.within, self.tensor_numbers
+        nested = [] if value in numbers else [value]  # no recursion, since Concats may nest very deep
+        while nested and nested[-1] in within and within[nested[-1]].parent not in numbers:
+            nested.append(within[nested[-1]].parent)
+        for inner in reversed(nested):
+            shelf, part = self._shelf_numbers.get(inner), None
+            if inner in within:
+                parent, axis, start, behind, has_gaps = within[inner]
+                part = Part(numbers[parent], axis, start, tuple(map(self._type, behind)), has_gaps)
+            numbers[inner] = self._spot(
+                Spot(self._type(inner), shelf, part, inner in self.plan.channels_first)
+            )
+        return numbers[value]
+
+    def _spot(self, spot: Spot) -> int:
+        return len(self.constants) + self.spots[spot]
