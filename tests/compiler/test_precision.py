@@ -43,6 +43,10 @@ def masked_attention(x):
     return apply(ops.Attention(0.5), heads, heads, heads, everything_hidden)
 
 
+def masked_softmax(x):
+    return dense(-apply(ops.Softmax(), dense(x) + graph.elementwise("max", x, 0.0) * -1e9))
+
+
 def sum_of_large_squares(x):
     large = dense(x, scale=1000)
     return apply(ops.Reduce("sum"), large * large, graph.constant([0])) + large
@@ -76,6 +80,7 @@ async def compared(build, backend):
         (lambda x: dense(x, scale=1e6), (), "MatMul:32"),
         (norm, (), "Normalize:32"),
         (masked_attention, (), "Map:16 MatMul:16 Attention:16 Map:32"),
+        (masked_softmax, (), "MatMul+Map:32 Softmax:32 Map:16 MatMul:16 Map:32"),
         (sum_of_large_squares, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32"),
     ],
     ids=[
@@ -87,6 +92,7 @@ async def compared(build, backend):
         "large-weights",
         "no-leader",
         "mask",
+        "computed-mask",
         "squares",
     ],
 )
@@ -102,6 +108,30 @@ async def test_a_backend_that_gains_nothing_stays_in_float32():
 async def test_opencl_runs_in_float16(opencl_device):
     plan = await compared(lambda x: norm(dense(x) * x), "opencl")
     assert plan == "Map:16 MatMul+Map:16 Normalize:16 Map:32"
+
+
+@pytest.mark.opencl
+@pytest.mark.parametrize(
+    ("build", "scale"),
+    [
+        (dense, 1e5),
+        (lambda x: norm(dense(x, scale=1000)), 1000),
+        (
+            lambda x: dense(
+                apply(ops.Normalize(1e-5), dense(x), *[graph.constant(np.full(8, 5e4, "f"))] * 2)
+            ),
+            1,
+        ),
+    ],
+    ids=["input", "product", "norm"],
+)
+async def test_an_overflow_is_an_error_of_its_own_request(opencl_device, build, scale):
+    x = graph.placeholder("x", np.float32, (4, 8))
+    async with trinn.open_runtime(backends=["opencl"]) as runtime:
+        model = await runtime.load(graph.Graph([x], {"y": build(x)}), precision="float16")
+        with pytest.raises(trinn.KernelError, match=r"reached \d+, which float16 cannot hold"):
+            await model.run(sample(4, 8) * np.float32(scale))
+        assert np.isnan((await model.run(np.full((4, 8), np.inf, np.float32)))["y"]).all()
 
 
 async def test_an_unknown_precision_is_refused():

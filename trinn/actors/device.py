@@ -67,15 +67,12 @@ class DeviceActor:
         """Make a decision that should see all that happens at this moment. In real time that is now."""
         callback()
 
-    def run_in_place(self, recording: Recording) -> bool:
-        """Run a task here and now if the backend can, which is quicker than waking a worker."""
+    def run_in_place(self, recording: Recording) -> None:
+        """Run a task here and now, which is quicker than waking a worker."""
         token = self.backend.run_in_place(recording.task)
-        if token is None:
-            return False
         self.completed += 1
         if token.error is not None:
             raise failure(token, recording, self.backend.id)
-        return True
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:

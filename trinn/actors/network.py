@@ -36,6 +36,7 @@ class Network:
         self._entrances = [actor for actor in self.actors if not actor.operation.after]
         self._devices = {actor.device for actor in self.actors}
         self._in_place = in_place and len(self.actors) == 1
+        self._running = 0
         self._binder = Binder(self._plan, account.constants)
         self._bindings = Recent[Binding]()
         self._scope, self._actors_ended = trio.CancelScope(), trio.Event()
@@ -74,14 +75,18 @@ class Network:
 
     async def run(self, arrays: Arrays, ticket: Ticket, detour: Detour | None = None) -> Arrays:
         """If cancelled, this returns at once; the devices stop between kernels, and then free the arena."""
-        if self._system.tracer is None:
-            return await self._run(arrays, ticket, detour)
-        with self._system.tracer.request(self._model, ticket):
-            return await self._run(arrays, ticket, detour)
+        self._running += 1
+        try:
+            if self._system.tracer is None:
+                return await self._run(arrays, ticket, detour)
+            with self._system.tracer.request(self._model, ticket):
+                return await self._run(arrays, ticket, detour)
+        finally:
+            self._running -= 1
 
     async def _run(self, arrays: Arrays, ticket: Ticket, detour: Detour | None) -> Arrays:
         binding = await self.bind(arrays)
-        if self._in_place and detour is None and self._is_tiny(binding):
+        if self._in_place and detour is None and self._suits_the_loop(binding):
             await trio.lowlevel.checkpoint()
             if (outputs := self._run_in_place(binding, arrays)) is not None:
                 return outputs
@@ -108,18 +113,25 @@ class Network:
             if request.unfinished:
                 self._abandon(request)
 
-    def _is_tiny(self, binding: Binding) -> bool:
-        return binding.total_seconds * self.actors[0].device.backend.config.lanes < IN_PLACE_SECONDS
+    def _suits_the_loop(self, binding: Binding) -> bool:
+        """A device with its own memory works beside the loop, so several requests had better overlap."""
+        config = self.actors[0].device.backend.config
+        if not config.host_memory:
+            return self._running == 1
+        return binding.total_seconds * config.lanes < IN_PLACE_SECONDS
 
     def _run_in_place(self, binding: Binding, arrays: Arrays) -> Arrays | None:
         """The outputs, if the one actor has left its task in a frame that is idle now."""
         (actor,) = self.actors
         frame = self._manager.idle_frame(self.account, binding)
-        if frame is None or actor.operation not in frame.recordings:
+        if frame is None or actor.operation not in frame.recordings or not self._suits_the_loop(binding):
+            return None
+        recording = frame.recordings[actor.operation]
+        if not actor.device.backend.can_run_in_place(recording.task):
             return None
         frame.write_inputs(arrays)
-        self._in_place = actor.device.run_in_place(frame.recordings[actor.operation])
-        return frame.read_outputs() if self._in_place else None
+        actor.device.run_in_place(recording)
+        return frame.read_outputs()
 
     async def bind(self, arrays: Arrays) -> Binding:
         key = self._binder.key(arrays)

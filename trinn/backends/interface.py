@@ -219,9 +219,13 @@ class Backend(ABC):
     def collect(self) -> list[Token]:
         """The tokens of the tasks that have ended since the last call."""
 
-    def run_in_place(self, task: Any) -> Token | None:
-        """Run a very short task on the calling thread, or return None if the backend cannot."""
-        return None
+    def can_run_in_place(self, task: Any) -> bool:
+        """Whether `run_in_place` may be called now. A device with its own memory must judge the length."""
+        return False
+
+    def run_in_place(self, task: Any) -> Token:
+        """Run a very short task on the calling thread."""
+        raise NotImplementedError
 
 
 class Simulation(Backend):

@@ -3,6 +3,7 @@
 Products, convolutions and attention lead. What only moves, pools or normalises data follows its
 neighbours. A Map reads either type and computes in float32, so it writes float16 only if all its readers
 want that. Everything else stays float32, behind conversions, and so do the graph's inputs and outputs.
+Nodes that get a float16 result are marked `is_narrowed`, so that their kernels report an overflow.
 """
 
 from __future__ import annotations
@@ -25,11 +26,14 @@ LARGEST_HALF = float(np.finfo(FLOAT16).max)
 _LEADERS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.Attention, ops.Fused)
 _FOLLOWERS = (ops.View, ops.Concat, ops.Gather, ops.Pad, ops.Resize, ops.Pool, ops.Normalize, ops.Alias)
 _BRANCHES = (ops.Switch, ops.Merge)
+_CARRIERS = (ops.Map, ops.View, ops.Concat, ops.Gather, ops.Pad, ops.Alias)
+_BOUNDS = ("max", "min", "equal", "less", "less_equal")
 
 
 def halve(graph: Graph, preferences: Preferences) -> Graph:
     """An optimised graph with float16 between its operations. No operation changes its backend."""
-    able = {node for node in nodes(graph) if _can_be_halved(node, preferences)}
+    huge = _meeting_huge_numbers(graph)
+    able = {node for node in nodes(graph) if node not in huge and _can_be_halved(node, preferences)}
     wanted = _wanted_in_half(graph, able)
     versions = _Versions()
     for node in nodes(graph):
@@ -52,7 +56,7 @@ def _can_be_halved(node: Node, preferences: Preferences) -> bool:
     op = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
     if not isinstance(op, (*_LEADERS, *_FOLLOWERS, ops.Map)) or isinstance(op, _BRANCHES):
         return False
-    if node.outputs[0].dtype != FLOAT32 or any(map(_overflows, _data(node))):
+    if node.outputs[0].dtype != FLOAT32:
         return False
     if isinstance(op, ops.Alias):
         return True
@@ -65,6 +69,31 @@ def _can_be_halved(node: Node, preferences: Preferences) -> bool:
         Value(TensorType(FLOAT16, value.type.dims)) if value in data else value for value in node.inputs
     ]
     return backend.config.half_precision and answer_of(backend, _rebuilt(node, inputs, FLOAT16)) is True
+
+
+def _meeting_huge_numbers(graph: Graph) -> set[Node]:
+    """The nodes that read or make numbers known to be beyond float16, as a mask of -1e9 is."""
+    found: set[Node] = set()
+    huge: set[Value] = set()
+    for node in nodes(graph):
+        op, carried = node.op, node.operands if isinstance(node.op, _CARRIERS) else []
+        if isinstance(node.op, ops.Fused):
+            op, carried = node.op.epilogue, node.operands[node.op.arity :]
+        huge.update(filter(_overflows, _data(node)))
+        if not huge.isdisjoint(carried) or (isinstance(op, ops.Map) and _has_huge_literal(op)):
+            huge.update(value for value in node.outputs if value.dtype == FLOAT32)
+        if not huge.isdisjoint([*_data(node), *node.outputs]):
+            found.add(node)
+    return found
+
+
+def _has_huge_literal(op: ops.Map) -> bool:
+    """A bound does not count: a Clip without one often has the largest float32."""
+    used = [op.steps[at] for step in op.steps if step.primitive not in _BOUNDS for at in step.arguments]
+    return any(
+        step.primitive == "literal" and step.dtype == FLOAT32 and LARGEST_HALF < abs(step.constant) < np.inf
+        for step in used
+    )
 
 
 def _overflows(value: Value) -> bool:
@@ -136,7 +165,8 @@ def _converted(value: Value, dtype: DType, served: Node | None) -> Value:
     """The conversion takes the sources of the float16 node that it serves, and so follows its pins."""
     if value.is_constant:
         return constant(value.type.array.astype(dtype))
-    node = Node(ops.Map.single("cast", [value.dtype], dtype), (value,), served.sources if served else ())
+    cast = ops.Map.single("cast", [value.dtype], dtype)
+    node = Node(cast, (value,), served.sources if served else (), is_narrowed=dtype == FLOAT16)
     node.outputs = (Value(TensorType(dtype, value.type.dims), node, value.name),)
     return node.outputs[0]
 
@@ -148,7 +178,7 @@ def _rebuilt(node: Node, inputs: Sequence[Value], result: DType | None) -> Node:
         op = _with_casts(op, dtypes, result)
     elif isinstance(op, ops.Fused) and result is not None:
         op = replace(op, epilogue=_with_casts(op.epilogue, [result, *dtypes[op.arity :]], result))
-    rebuilt = Node(op, tuple(inputs), node.sources)
+    rebuilt = Node(op, tuple(inputs), node.sources, is_narrowed=result is not None)
     rebuilt.outputs = tuple(
         Value(value.type if result is None else TensorType(result, value.type.dims), rebuilt, value.name)
         for value in node.outputs

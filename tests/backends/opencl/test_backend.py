@@ -1,6 +1,9 @@
 """Devices, memory, and the life of a task."""
 
+import ctypes
+import struct
 import threading
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +11,8 @@ import pyopencl as cl
 import pytest
 
 from trinn.backends.opencl import OpenCLBackend, is_gpu, list_devices
-from trinn.backends.opencl.commands import LARGE_TRANSFER, Lane
+from trinn.backends.opencl.commands import LARGE_TRANSFER, Command, Lane
+from trinn.backends.opencl.native import row
 from trinn.backends.tensor import Tensor, host_buffer
 from trinn.errors import DeviceError, KernelError
 from trinn.graph import ops
@@ -37,19 +41,15 @@ class Lookup:
         table = Tensor(TensorType.of(self.table), backend.store(self.table))
         kernel = backend.prepare(Case("", ops.Gather(0), [self.table, self.indices.array]).node())
         gather = kernel.bind([table, indices], [rows], on_device(backend, integers()))
-        self.task = backend.record(
-            [backend.upload(self.indices, indices), gather, backend.download(rows, self.rows)]
-        )
+        self.steps = [backend.upload(self.indices, indices), gather, backend.download(rows, self.rows)]
+        self.task = backend.record(self.steps)
 
 
-class Command:
-    """Stands for a kernel, and runs `action` when it is enqueued."""
-
-    fault = None
-    lane = Lane.KERNELS
-
-    def __init__(self, action):
-        self.enqueue = lambda queue, after: action()
+def calling(action):
+    """A step that runs `action` where it would enqueue something, and takes its result for a status."""
+    function = ctypes.CFUNCTYPE(ctypes.c_int32)(action)
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    return (Command([struct.pack("10Q", address, *[0] * 9)], owned=function),)
 
 
 def gate():
@@ -59,9 +59,21 @@ def gate():
     def hold():
         reached.set()
         release.wait()
-        return SimpleNamespace(command_execution_status=cl.command_execution_status.COMPLETE)
+        return cl.status_code.SUCCESS
 
-    return (Command(hold),), reached, release
+    return calling(hold), reached, release
+
+
+@contextmanager
+def stalled(backend):
+    """The token of a task that keeps the device's queue of kernels waiting until the block ends."""
+    event = cl.UserEvent(backend.allocate(1).handle.context)
+    handle = ctypes.c_void_p(event.int_ptr)
+    wait = Command([row("clEnqueueBarrierWithWaitList", 0, 1, ctypes.addressof(handle))], owned=handle)
+    try:
+        yield backend.launch(backend.record([(wait,)]), [], report=True)
+    finally:
+        event.set_status(cl.command_execution_status.COMPLETE)
 
 
 @pytest.mark.parametrize(
@@ -106,16 +118,13 @@ def test_large_copies_keep_their_order_across_queues_and_empty_tasks(opencl):
 
 
 def test_a_copy_does_not_wait_for_another_task_s_kernels(opencl_device):
-    event = SimpleNamespace(command_execution_status=cl.command_execution_status.RUNNING)
     array = sample(LARGE_TRANSFER)
     with opened(OpenCLBackend(opencl_device)) as bench:
         backend = bench.backend
-        backend.launch(backend.record([(Command(lambda: event),)]), [], report=True)
-        try:
-            bench.execute(backend.record([backend.upload(on_host(array), on_device(backend, array))]))
-            assert backend.collect() == []
-        finally:
-            event.command_execution_status = cl.command_execution_status.COMPLETE
+        upload = backend.record([backend.upload(on_host(array), on_device(backend, array))])
+        with stalled(backend) as token:
+            bench.execute(upload)
+            assert token.frontier and backend.collect() == []
 
 
 def test_a_bad_index_fails_its_own_step_and_run_only(opencl):
@@ -133,7 +142,7 @@ def test_a_bad_index_fails_its_own_step_and_run_only(opencl):
 def test_cancelling_skips_what_is_not_yet_enqueued(opencl):
     backend, (hold, reached, release) = opencl.backend, gate()
     cancelled, bystander = Lookup(backend), Lookup(backend)
-    token = backend.launch(backend.record([hold, *cancelled.task]), [], report=False)
+    token = backend.launch(backend.record([hold, *cancelled.steps]), [], report=False)
     reached.wait()
     backend.cancel(token)
     assert backend.collect() == []
@@ -144,28 +153,46 @@ def test_cancelling_skips_what_is_not_yet_enqueued(opencl):
 
 
 def test_a_task_ends_only_once_the_device_has_finished(opencl_device):
-    event = SimpleNamespace(command_execution_status=cl.command_execution_status.RUNNING)
     with opened(OpenCLBackend(opencl_device)) as bench:
         backend, (hold, reached, release) = bench.backend, gate()
-        token = backend.launch(backend.record([(Command(lambda: event),)]), [], report=True)
-        backend.launch(backend.record([hold]), [token], report=False)
-        reached.wait()
-        ended_early = backend.collect()
-        event.command_execution_status = cl.status_code.OUT_OF_RESOURCES
-        release.set()
+        with stalled(backend) as token:
+            backend.launch(backend.record([hold]), [token], report=False)
+            reached.wait()
+            ended_early = backend.collect()
+            release.set()
         bench.execute(backend.record([]))
     assert ended_early == []
-    assert isinstance(token.error, DeviceError)
+    assert token.error is None
+
+
+def test_a_kernel_that_fails_on_the_device_fails_its_task(opencl, monkeypatch):
+    task = Lookup(opencl.backend).task
+    failed = SimpleNamespace(command_execution_status=cl.status_code.OUT_OF_RESOURCES)
+    monkeypatch.setattr(cl, "enqueue_marker", lambda queue: queue.finish() or failed)
+    with pytest.raises(DeviceError, match="failed with status"):
+        opencl.execute(task)
+
+
+def test_only_a_task_known_to_be_short_runs_in_place_and_on_an_idle_device(opencl_device):
+    with opened(OpenCLBackend(opencl_device)) as bench:
+        backend, lookup = bench.backend, Lookup(bench.backend)
+        assert not backend.can_run_in_place(lookup.task)
+        assert backend.run_in_place(lookup.task).error is None
+        np.testing.assert_array_equal(lookup.rows.array, lookup.table[[1, 3]])
+        lookup.indices.array[1] = -6
+        assert "index -6" in str(backend.run_in_place(lookup.task).error)
+        lookup.task.seconds = 0
+        assert backend.can_run_in_place(lookup.task)
+        with stalled(backend):
+            assert not backend.can_run_in_place(lookup.task)
 
 
 def test_a_driver_error_fails_the_step_and_spares_the_backend(opencl):
-    def misuse():
-        cl.Buffer(cl.Context(list_devices()[:1]), 2**20, 4)
-
-    token = opencl.backend.launch(opencl.backend.record([(), (Command(misuse),)]), [], report=True)
+    steps = [(), calling(lambda: 0), calling(lambda: cl.status_code.INVALID_VALUE), calling(lambda: 0)]
+    token = opencl.backend.launch(opencl.backend.record(steps), [], report=True)
     opencl.execute(Lookup(opencl.backend).task)
-    assert isinstance(token.error, DeviceError)
-    assert token.failed_step == 1
+    assert isinstance(token.error, DeviceError) and "INVALID_VALUE" in str(token.error)
+    assert token.failed_step == 2
 
 
 def test_closing_ends_the_thread(opencl_device):

@@ -38,9 +38,35 @@ def check_half(bench, case):
         np.testing.assert_allclose(actual, expected, rtol=HALF_STEP, atol=HALF_STEP)
 
 
-@named("matmul-65x", "attention-odd", "attention-padding", "normalize", "pool-average-whole")
+@named(
+    "matmul-65x",
+    "attention-odd",
+    "attention-padding",
+    "attention-triangle",
+    "normalize",
+    "pool-average-whole",
+)
 def test_half_kernels_round_only_their_results(opencl, case):
     check_half(opencl, case)
+
+
+def padded_keys(keys):
+    return np.where(np.arange(keys) < keys - 70, 0, np.finfo(np.float32).min).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "width", "masks"),
+    [
+        (1, 1, 8, 8, []),
+        (64, 64, 32, 32, []),
+        (65, 129, 24, 32, [padded_keys(129)]),
+        (130, 63, 64, 40, [sample(2, 3, 130, 63)]),
+        (9, 200, 128, 128, [padded_keys(200)[::-1]]),
+    ],
+)
+def test_attention_at_the_edges_of_its_blocks(opencl, queries, keys, depth, width, masks):
+    inputs = [sample(2, queries, 3, depth), sample(2, keys, 3, depth), sample(2, keys, 3, width), *masks]
+    check_half(opencl, Case("", ops.Attention(depth**-0.5), inputs))
 
 
 def test_attention_that_is_not_fused_is_refused(opencl):

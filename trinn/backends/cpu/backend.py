@@ -60,5 +60,8 @@ class CpuBackend(Backend):
     def collect(self) -> list[Token]:
         return self._workers.collect()
 
+    def can_run_in_place(self, task: Task) -> bool:
+        return True
+
     def run_in_place(self, task: Task) -> Token:
         return self._workers.replay(task)

@@ -2,8 +2,11 @@
 
 `devices` finds the hardware. The planners (`elementwise`, `movement`, `reductions`, `products`, `windows`,
 `attention` and `integers`) turn a node and its tensors into `calls` of the kernels in `cl/`, and never touch
-a device. `tiles` and `tunings` say how products are cut up. `programs` builds the kernels, `commands` binds
-the calls, and `feeder` runs them.
+a device. `tiles` and `tunings` say how products are cut up, and `programs` builds the kernels.
+
+`commands` turns each call into rows of a table of OpenCL calls, `tasks` joins those, and `native` replays
+them. A run of a task is one of the `jobs`, which the `feeder` thread starts and watches. Kernels tell of
+errors through `reports`.
 """
 
 from trinn.backends.opencl.backend import OpenCLBackend

@@ -12,17 +12,18 @@ from trinn.backends.opencl.calls import (
     ABSENT,
     Argument,
     Call,
+    Matrices,
     Site,
     Source,
+    Struct,
     broadcast_strides_of,
     pack_shape,
-    pack_strides,
     storage_macro,
     strides_of,
 )
 from trinn.backends.opencl.devices import Limits, ceil_div
 from trinn.backends.opencl.elementwise import Epilogue
-from trinn.backends.opencl.products import Matrices, Product, multiply
+from trinn.backends.opencl.products import CHUNK, Product, multiply
 from trinn.backends.opencl.reductions import softmax
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -30,6 +31,9 @@ from trinn.graph.types import FLOAT32, TensorType
 
 THREADS, QUERIES = 128, 32
 """A work-group of `cl/attention.cl`, and how many queries it takes."""
+
+TENSOR_QUERIES = 64
+"""How many queries, and keys at a time, a work-group of `cl/tensor_attention.cl` takes."""
 
 
 class Block(NamedTuple):
@@ -66,18 +70,30 @@ def plan_attention(op: ops.Attention, site: Site) -> Iterator[Call]:
 def _fused(op: ops.Attention, site: Site, block: Block) -> Call:
     q, k, v, mask = [*site.inputs, ABSENT][:4]
     (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
-    grid = (batch, heads, ceil_div(queries, QUERIES))
     operands = [_by_head(tensor) for tensor in (q, k, v, site.output)]
-    arguments: list[Argument] = [pack_shape(grid), queries, keys, depth, width, np.float32(op.scale)]
-    for matrices in operands:
-        arguments += [matrices.tensor, pack_strides((*matrices.strides, 0)), matrices.pitch]
-    *mask_strides, mask_pitch, mask_step = broadcast_strides_of(mask, 4)
-    arguments += [mask, pack_strides((*mask_strides, 0)), mask_pitch, mask_step]
-    is_whole = (
-        site.limits.is_gpu and all(each.has_whole_quads for each in operands) and depth % 4 == width % 4 == 0
-    )
-    macros = (storage_macro(q), ("HEAD", block.head), ("KEYS", block.keys), ("WHOLE_QUADS", int(is_whole)))
-    return Call(Source(("attention",), THREADS, macros), "attention", math.prod(grid), arguments)
+    mask_strides = broadcast_strides_of(mask, 4)
+
+    def has_runs_of(count: int) -> bool:
+        return all(each.has_runs_of(count) for each in operands) and depth % count == width % count == 0
+
+    is_whole = site.limits.is_gpu and has_runs_of(4)
+    macros = (storage_macro(q), ("HEAD", block.head), ("WHOLE_QUADS", int(is_whole)))
+    if keys and _has_tensor_cores(site.limits, q, block) and has_runs_of(CHUNK):
+        source = Source(("heads", "tensor_cores", "tensor_attention"), THREADS, macros)
+        grid = (batch, heads, ceil_div(queries, TENSOR_QUERIES))
+    else:
+        source = Source(("heads", "attention"), THREADS, (*macros, ("KEYS", block.keys)))
+        grid = (batch, heads, ceil_div(queries, QUERIES))
+    fields: list[Argument] = []
+    for matrices in (*operands, Matrices(mask, mask_strides[:2], *mask_strides[2:])):
+        fields += matrices.fields(inner_axes=1)
+    fields += [pack_shape(grid), queries, keys, depth, width, np.float32(op.scale)]
+    return Call(source, source.files[-1], math.prod(grid), [Struct(fields)])
+
+
+def _has_tensor_cores(limits: Limits, q: Tensor, block: Block) -> bool:
+    local_bytes = 3 * TENSOR_QUERIES * block.head * q.dtype.itemsize
+    return limits.has_ptx and q.dtype == np.float16 and local_bytes <= limits.local_bytes
 
 
 def _in_steps(op: ops.Attention, site: Site) -> Iterator[Call]:

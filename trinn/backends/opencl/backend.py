@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
 from trinn.backends.interface import Backend, Kernel, Token
-from trinn.backends.opencl.calls import ABSENT, Call, Site
-from trinn.backends.opencl.commands import Copy, Launch, Step, Transfer
-from trinn.backends.opencl.devices import Limits, configure, translating_errors
-from trinn.backends.opencl.feeder import Feeder, Job
+from trinn.backends.opencl import commands
+from trinn.backends.opencl.calls import ABSENT, NO_CHECK, OVERFLOW, Call, Site
+from trinn.backends.opencl.commands import Lane, Step
+from trinn.backends.opencl.devices import Limits, configure, pinned_bytes, translating_errors
+from trinn.backends.opencl.feeder import Feeder
+from trinn.backends.opencl.jobs import Job
 from trinn.backends.opencl.planning import objection, planner_for
 from trinn.backends.opencl.programs import Programs
-from trinn.backends.opencl.tiles import Problem, Tiling
+from trinn.backends.opencl.reports import Reports
+from trinn.backends.opencl.tasks import Task
 from trinn.backends.opencl.tunings import load_tunings, tunings_path
 from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer
 from trinn.graph.ir import Node
@@ -26,25 +29,26 @@ from trinn.graph.types import Array
 MOST_PINNED = 1 << 30
 """The system cannot page pinned memory out, so a larger arena is left in ordinary memory."""
 
+LONGEST_IN_PLACE = 1.5e-3
+"""A task whose last run took longer must not hold the event loop, whatever its estimate says."""
+
 
 class OpenCLKernel(Kernel):
-    def __init__(
-        self, node: Node, limits: Limits, programs: Programs, tunings: Mapping[Problem, Tiling]
-    ) -> None:
+    def __init__(self, node: Node, backend: OpenCLBackend) -> None:
         planner = planner_for(node)
         self.packed = planner.packed
         self.reads_gaps, self.writes_gaps = planner.reads_gaps, planner.writes_gaps
         self.gapped_inputs = 3 if isinstance(node.op, Attention) else 1
         self.plan = planner.plan
-        self._limits = limits
-        self._programs = programs
-        self._tunings = tunings
+        self._backend = backend
+        self._overflow = OVERFLOW if node.is_narrowed else NO_CHECK
+
+    def site(self, inputs: Sequence[Tensor], output: Tensor, workspace: Tensor = ABSENT) -> Site:
+        return Site(self._backend.limits, inputs, output, workspace, self._backend.tunings, self._overflow)
 
     def rehearse(self, inputs: Types, outputs: Types) -> tuple[list[Call], int]:
         """The calls and the bytes of workspace that tensors of these types would need."""
-        site = Site(
-            self._limits, [Tensor(tensor) for tensor in inputs], Tensor(outputs[0]), ABSENT, self._tunings
-        )
+        site = self.site([Tensor(tensor) for tensor in inputs], Tensor(outputs[0]))
         calls = list(self.plan(site)) if site.output.size else []
         return calls, site.scratch_bytes
 
@@ -52,9 +56,7 @@ class OpenCLKernel(Kernel):
         return self.rehearse(inputs, outputs)[1]
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
-        calls = self.plan(Site(self._limits, inputs, outputs[0], workspace, self._tunings))
-        with translating_errors("set up a kernel"):
-            return tuple(Launch(self._programs, call) for call in calls)
+        return self._backend.step_of(self.plan(self.site(inputs, outputs[0], workspace)))
 
 
 class OpenCLBackend(Backend):
@@ -66,7 +68,7 @@ class OpenCLBackend(Backend):
     def __init__(self, device: cl.Device, id: str = "opencl", *, limits: Limits | None = None) -> None:
         self.id = id
         self.device = device
-        self._limits = limits or Limits.of(device)
+        self.limits = limits or Limits.of(device)
 
     def open(self, doorbell: socket.socket) -> None:
         with translating_errors(f"open {self.device.name}"):
@@ -76,18 +78,21 @@ class OpenCLBackend(Backend):
             # PoCL caches well by itself, and asking it for a binary compiles again with the GIL held.
             is_pocl = "Portable Computing Language" in self.device.platform.name
             self._programs = Programs(self._context, keep_binaries=not is_pocl)
-            self._tunings = load_tunings(tunings_path(self.device), self._limits)
-            self._feeder = Feeder(f"trinn-{self.id}", self._side_queue, doorbell, self.traced)
+            self.tunings = load_tunings(tunings_path(self.device), self.limits)
+            timing = cl.command_queue_properties.PROFILING_ENABLE if self.traced else 0
+            self._queues = [cl.CommandQueue(self._context, properties=timing) for _ in Lane]  # type: ignore[arg-type]
+            self._reports = Reports(self._side_queue)
+            self._feeder = Feeder(f"trinn-{self.id}", self._queues, self._reports, doorbell)
 
     def close(self) -> None:
         self._feeder.close()
 
     def supports(self, node: Node) -> bool | str:
-        return objection(node, self._limits) or True
+        return objection(node, self.limits) or True
 
     def prepare(self, node: Node) -> Kernel:
         """Where sizes are still unknown, they decide the programs, and `bind` builds them."""
-        kernel = OpenCLKernel(node, self._limits, self._programs, self._tunings)
+        kernel = OpenCLKernel(node, self)
         inputs, outputs = node.input_types, [value.type for value in node.outputs]
         is_static = all(tensor.is_static for tensor in inputs + outputs)
         if is_static and all(value.is_constant for value in node.parameters):
@@ -96,21 +101,21 @@ class OpenCLBackend(Backend):
                     self._programs.get(call.source)
         return kernel
 
+    def step_of(self, calls: Iterable[Call]) -> Step:
+        with translating_errors("set up a kernel"):
+            return tuple(commands.launch(self._programs, self._reports, call) for call in calls)
+
     def allocate(self, nbytes: int) -> Buffer:
         # Drivers find the memory only at the first use, so a write makes a shortage show here.
         return self._create(nbytes, np.zeros(1, np.uint8))
 
     def allocate_staging(self, nbytes: int) -> Buffer | None:
-        """Pinned memory, which is what drivers map such a buffer to. It is unmapped with its last view."""
         if nbytes > MOST_PINNED:
             return None
-        size, access = nbytes + 2 * ALIGNMENT, cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE)
         try:
-            pinned = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-            raw, _ = cl.enqueue_map_buffer(self._side_queue, pinned, access, 0, (size,), np.dtype(np.uint8))
+            return aligned_buffer(pinned_bytes(self._side_queue, nbytes + 2 * ALIGNMENT))
         except cl.Error:
             return None
-        return aligned_buffer(raw)
 
     def store(self, array: Array) -> Buffer:
         return self._create(array.nbytes, np.ascontiguousarray(array))
@@ -130,22 +135,33 @@ class OpenCLBackend(Backend):
             handle.release()
 
     def upload(self, source: Tensor, target: Tensor) -> Step:
-        return (Transfer(host=source, device=target, is_upload=True),) if source.size else ()
+        return (commands.transfer(host=source, device=target, is_upload=True),) if source.size else ()
 
     def download(self, source: Tensor, target: Tensor) -> Step:
-        return (Transfer(host=target, device=source, is_upload=False),) if source.size else ()
+        return (commands.transfer(host=target, device=source, is_upload=False),) if source.size else ()
 
     def copy(self, source: Tensor, target: Tensor) -> Step:
-        return (Copy(source, target),) if source.size else ()
+        return (commands.copy(source, target),) if source.size else ()
 
-    def launch(self, task: Sequence[Step], after: Sequence[Token], *, report: bool) -> Token:
-        job = Job(steps=task, after=cast("Sequence[Job]", after), report=report)
+    def record(self, steps: Sequence[Step]) -> Task:
+        return Task(steps, self._queues, self.traced)
+
+    def launch(self, task: Task, after: Sequence[Token], *, report: bool) -> Token:
+        job = Job(task, cast("Sequence[Job]", after), report=report)
         self._feeder.submit(job)
         return job
 
     def cancel(self, token: Token) -> None:
         assert isinstance(token, Job)
-        token.cancelled = True
+        token.cancelled.value = True
 
     def collect(self) -> list[Token]:
         return self._feeder.collect()
+
+    def can_run_in_place(self, task: Task) -> bool:
+        return self._feeder.is_idle and task.seconds < LONGEST_IN_PLACE
+
+    def run_in_place(self, task: Task) -> Token:
+        job = Job(task)
+        self._feeder.run_here(job)
+        return job

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -27,17 +28,29 @@ ABSENT = Tensor(TensorType(FLOAT32, ()))
 """A tensor that a kernel sees as a null pointer."""
 
 
-class IndexCheck(NamedTuple):
-    """Stands for the buffer in which a kernel reports an index outside [-size, size)."""
+class Check(NamedTuple):
+    """Stands for a kernel's `CHECK`: the error for what it may report, with `{}` for the detail."""
 
-    size: int
+    message: str
 
 
-Argument: TypeAlias = Tensor | int | bytes | np.generic | Array | IndexCheck | None
+NO_CHECK = Check("")
+OVERFLOW = Check("a value reached {}, which float16 cannot hold; load this model with precision='float32'")
+
+Argument: TypeAlias = Tensor | Check | int | bytes | np.generic | Array | None
 """A tensor becomes a buffer and an offset, an int has 32 bits, and an array becomes a buffer of its own.
 
-None is a null buffer.
+Bytes are a struct of 32-bit fields. None is a null buffer.
 """
+
+
+class Struct(NamedTuple):
+    """Arguments that travel as one struct, which their buffers follow. There must be a tensor among them.
+
+    A driver's time for a launch grows with the number of parameters, so the commonest kernels take these.
+    """
+
+    fields: Sequence[Argument]
 
 
 class Source(NamedTuple):
@@ -55,10 +68,10 @@ class Call(NamedTuple):
     source: Source
     entry: str
     groups: int
-    arguments: Sequence[Argument]
+    arguments: Sequence[Argument | Struct]
 
     @classmethod
-    def over(cls, count: int, source: Source, entry: str, arguments: Sequence[Argument]) -> Call:
+    def over(cls, count: int, source: Source, entry: str, arguments: Sequence[Argument | Struct]) -> Call:
         """With at least `count` threads."""
         return cls(source, entry, ceil_div(count, source.threads), arguments)
 
@@ -72,6 +85,9 @@ class Site:
     output: Tensor
     workspace: Tensor
     tunings: Mapping[Problem, Tiling]
+    overflow: Check = NO_CHECK
+    """For the kernels whose results may be too large for float16."""
+
     scratch_bytes: int = 0
     problems: list[Problem] = field(default_factory=list)
     """The products that have been planned here, for a tuner."""
@@ -96,6 +112,24 @@ class Site:
         tensor = Tensor(TensorType(dtype, sizes), self.workspace.buffer, offset)
         self.scratch_bytes += ceil_div(tensor.type.nbytes, ALIGNMENT) * ALIGNMENT
         return tensor
+
+
+class Matrices(NamedTuple):
+    """A batch of matrices: the strides from one to the next, from row to row, and from column to column."""
+
+    tensor: Tensor
+    strides: Sizes
+    pitch: int
+    step: int = 1
+
+    def has_runs_of(self, count: int) -> bool:
+        """Whether every row is contiguous, and aligned for loads of `count` elements."""
+        is_aligned = self.tensor.offset % QUAD_BYTES == 0 and math.gcd(self.pitch, *self.strides) % count == 0
+        return self.step == 1 and is_aligned
+
+    def fields(self, inner_axes: int) -> list[Argument]:
+        """The `Matrices` of `cl/common.cl`, for a grid that has `inner_axes` axes after the batch."""
+        return [self.tensor, pack_strides((*self.strides, *[0] * inner_axes)), self.pitch, self.step]
 
 
 def storage_macro(tensor: Tensor) -> tuple[str, int]:
@@ -139,6 +173,7 @@ def merge_axes(shape: Sizes, *strides: Sizes) -> list[Sizes]:
     return list(zip(*axes or [(1, *[0] * len(strides))], strict=True))
 
 
+@functools.lru_cache(maxsize=1024)
 def pack_divisor(size: int) -> bytes:
     """The multiplier is exact for every dividend under 2**31. Nothing is divided by a size of 0."""
     size = max(size, 1)

@@ -1,24 +1,26 @@
-"""What steps are made of: kernels with their arguments set, and copies to and from the host."""
+"""What steps are made of: launches of kernels, and copies, each as the calls that enqueue it."""
 
 from __future__ import annotations
 
+import ctypes
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyopencl as cl
 
-from trinn.backends.opencl.calls import Call, IndexCheck
+from trinn.backends.opencl.calls import Argument, Call, Check, Struct
+from trinn.backends.opencl.native import row
 from trinn.backends.opencl.programs import Programs
+from trinn.backends.opencl.reports import Complaint, Reports
 from trinn.backends.tensor import Tensor
-from trinn.errors import KernelError
-from trinn.graph.types import Array
 
 LARGE_TRANSFER = 1 << 20
 """A smaller copy takes less time in line with the kernels than an event between two queues does."""
+
+_QUEUE = 0
+"""Stands for the queue, which a task fills in."""
 
 
 class Lane(IntEnum):
@@ -29,109 +31,111 @@ class Lane(IntEnum):
     DOWNLOADS = 2
 
 
-class Fault:
-    """Where a kernel reports a bad index: a flag, and the index."""
+class Command(NamedTuple):
+    """Rows of a native table, the last of which enqueues something. `owned` keeps what they point to."""
 
-    def __init__(self, context: cl.Context, size: int) -> None:
-        self.buffer = _filled_buffer(context, np.zeros(2, np.int64))
-        self._size = size
-
-    def take(self, queue: cl.CommandQueue) -> KernelError | None:
-        """What a kernel that has ended reported, after which the next run starts afresh."""
-        report = np.empty(2, np.int64)
-        cl.enqueue_copy(queue, report, self.buffer)
-        if not report[0]:
-            return None
-        cl.enqueue_copy(queue, self.buffer, np.zeros_like(report))
-        return KernelError(f"index {report[1]} is out of range for a size of {self._size}")
+    rows: list[bytes]
+    lane: Lane = Lane.KERNELS
+    owned: object = None
+    complaint: Complaint | None = None
 
 
-class Launch:
-    """A call with a kernel object of its own, so that its arguments are set once and never shared."""
-
-    lane = Lane.KERNELS
-
-    def __init__(self, programs: Programs, call: Call) -> None:
-        self.name = call.entry
-        self.fault: Fault | None = None
-        self._kernel = cl.Kernel(programs.get(call.source), call.entry)
-        self._sizes = (call.groups * call.source.threads,), (call.source.threads,)
-        self._values: list[Any] = []  # a kernel object does not keep its buffers alive
-        for argument in call.arguments:
-            if isinstance(argument, Tensor):
-                self._values += [
-                    argument.buffer and argument.buffer.handle,
-                    struct.pack("Q", argument.offset),
-                ]
-            elif isinstance(argument, IndexCheck):
-                self.fault = Fault(programs.context, argument.size)
-                self._values.append(self.fault.buffer)
-            elif isinstance(argument, np.ndarray):
-                self._values.append(_filled_buffer(programs.context, argument))
-            else:
-                self._values.append(struct.pack("i", argument) if isinstance(argument, int) else argument)
-        # `set_arg` finds out that a value is no buffer by catching an exception, which doubles a bind's time.
-        for position, value in enumerate(self._values):
-            if isinstance(value, bytes | np.generic):
-                self._kernel._set_arg_buf(position, value)  # type: ignore[attr-defined]
-            else:
-                self._kernel.set_arg(position, value)
-
-    def enqueue(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
-        return cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes, None, after or None)
+Step: TypeAlias = tuple[Command, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Transfer:
+def launch(programs: Programs, reports: Reports, call: Call) -> Command:
+    """Launches share kernel objects, and set every argument each time, which costs next to nothing."""
+    kernel = programs.kernel(call.source, call.entry).int_ptr
+    arguments = _Arguments(programs.context, reports)
+    for argument in call.arguments:
+        arguments.add(argument)
+    sizes = struct.pack("NN", call.groups * call.source.threads, call.source.threads)
+    memory = ctypes.create_string_buffer(b"".join([sizes, *map(_padded, arguments.values)]))
+    start = ctypes.addressof(memory)
+    rows, address = [], start + len(sizes)
+    for position, value in enumerate(arguments.values):
+        rows.append(row("clSetKernelArg", kernel, position, len(value), address))
+        address += len(value) + -len(value) % 8
+    rows.append(row("clEnqueueNDRangeKernel", _QUEUE, kernel, 1, 0, start, start + len(sizes) // 2))
+    return Command(rows, owned=(memory, arguments.buffers), complaint=arguments.complaint)
+
+
+def transfer(host: Tensor, device: Tensor, *, is_upload: bool) -> Command:
     """A copy between a tensor in host memory and one on the device."""
-
-    host: Tensor
-    device: Tensor
-    is_upload: bool
-    fault = None
-
-    @property
-    def lane(self) -> Lane:
-        if self.host.type.nbytes < LARGE_TRANSFER:
-            return Lane.KERNELS
-        return Lane.UPLOADS if self.is_upload else Lane.DOWNLOADS
-
-    def enqueue(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
-        assert self.host.buffer is not None and self.device.buffer is not None
-        assert not self.host.gap and not self.device.gap
-        host = self.host.buffer.handle[self.host.offset : self.host.offset + self.host.type.nbytes]
-        device, offset = self.device.buffer.handle, self.device.offset
-        if self.is_upload:
-            return cl.enqueue_copy(queue, device, host, dst_offset=offset, wait_for=after, is_blocking=False)
-        return cl.enqueue_copy(queue, host, device, src_offset=offset, wait_for=after, is_blocking=False)
+    assert host.buffer is not None and device.buffer is not None
+    assert not host.gap and not device.gap
+    handle, nbytes = device.buffer.handle, host.type.nbytes
+    function = "clEnqueueWriteBuffer" if is_upload else "clEnqueueReadBuffer"
+    own_lane = Lane.UPLOADS if is_upload else Lane.DOWNLOADS
+    return Command(
+        [row(function, _QUEUE, handle.int_ptr, False, device.offset, nbytes, host.address)],
+        own_lane if nbytes >= LARGE_TRANSFER else Lane.KERNELS,
+        owned=(host.buffer.handle, handle),
+    )
 
 
-@dataclass(frozen=True, eq=False)
-class Copy:
+def copy(source: Tensor, target: Tensor) -> Command:
     """A copy from one buffer of the device to another."""
-
-    source: Tensor
-    target: Tensor
-    fault = None
-    lane = Lane.KERNELS
-
-    def enqueue(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
-        source, target = self.source, self.target
-        assert source.buffer is not None and target.buffer is not None
-        return cl.enqueue_copy(
-            queue,
-            target.buffer.handle,
-            source.buffer.handle,
-            src_offset=source.offset,
-            dst_offset=target.offset,
-            byte_count=source.type.nbytes,
-            wait_for=after,
-        )
+    assert source.buffer is not None and target.buffer is not None
+    handles = source.buffer.handle, target.buffer.handle
+    places = *(handle.int_ptr for handle in handles), source.offset, target.offset
+    return Command([row("clEnqueueCopyBuffer", _QUEUE, *places, source.type.nbytes)], owned=handles)
 
 
-Step: TypeAlias = tuple[Launch | Copy | Transfer, ...]
+class _Arguments:
+    """Turns a call's arguments into the bytes of each of the kernel's parameters."""
+
+    def __init__(self, context: cl.Context, reports: Reports) -> None:
+        self.values: list[bytes] = []
+        self.buffers: list[cl.Buffer] = []
+        self.complaint: Complaint | None = None
+        self._context = context
+        self._reports = reports
+
+    def add(self, argument: Argument | Struct) -> None:
+        if not isinstance(argument, Struct):
+            if value := self._take(argument):
+                self.values.append(value)
+            return
+        position, fields = len(self.values), b""
+        for field in argument.fields:
+            value = self._take(field)
+            alignment = 4 if isinstance(field, bytes) else len(value) or 1
+            fields += bytes(-len(fields) % alignment) + value
+        self.values.insert(position, _padded(fields))
+
+    def _take(self, argument: Argument) -> bytes:
+        """Adds the argument's buffer, if it has one, and gives the rest of it."""
+        match argument:
+            case bytes():
+                return argument
+            case int():
+                return struct.pack("i", argument)
+            case Tensor():
+                self._add_buffer(argument.buffer.handle if argument.buffer else None)
+                return struct.pack("Q", argument.offset)
+            case Check(message=""):
+                self._add_buffer(None)
+                return struct.pack("i", 0)
+            case Check():
+                self.complaint = self._reports.complaint(argument.message)
+                self._add_buffer(self._reports.buffer)
+                return struct.pack("i", self.complaint.number)
+            case np.generic():
+                return argument.tobytes()
+            case None:
+                self._add_buffer(None)
+            case _:
+                flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+                self._add_buffer(cl.Buffer(self._context, flags, hostbuf=np.ascontiguousarray(argument)))
+        return b""
+
+    def _add_buffer(self, buffer: cl.Buffer | None) -> None:
+        self.values.append(struct.pack("P", 0 if buffer is None else buffer.int_ptr))
+        if buffer is not None:
+            self.buffers.append(buffer)
 
 
-def _filled_buffer(context: cl.Context, array: Array) -> cl.Buffer:
-    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-    return cl.Buffer(context, flags, hostbuf=np.ascontiguousarray(array))
+def _padded(value: bytes) -> bytes:
+    """To the alignment of a `ulong`."""
+    return value + bytes(-len(value) % 8)

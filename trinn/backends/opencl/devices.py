@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
 from trinn.backends.interface import ALL_DTYPES, Config
 from trinn.errors import DeviceError
+from trinn.graph.types import Array
 
 QUAD_BYTES = 16
 """Kernels move four floats at once from addresses that are multiples of this."""
@@ -125,5 +127,17 @@ def translating_errors(action: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        kind = MemoryError if error.code in _OUT_OF_MEMORY else DeviceError
-        raise kind(f"OpenCL could not {action}: {error}") from error
+        raise driver_error(action, error.code, error) from error
+
+
+def driver_error(action: str, status: int, detail: object) -> Exception:
+    kind = MemoryError if status in _OUT_OF_MEMORY else DeviceError
+    return kind(f"OpenCL could not {action}: {detail}")
+
+
+def pinned_bytes(queue: cl.CommandQueue, count: int) -> Array:
+    """Pinned memory, which is what drivers map such a buffer to. It is unmapped with its last view."""
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, count)
+    access = cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE)
+    memory: Array = cl.enqueue_map_buffer(queue, buffer, access, 0, (count,), np.dtype(np.uint8))[0]
+    return memory

@@ -9,10 +9,13 @@ from typing import Any
 
 from trinn.backends.opencl.calls import (
     ABSENT,
+    NO_CHECK,
     Argument,
     Call,
+    Check,
     Site,
     Source,
+    Struct,
     broadcast_strides_of,
     has_whole_quads,
     merge_axes,
@@ -38,10 +41,9 @@ def plan_map(expression: Expression, site: Site) -> Iterator[Call]:
     arguments: list[Argument] = [pack_shape(shape)]
     for tensor, strides in zip([y, *operands], merged, strict=True):
         arguments += [tensor, pack_strides(strides)]
-    result, store = storage(y.dtype, "STORE")
-    macros = (("RESULT", result), ("STORE_RESULT", store))
+    macros = (storage_macro(y), ("RESULT", storage(y.dtype)))
     source = Source(("map",), site.limits.threads, macros, expression.code)
-    yield Call.over(y.size, source, "map", [*arguments, *expression.literals])
+    yield Call.over(y.size, source, "map", [*arguments, *expression.literals, site.overflow])
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,7 @@ class Epilogue:
     """What `cl/epilogue.cl` does with sums. `output` is seen as a matrix of `rows` by `columns`."""
 
     output: Tensor
+    overflow: Check = NO_CHECK
     bias: Tensor = ABSENT
     expression: Expression = UNCHANGED
     operands: Sequence[Tensor] = ()
@@ -66,11 +69,12 @@ class Epilogue:
         return has_whole_quads([self.output, self.bias, *self.operands], [self.columns, self.output.pitch])
 
     @property
-    def arguments(self) -> list[Argument]:
-        arguments: list[Argument] = [self.output, self.output.pitch, self.bias]
+    def argument(self) -> Struct:
+        """The kernel's `EPILOGUE_PARAMETERS`."""
+        fields: list[Argument] = [self.output, self.bias, self.output.pitch, self.overflow]
         for operand in self.operands:
-            arguments += [operand, operand.pitch if len(operand.shape) > 1 else 0]
-        return [*arguments, *self.expression.literals]
+            fields += [operand, operand.pitch if len(operand.shape) > 1 else 0]
+        return Struct([*fields, *self.expression.literals])
 
     def source(self, files: Sequence[str], threads: int, **macros: Any) -> Source:
         return Source(

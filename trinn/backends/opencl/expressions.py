@@ -81,9 +81,9 @@ def c_type(dtype: DType) -> str:
     return "u" * (dtype.kind != "i") + _INTEGER_TYPES[dtype.itemsize]
 
 
-def storage(dtype: DType, action: str) -> tuple[str, str]:
-    """The type in which `dtype` is stored, and the macro for `action`, which is "LOAD" or "STORE"."""
-    return ("ushort", f"{action}_HALF") if dtype == np.float16 else (c_type(dtype), action)
+def storage(dtype: DType) -> str:
+    """The type in which they are stored."""
+    return "ushort" if dtype == np.float16 else c_type(dtype)
 
 
 def translate(op: Map, *, anchored: bool = False) -> Expression:
@@ -135,7 +135,10 @@ def _literal(step: Step) -> Any:
 def _definitions(
     operands: list[tuple[str, DType]], literals: list[tuple[str, DType]], result: DType, lines: list[str]
 ) -> str:
-    loads = (" X({1}, {0}, {2})".format(name, *storage(dtype, "LOAD")) for name, dtype in operands)
+    loads = (
+        f" X({storage(dtype)}, {name}, {'LOAD_HALF' if dtype == np.float16 else 'LOAD'})"
+        for name, dtype in operands
+    )
     parameters = (f"{c_type(dtype)} {name}" for name, dtype in [("anchor", FLOAT32), *operands, *literals])
     return "\n".join(
         [

@@ -15,6 +15,7 @@ from trinn.backends.opencl.calls import (
     Call,
     Site,
     Sizes,
+    Struct,
     broadcast_strides_of,
     merge_axes,
     pack_divisor,
@@ -106,11 +107,11 @@ def _levels(site: Site, position: int) -> list[Argument]:
     return [tensor, site.inputs[2 + position], 128 if tensor.dtype == np.int8 else 0]
 
 
-def _scaling(op: ops.IntegerProduct, site: Site, epilogue: Epilogue) -> list[Argument]:
+def _scaling(op: ops.IntegerProduct, site: Site, epilogue: Epilogue) -> list[Argument | Struct]:
     """The `SCALING_PARAMETERS`. A kernel reads only the vectors that its kind of result has."""
     if isinstance(op.result, ops.Requantization):
         _, zero, low, high, kind = op.result
         rounding = struct.pack("4i", _KINDS.index(kind), low - zero, high - zero, zero)
     else:
         rounding = struct.pack("4i", _KINDS.index(op.result), 0, 0, 0)
-    return [rounding, *[*site.inputs[4:], ABSENT, ABSENT][:3], *epilogue.arguments]
+    return [rounding, *[*site.inputs[4:], ABSENT, ABSENT][:3], epilogue.argument]

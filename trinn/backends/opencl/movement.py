@@ -12,7 +12,7 @@ from trinn.backends.opencl.calls import (
     ABSENT,
     Argument,
     Call,
-    IndexCheck,
+    Check,
     Site,
     Sizes,
     Source,
@@ -96,9 +96,8 @@ def plan_gather(op: ops.Gather, site: Site) -> Iterator[Call]:
     move = _Move(shape, x, x_strides, y, y_strides).widened(strides[axis])
     size, step = x.shape[axis], strides[axis] // move.width
     are_long = indices.dtype == INT64
-    yield move.call(
-        site, "gather", indices, pack_strides(index_strides), are_long, size, step, IndexCheck(size)
-    )
+    check = Check(f"index {{}} is out of range for a size of {size}")
+    yield move.call(site, "gather", indices, pack_strides(index_strides), are_long, size, step, check)
 
 
 def plan_pad(op: ops.Pad, site: Site) -> Iterator[Call]:

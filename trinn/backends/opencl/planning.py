@@ -35,7 +35,7 @@ _PLANNERS: dict[type[ops.Op], tuple[Callable[[Any, Site], Iterator[Call]], bool,
 }
 
 # Bounds on the bytes of arguments, padding included: a kernel's own, an operand's, and a literal's.
-_FIXED_BYTES, _OPERAND_BYTES, _LITERAL_BYTES = 512, 64, 8
+_FIXED_BYTES, _OPERAND_BYTES, _LITERAL_BYTES = 544, 56, 8
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def _anchored_planner(node: Node) -> Planner:
     def epilogue(site: Site) -> Epilogue:
         operands = [site.inputs[arity + position - 1] for position in expression.operands]
         has_bias = arity > 2 and not isinstance(anchor, ops.IntegerProduct)  # which adds its own
-        return Epilogue(site.output, site.inputs[2] if has_bias else ABSENT, expression, operands)
+        bias = site.inputs[2] if has_bias else ABSENT
+        return Epilogue(site.output, site.overflow, bias, expression, operands)
 
     weights, product, packed = node.inputs[1].type.value, _product(anchor), {}
     if weights is not None and isinstance(product, ops.Conv | ops.ConvTranspose):

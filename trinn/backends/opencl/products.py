@@ -15,11 +15,12 @@ from trinn.backends.opencl.calls import (
     ABSENT,
     Argument,
     Call,
+    Matrices,
     Site,
     Sizes,
     Source,
+    Struct,
     broadcast_strides_of,
-    has_whole_quads,
     merge_axes,
     pack_divisor,
     pack_shape,
@@ -35,7 +36,7 @@ MAX_BATCH_RANK = 5
 """What the tile's row, its column and its slice leave of the axes of a grid."""
 
 CHUNK = 8
-"""How many halves the tensor cores' kernel moves at once."""
+"""How many halves the tensor cores' kernels move at once."""
 
 
 class Duty(IntEnum):
@@ -45,19 +46,6 @@ class Duty(IntEnum):
     LEAVE = 1
     COLLECT = 2
     LEAVE_OR_COLLECT = 3
-
-
-class Matrices(NamedTuple):
-    """A batch of matrices: the strides from one to the next, from row to row, and from column to column."""
-
-    tensor: Tensor
-    strides: Sizes
-    pitch: int
-    step: int = 1
-
-    @property
-    def has_whole_quads(self) -> bool:
-        return self.step == 1 and has_whole_quads([self.tensor], [*self.strides, self.pitch])
 
 
 class Windows(NamedTuple):
@@ -88,59 +76,49 @@ class Product:
 
     @property
     def has_whole_quads(self) -> bool:
-        return self.a.has_whole_quads and self.b.has_whole_quads and not (self.run % 4 or self.columns % 4)
+        return self.a.has_runs_of(4) and self.b.has_runs_of(4) and self.run % 4 == self.columns % 4 == 0
+
+    @property
+    def layout(self) -> bytes:
+        """The `Layout` of `cl/products.cl`."""
+        pitch = struct.pack("i", self.a.pitch)
+        return pitch + pack_divisor(self.windows.channels) + self.windows.axes if self.windows else pitch
 
     @property
     def has_whole_chunks(self) -> bool:
         """Of `a`."""
-        return self.a.has_whole_quads and math.gcd(self.run, self.a.pitch, *self.a.strides) % CHUNK == 0
+        return self.a.has_runs_of(CHUNK) and self.run % CHUNK == 0
 
     def problem(self, limits: Limits) -> Problem:
         half = self.a.tensor.dtype == np.float16
-        tensor_cores = limits.has_ptx and half and self.b.step == 1 and self.columns % CHUNK == 0
+        tensor_cores = limits.has_ptx and half and self.b.has_runs_of(CHUNK) and self.columns % CHUNK == 0
         sizes = math.prod(self.batch), self.rows, self.columns, self.depth
         return Problem(*sizes, windowed=self.windows is not None, half=half, tensor_cores=tensor_cores)
 
 
 def multiply(site: Site, product: Product, epilogue: Epilogue) -> Iterator[Call]:
-    a, b, windows = product.a, product.b, product.windows
-    tile, slices = site.tiling(product.problem(site.limits))
-    batch, a_strides, b_strides, row_shifts, column_shifts = merge_axes(
-        product.batch, a.strides, b.strides, product.row_shifts, product.column_shifts
+    tile, slices = tiling = site.tiling(product.problem(site.limits))
+    source = _source(site.limits, product, tiling, epilogue)
+    batch, a_strides, b_strides, *shifts = merge_axes(
+        product.batch, product.a.strides, product.b.strides, product.row_shifts, product.column_shifts
     )
-    tiles = (*batch, 1, ceil_div(product.rows, tile.rows), ceil_div(product.columns, tile.columns))
-    layout = struct.pack("i", a.pitch) + (pack_divisor(windows.channels) + windows.axes if windows else b"")
-
-    def over_grid(strides: Sizes) -> bytes:
-        return pack_strides((*strides, 0, 0, 0))
-
-    operands: list[Argument] = [a.tensor, over_grid(a_strides), layout]
-    operands += [
-        b.tensor,
-        over_grid(b_strides),
-        b.pitch,
-        b.step,
-        over_grid(row_shifts),
-        over_grid(column_shifts),
+    plane = ceil_div(product.rows, tile.rows), ceil_div(product.columns, tile.columns)
+    tiles = (*batch, *plane)
+    *per_batch, per_row, per_column = row_major_strides(tiles)
+    common: list[Argument] = [
+        *product.a._replace(strides=a_strides).fields(inner_axes=3),
+        *product.b._replace(strides=b_strides).fields(inner_axes=3),
+        site.scratch(slices, *tiles, tile.rows, tile.columns) if slices > 1 else ABSENT,
+        *(pack_strides((*shift, 0, 0, 0)) for shift in shifts),
+        pack_strides((*per_batch, 0, per_row, per_column)),
+        *(product.layout, product.rows, product.columns, product.depth, slices),
     ]
-    partials = site.scratch(slices, *tiles, tile.rows, tile.columns) if slices > 1 else ABSENT
-    *outer, _, per_row, per_column = row_major_strides(tiles)
-    tile_strides = pack_strides((*outer, 0, per_row, per_column))
-    source = _source(site.limits, product, Tiling(tile, slices), epilogue)
-
     for duty in _duties(site.limits, slices):
-        grid = tiles if duty == Duty.COLLECT else (*batch, slices, *tiles[-2:])
+        grid = (*batch, 1 if duty == Duty.COLLECT else slices, *plane)
         slice_depth = 0 if duty == Duty.COLLECT else ceil_div(product.depth, slices * tile.depth) * tile.depth
-        arrivals = np.zeros(math.prod(tiles), np.int32) if duty == Duty.LEAVE_OR_COLLECT else None
-        arguments: list[Argument] = [
-            pack_shape(grid),
-            product.rows,
-            product.columns,
-            product.depth,
-            slice_depth,
-        ]
-        arguments += [*operands, slices, duty, partials, tile_strides, arrivals, *epilogue.arguments]
-        yield Call(source, tile.kernel, math.prod(grid), arguments)
+        arrivals = np.zeros(tiles, np.int32) if duty == Duty.LEAVE_OR_COLLECT else None
+        fields = Struct([*common, slice_depth, duty, pack_shape(grid)])
+        yield Call(source, tile.kernel, math.prod(grid), [fields, arrivals, epilogue.argument])
 
 
 def _duties(limits: Limits, slices: int) -> list[Duty]:
@@ -157,7 +135,7 @@ def _source(limits: Limits, product: Product, tiling: Tiling, epilogue: Epilogue
         promises = {"WHOLE_QUADS": limits.is_gpu and product.has_whole_quads and epilogue.has_whole_quads}
     flags = {"WINDOWED": product.windows is not None, "SLICED": limits.is_gpu or slices > 1, **promises}
     macros = tile.macros | {name: int(flag) for name, flag in flags.items()}
-    return epilogue.source(["products", tile.kernel], tile.threads, **macros)
+    return epilogue.source(tile.files, tile.threads, **macros)
 
 
 def plan_matmul(site: Site, epilogue: Epilogue) -> Iterator[Call]:

@@ -60,6 +60,7 @@ class Programs:
         self._keep_binaries = keep_binaries
         self._folder = cache_folder("opencl")
         self._built: dict[Source, _Program] = {}
+        self._kernels: dict[tuple[Source, str], cl.Kernel] = {}
         self._building: defaultdict[Source, threading.Lock] = defaultdict(threading.Lock)
         self._lock = threading.Lock()
         self._options = b"-cl-std=CL1.2"
@@ -75,6 +76,12 @@ class Programs:
                     source.files[-1], render(source, ptx=has_ptx(self._device))
                 )
             return self._built[source]
+
+    def kernel(self, source: Source, entry: str) -> cl.Kernel:
+        """It is shared, so only the thread that is enqueuing may set its arguments."""
+        if (kernel := self._kernels.get((source, entry))) is None:
+            kernel = self._kernels.setdefault((source, entry), cl.Kernel(self.get(source), entry))
+        return kernel
 
     def _load_or_build(self, name: str, text: str) -> _Program:
         path = self._path(name, text)

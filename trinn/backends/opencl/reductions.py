@@ -14,7 +14,9 @@ from trinn.backends.opencl.calls import (
     Site,
     Sizes,
     Source,
+    Struct,
     broadcast_strides_of,
+    has_whole_quads,
     merge_axes,
     pack_shape,
     pack_strides,
@@ -80,10 +82,10 @@ def _reduction_macros(kind: Reduction, given: DType, result: DType) -> tuple[tup
     }[kind]
     wraps = given.kind != "f" and function in ("SUM", "PRODUCT")
     return (
-        ("ELEMENT", storage(given, "LOAD")[0]),
+        ("ELEMENT", storage(given)),
         ("TOTAL", "ulong" if wraps else element),
         ("MEAN", "long" if given.kind == "i" else "TOTAL"),
-        ("RESULT", storage(result, "STORE")[0]),
+        ("RESULT", storage(result)),
         ("IDENTITY", identity),
         (action, function),
     )
@@ -102,10 +104,6 @@ def _row_team_size(limits: Limits, rows: int, width: int) -> int:
     return min(lanes, WARP) if limits.has_ptx and width <= 32 * WARP else lanes
 
 
-def _rows_source(limits: Limits, x: Tensor) -> Source:
-    return Source(("rows",), limits.threads, (storage_macro(x),))
-
-
 def plan_softmax(op: ops.Softmax, site: Site) -> Iterator[Call]:
     yield softmax(site.limits, site.inputs[0], site.output, log=op.log)
 
@@ -120,13 +118,17 @@ def softmax(
     lanes = _row_team_size(limits, count, width)
     arguments: list[Argument] = [pack_shape(rows), width, lanes, log, np.float32(scale)]
     arguments += [x, x.pitch, y, y.pitch, mask, pack_strides(row_strides), mask_step]
-    return Call.over(count * lanes, _rows_source(limits, x), "softmax", arguments)
+    source = Source(("rows", "softmax"), limits.threads, (storage_macro(x),))
+    return Call.over(count * lanes, source, "softmax", arguments)
 
 
 def plan_normalize(op: ops.Normalize, site: Site) -> Iterator[Call]:
     (x, scale, bias), y = site.inputs, site.output
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     lanes = _row_team_size(site.limits, rows, width)
-    arguments: list[Argument] = [rows, width, lanes, op.center, np.float32(op.epsilon)]
-    arguments += [x, x.pitch, y, y.pitch, scale, bias]
-    yield Call.over(rows * lanes, _rows_source(site.limits, x), "normalize_rows", arguments)
+    fields: list[Argument] = [x, y, scale, bias, site.overflow, x.pitch, y.pitch, rows, width, lanes]
+    fields += [op.center, np.float32(op.epsilon)]
+    is_whole = site.limits.is_gpu and has_whole_quads([x, y, scale, bias], [width, x.pitch, y.pitch])
+    macros = (storage_macro(x), ("WHOLE_QUADS", int(is_whole)))
+    source = Source(("rows", "normalize"), site.limits.threads, macros)
+    yield Call.over(rows * lanes, source, "normalize_rows", [Struct(fields)])

@@ -34,6 +34,10 @@ class Tile(NamedTuple):
         return "gemm"
 
     @property
+    def files(self) -> tuple[str, ...]:
+        return "products", "gemm"
+
+    @property
     def threads(self) -> int:
         return self.rows * self.columns // (16 * self.row_quads * self.column_quads)
 
@@ -61,6 +65,10 @@ class TensorTile(NamedTuple):
     @property
     def kernel(self) -> str:
         return "tensor_gemm"
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return "products", "tensor_cores", "tensor_gemm"
 
     @property
     def threads(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,9 +13,8 @@ import pyopencl as cl
 
 from trinn.backends.interface import Kernel
 from trinn.backends.opencl.backend import OpenCLBackend, OpenCLKernel
-from trinn.backends.opencl.calls import ABSENT, Site
-from trinn.backends.opencl.commands import Launch, Step
-from trinn.backends.opencl.devices import translating_errors
+from trinn.backends.opencl.calls import ABSENT, NO_CHECK, Site
+from trinn.backends.opencl.commands import Step
 from trinn.backends.opencl.tiles import Problem, Tiling, choose_tiling, tilings
 from trinn.backends.opencl.tunings import load_tunings, save_tunings, tunings_path
 from trinn.backends.tensor import Tensor
@@ -47,7 +47,7 @@ class _WatchedKernel(OpenCLKernel):
     sites: dict[Problem, tuple[OpenCLKernel, Site]]
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
-        site = Site(self._limits, inputs, outputs[0], ABSENT, {})
+        site = self.site(inputs, outputs[0])
         list(self.plan(site))
         self.sites.update(dict.fromkeys(site.problems, (self, site)))
         return super().bind(inputs, outputs, workspace)
@@ -64,36 +64,42 @@ class Tuner(OpenCLBackend):
     def problems(self) -> list[Problem]:
         return list(self._sites)
 
+    def open(self, doorbell: socket.socket) -> None:
+        self.traced = True
+        super().open(doorbell)
+
     def prepare(self, node: Node) -> Kernel:
-        kernel = _WatchedKernel(node, self._limits, self._programs, self._tunings)
+        kernel = _WatchedKernel(node, self)
         kernel.sites = self._sites
         return kernel
 
     def trial(self, problem: Problem) -> Trial:
-        default = choose_tiling(self._limits, problem)
-        candidates = dict.fromkeys([default, *tilings(self._limits, problem, spares=True)])
-        with translating_errors("time a kernel"):
-            queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-            return Trial(problem, default, {each: self._time(queue, problem, each) for each in candidates})
+        default = choose_tiling(self.limits, problem)
+        candidates = dict.fromkeys([default, *tilings(self.limits, problem, spares=True)])
+        return Trial(problem, default, {each: self._time(problem, each) for each in candidates})
 
     def save(self, trials: Sequence[Trial]) -> Path:
         """Add the winners to the device's tunings, which backends read when they open."""
         path = tunings_path(self.device)
         if path is None:
             raise DeviceError("there is no writable cache folder to keep tunings in; set TRINN_CACHE")
-        save_tunings(path, load_tunings(path, self._limits) | {trial.problem: trial.best for trial in trials})
+        save_tunings(path, load_tunings(path, self.limits) | {trial.problem: trial.best for trial in trials})
         return path
 
-    def _time(self, queue: cl.CommandQueue, problem: Problem, tiling: Tiling) -> float:
+    def _time(self, problem: Problem, tiling: Tiling) -> float:
         kernel, original = self._sites[problem]
-        rehearsal = replace(original, tunings={problem: tiling}, scratch_bytes=0, problems=[])
+        # Other tensors have since taken the inputs' place, so an overflow means nothing.
+        rehearsal = replace(
+            original, tunings={problem: tiling}, overflow=NO_CHECK, scratch_bytes=0, problems=[]
+        )
         list(kernel.plan(rehearsal))
         buffer = self.allocate(rehearsal.scratch_bytes)
         try:
             site = replace(rehearsal, workspace=replace(ABSENT, buffer=buffer), scratch_bytes=0)
-            launches = [Launch(self._programs, call) for call in kernel.plan(site)]
-            runs = [[launch.enqueue(queue, ()) for launch in launches] for _ in range(1 + RUNS)]
-            queue.finish()
+            token = self.run_in_place(self.record([self.step_of(kernel.plan(site))] * (1 + RUNS)))
         finally:
             self.free(buffer)
-        return statistics.median(run[-1].profile.end - run[0].profile.start for run in runs[1:]) * 1e-9
+        if token.error is not None:
+            raise token.error
+        runs = [[span for span in token.spans if span.step == run] for run in range(1, 1 + RUNS)]
+        return statistics.median(spans[-1].end - spans[0].start for spans in runs)

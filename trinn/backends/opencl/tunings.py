@@ -14,7 +14,7 @@ from trinn.backends.opencl.programs import digest, read_source
 from trinn.backends.opencl.tiles import Problem, Tiling, tilings
 
 FORMAT = 1
-_FILES = ("common", "quads", "epilogue", "products", "gemm", "tensor_gemm")
+_FILES = ("common", "quads", "epilogue", "products", "gemm", "tensor_cores", "tensor_gemm")
 
 
 def tunings_path(device: cl.Device) -> Path | None:

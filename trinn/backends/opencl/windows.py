@@ -8,10 +8,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trinn.backends.opencl.calls import Argument, Call, Site, Source, check_index, pack_divisor, storage_macro
+from trinn.backends.opencl.calls import (
+    Argument,
+    Call,
+    Matrices,
+    Site,
+    Source,
+    check_index,
+    pack_divisor,
+    storage_macro,
+)
 from trinn.backends.opencl.devices import ceil_div
 from trinn.backends.opencl.elementwise import Epilogue
-from trinn.backends.opencl.products import Matrices, Product, Windows, multiply
+from trinn.backends.opencl.products import Product, Windows, multiply
 from trinn.backends.opencl.reductions import reduce
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -73,14 +82,14 @@ def plan_filter(
         pixels = math.prod(x.shape[:-1])
         patches = site.scratch(pixels, groups * columns, dtype=x.dtype)
         if pixels:
-            yield from multiply(site, product(pixels), Epilogue(patches))
+            yield from multiply(site, product(pixels), Epilogue(patches, site.overflow))
         yield _over_pixels(site, "add_patches", axes, epilogue, patches)
 
 
 def _over_pixels(site: Site, name: str, axes: Sequence[ops.Axis], epilogue: Epilogue, *own: Argument) -> Call:
     count, pixels = pack_pixels(site.output, axes)
     source = epilogue.source(["pixels", name], site.limits.threads)
-    return Call.over(count, source, name, [pixels, *own, *epilogue.arguments])
+    return Call.over(count, source, name, [pixels, *own, epilogue.argument])
 
 
 def plan_pool(op: ops.Pool, site: Site) -> Iterator[Call]:

@@ -52,46 +52,33 @@ HELPER float sum_of(float4 quad) {
     return quad.x + quad.y + quad.z + quad.w;
 }
 
-// The axes of `grid` are the block of queries, the head and the batch. The mask, which may be null, is
-// float even beside float16 tensors, since models hide keys with numbers that float16 cannot hold.
-KERNEL attention(Shape grid, int queries, int keys, int depth, int width, float scale,
-                 INPUT(real, q), Strides q_strides, int q_pitch,
-                 INPUT(real, k), Strides k_strides, int k_pitch,
-                 INPUT(real, v), Strides v_strides, int v_pitch,
-                 OUTPUT(real, y), Strides y_strides, int y_pitch,
-                 INPUT(float, mask), Strides mask_strides, int mask_pitch, int mask_step) {
+KERNEL attention(HEAD_PARAMETERS) {
     local HeadRow query_rows[QUERIES];
     local HeadRow key_rows[KEYS];  // the keys, and then their values
     local ScoreRow scores[QUERIES];
     local float4 shares[QUERIES];  // a number from each lane of a team
 
-    const Position block = locate(get_group_id(0), grid);
+    const Position block = locate(get_group_id(0), heads.grid);
     const int first_query = block.s0 * QUERIES;
     const int down = get_local_id(0) / THREADS_ACROSS;
     const int across = get_local_id(0) % THREADS_ACROSS;
     const int team = get_local_id(0) / LANES;
     const int lane = get_local_id(0) % LANES;
     const bool is_masked = mask;
-    SEEK(q);
-    SEEK(k);
-    SEEK(v);
-    SEEK(y);
-    SEEK(mask);
-    q += offset_of(block, q_strides) + first_query * q_pitch;
-    k += offset_of(block, k_strides);
-    v += offset_of(block, v_strides);
-    y += offset_of(block, y_strides) + (first_query + team) * y_pitch;
-    mask += offset_of(block, mask_strides);
-    fetch_rows(query_rows, QUERIES, q, q_pitch, queries - first_query, depth);
+    const int queries = heads.queries, keys = heads.keys;
+    SEEK_HEAD(block);
+    q += first_query * heads.q.pitch;
+    y += (first_query + team) * heads.y.pitch;
+    fetch_rows(query_rows, QUERIES, q, heads.q.pitch, queries - first_query, heads.depth);
 
-    float peak = -FLT_MAX;  // not infinite, so that a block of hidden keys gives zeros and no NaN
+    float peak = LOWEST_PEAK;
     float total = 0;
     float4 mixture[HEAD_QUADS / LANES];
 #pragma unroll
     for (int i = 0; i < HEAD_QUADS / LANES; i++) mixture[i] = 0;
 
     for (int first_key = 0; first_key < keys; first_key += KEYS) {
-        fetch_rows(key_rows, KEYS, k + first_key * k_pitch, k_pitch, keys - first_key, depth);
+        fetch_rows(key_rows, KEYS, k + first_key * heads.k.pitch, heads.k.pitch, keys - first_key, heads.depth);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         float sums[4][KEYS_EACH] = {{0}};
@@ -100,15 +87,12 @@ KERNEL attention(Shape grid, int queries, int keys, int depth, int width, float 
         for (int i = 0; i < 4 * KEYS_EACH; i++) {
             const int row = down + i / KEYS_EACH * THREADS_DOWN;
             const int column = across + i % KEYS_EACH * THREADS_ACROSS;
-            const int query = min(first_query + row, queries - 1);
-            const int key = first_key + column;
-            float bias = key < keys ? 0 : -INFINITY;
-            if (key < keys && is_masked) bias = mask[query * mask_pitch + key * mask_step];
-            ((local float *)scores[row])[column] = sums[i / KEYS_EACH][i % KEYS_EACH] * scale + bias;
+            const float bias = bias_of(first_query + row, first_key + column, heads, mask, is_masked);
+            ((local float *)scores[row])[column] = sums[i / KEYS_EACH][i % KEYS_EACH] * heads.scale + bias;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        fetch_rows(key_rows, KEYS, v + first_key * v_pitch, v_pitch, keys - first_key, width);
+        fetch_rows(key_rows, KEYS, v + first_key * heads.v.pitch, heads.v.pitch, keys - first_key, heads.width);
         float4 largest = peak;
 #pragma unroll
         for (int i = 0; i < KEY_QUADS; i += LANES) largest = fmax(largest, scores[team][i + lane]);
@@ -149,6 +133,6 @@ KERNEL attention(Shape grid, int queries, int keys, int depth, int width, float 
 #pragma unroll
     for (int i = 0; i < HEAD_QUADS / LANES; i++) {
         const int column = 4 * (i * LANES + lane);
-        store_quad(mixture[i] * factor, y + column, first_query + team < queries ? width - column : 0);
+        store_quad(mixture[i] * factor, y + column, first_query + team < queries ? heads.width - column : 0);
     }
 }

@@ -16,6 +16,22 @@
 #define OUTPUT(type, name) global type *restrict name, ulong name##_offset
 #define SEEK(name) name += name##_offset / sizeof(*name)
 
+// The commonest kernels take all but their buffers in one struct, since each parameter slows a launch.
+#define SEEK_BY(fields, name) name += fields.name##_offset / sizeof(*name)
+
+// A kernel that finds something wrong carries on, and leaves the number of its complaint and a detail.
+// The first to do so wins. A complaint of 0 asks for no check, and its report is null.
+typedef struct {
+    int complaint;
+    long detail;
+} Report;
+
+#define CHECK global Report *report, int complaint
+
+HELPER void complain(long detail, CHECK) {
+    if (complaint && atomic_cmpxchg(&report->complaint, 0, complaint) == 0) report->detail = detail;
+}
+
 // A positive size, with what turns a division by it into a multiplication.
 typedef struct {
     int value;
@@ -38,7 +54,11 @@ HELPER int take_digit(int *number, Divisor divisor) {
 // Shapes, positions and strides list the innermost axis first.
 #define MAX_RANK 8
 typedef int8 Position;
-typedef int8 Strides;
+
+// Not an int8, whose alignment of 32 bytes drivers do not all keep inside a struct.
+typedef struct {
+    int s0, s1, s2, s3, s4, s5, s6, s7;
+} Strides;
 
 typedef struct {
     int count;
@@ -55,10 +75,22 @@ HELPER Position locate(int index, Shape shape) {
 }
 
 HELPER int offset_of(Position position, Strides strides) {
-    const int8 terms = position * strides;
+    const int8 terms = position * (int8)(strides.s0, strides.s1, strides.s2, strides.s3,
+                                         strides.s4, strides.s5, strides.s6, strides.s7);
     const int4 sums = terms.lo + terms.hi;
     return sums.x + sums.y + sums.z + sums.w;
 }
+
+// A batch of matrices, `offset` bytes into a buffer. `pitch` leads to the next row, `step` to the next column.
+typedef struct {
+    ulong offset;
+    Strides strides;
+    int pitch;
+    int step;
+} Matrices;
+
+#define SEEK_MATRIX(name, matrices, position) \
+    name += matrices.offset / sizeof(*name) + offset_of(position, matrices.strides)
 
 // One spatial axis of a sliding window.
 typedef struct {

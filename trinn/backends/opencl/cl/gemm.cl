@@ -43,11 +43,12 @@ HELPER void multiply(local const Stage *stage, int down, int across, float4 *sum
 
 KERNEL gemm(PRODUCT_PARAMETERS) {
     local Stage stages[2];
-    const Position tile = locate(get_group_id(0), grid);
+    const Position tile = locate(get_group_id(0), product.grid);
+    const Layout layout = product.layout;
     const int first_column = tile.s0 * TILE_COLUMNS;
     const int first_row = tile.s1 * TILE_ROWS;
-    const int start = tile.s2 * slice_depth;
-    const int end = min(start + slice_depth, depth);
+    const int start = tile.s2 * product.slice_depth;
+    const int end = min(start + product.slice_depth, product.depth);
 
     const uint thread = get_local_id(0);
     const int down = thread / THREADS_ACROSS;
@@ -58,16 +59,16 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
     const int b_quad = thread % (TILE_COLUMNS / 4);
     const int b_column = first_column + 4 * b_quad;
 
-    SEEK(a);
-    SEEK(b);
-    a += offset_of(tile, a_strides);
-    b += offset_of(tile, b_strides) + b_column * b_step;
+    SEEK_MATRIX(a, product.a, tile);
+    SEEK_MATRIX(b, product.b, tile);
+    b += b_column * product.b.step;
+    prefetch_operands(product, tile, EPILOGUE_ARGUMENTS);
 
     // Rows past the end repeat the last one, and are never stored.
     Row a_rows[A_FETCHES];
 #pragma unroll
     for (int i = 0; i < A_FETCHES; i++)
-        a_rows[i] = find_row(min(first_row + a_row + i * A_ROWS_AT_ONCE, rows - 1), layout);
+        a_rows[i] = find_row(min(first_row + a_row + i * A_ROWS_AT_ONCE, product.rows - 1), layout);
 
     float4 sums[SUM_QUADS];
 #pragma unroll
@@ -82,7 +83,8 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
 #pragma unroll
         for (int i = 0; i < B_FETCHES; i++) {
             const int term = next + b_term + i * B_ROWS_AT_ONCE;
-            b_fetched[i] = load_quad_or(0, b + term * b_pitch, b_step, term < end ? columns - b_column : 0);
+            const int count = term < end ? product.columns - b_column : 0;
+            b_fetched[i] = load_quad_or(0, b + term * product.b.pitch, product.b.step, count);
         }
 
         if (next > start) multiply(&stages[filling ^ 1], down, across, sums);
@@ -101,14 +103,11 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
-    if (!JOIN_SLICES(sums, tile, stages)) return;
+    if (!join_slices(sums, product, tile, partials, arrivals, (local int *)stages)) return;
 #pragma unroll
     for (int block = 0; block < ROW_QUADS * COLUMN_QUADS; block++) {
         const int top = first_row + 4 * (down + block / COLUMN_QUADS * THREADS_DOWN);
         const int left = first_column + 4 * (across + block % COLUMN_QUADS * THREADS_ACROSS);
-        const int4 lines = top + (int4)(0, 1, 2, 3);
-        finish_block(sums + 4 * block, lines + offset_of(tile, row_shifts),
-                     left + offset_of(tile, column_shifts), (lines < rows) & (columns - left),
-                     EPILOGUE_ARGUMENTS);
+        finish_block(sums + 4 * block, top, 1, left, product, tile, EPILOGUE_ARGUMENTS);
     }
 }

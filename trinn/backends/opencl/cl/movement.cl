@@ -9,10 +9,10 @@ KERNEL copy(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), Str
     y[offset_of(position, y_strides)] = x[offset_of(position, x_strides)];
 }
 
-// A bad index gives zeros, since the kernels behind still run. The first is written to `fault`, after a 1.
+// A bad index gives zeros, since the kernels behind still run.
 KERNEL gather(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), Strides y_strides,
               INPUT(int, indices), Strides index_strides, int indices_are_long,
-              int size, int step, global long *fault) {
+              int size, int step, CHECK) {
     if (get_global_id(0) >= shape.count) return;
     SEEK(x);
     SEEK(y);
@@ -23,8 +23,8 @@ KERNEL gather(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), S
     UNIT value = 0;
     if (index >= -size && index < size) {
         value = x[offset_of(position, x_strides) + (int)(index < 0 ? index + size : index) * step];
-    } else if (atomic_xchg((global int *)fault, 1) == 0) {
-        fault[1] = index;
+    } else {
+        complain(index, report, complaint);
     }
     y[offset_of(position, y_strides)] = value;
 }

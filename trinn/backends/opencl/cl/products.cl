@@ -2,16 +2,6 @@
 // read straight from the image: a row is an output pixel, and the depth runs over the window's taps and
 // then the channels.
 
-// The axes of `grid` are the tile's column, its row, its slice of the depth, and then the batch.
-// `row_shifts` and `column_shifts` place each product in the result.
-#define PRODUCT_PARAMETERS                                                                        \
-    Shape grid, int rows, int columns, int depth, int slice_depth,                                \
-    INPUT(real, a), Strides a_strides, Layout layout,                                             \
-    INPUT(real, b), Strides b_strides, int b_pitch, int b_step,                                   \
-    Strides row_shifts, Strides column_shifts,                                                    \
-    int slices, int duty, TENSOR(float4, partials), Strides tile_strides, global int *arrivals, \
-    EPILOGUE_PARAMETERS
-
 #if WINDOWED
 
 typedef struct {
@@ -81,6 +71,29 @@ HELPER float4 fetch_terms(global const real *a, Row row, int term, int end, Layo
 
 #endif
 
+// The axes of `grid` are the tile's column, its row, its slice of the depth, and then the batch. The shifts
+// place each product of the batch in the result, and `tile_strides` number the tiles.
+typedef struct {
+    Matrices a;
+    Matrices b;
+    ulong partials_offset;
+    Strides row_shifts;
+    Strides column_shifts;
+    Strides tile_strides;
+    Layout layout;
+    int rows;
+    int columns;
+    int depth;
+    int slices;
+    int slice_depth;
+    int duty;
+    Shape grid;
+} Product;
+
+#define PRODUCT_PARAMETERS                                                          \
+    Product product, global const real *restrict a, global const real *restrict b, \
+    global float4 *partials, global int *arrivals, EPILOGUE_PARAMETERS
+
 // A small product fills the device by cutting its depth into slices, whose sums meet in `partials`.
 // OpenCL makes a group's writes visible only to later launches, so one launch leaves the sums and a
 // second collects them. PTX has a fence for the whole device, so there a tile's last group collects.
@@ -105,9 +118,13 @@ HELPER bool is_last_to_arrive(global int *count, int slices, local int *earlier)
 
 // Whether this group finishes its tile, in which case `sums` are now those of the whole depth.
 // They are added in the order of the slices, so the result does not depend on which group is last.
-HELPER bool join_slices(float4 *sums, int tile, int slice, int slices, int duty, global float4 *partials,
+// `spare` is local memory that is free again.
+HELPER bool join_slices(float4 *sums, Product product, Position position, global float4 *partials,
                         global int *arrivals, local int *spare) {
+    const int duty = product.duty, slices = product.slices;
     if (!SLICED || duty == WHOLE) return true;
+    const int tile = offset_of(position, product.tile_strides), slice = position.s2;
+    SEEK_BY(product, partials);
     partials += tile * slices * SUM_QUADS * THREADS + get_local_id(0);
     if (duty != COLLECT) {
 #pragma unroll
@@ -119,7 +136,11 @@ HELPER bool join_slices(float4 *sums, int tile, int slice, int slices, int duty,
 #endif
 #pragma unroll
     for (int i = 0; i < SUM_QUADS; i++) sums[i] = 0;
+#if SUM_QUADS <= 8  // or the loads would take more registers than the multiplying does
 #pragma unroll 2
+#else
+#pragma unroll 1
+#endif
     for (int other = 0; other < slices; other++) {
 #pragma unroll
         for (int i = 0; i < SUM_QUADS; i++) sums[i] += partials[(other * SUM_QUADS + i) * THREADS];
@@ -127,7 +148,30 @@ HELPER bool join_slices(float4 *sums, int tile, int slice, int slices, int duty,
     return true;
 }
 
-// For a kernel with the PRODUCT_PARAMETERS, whose local memory is free again.
-#define JOIN_SLICES(sums, tile, memory)                                                          \
-    join_slices(sums, offset_of(tile, tile_strides), tile.s2, slices, duty,                      \
-                partials + partials_offset / sizeof(float4), arrivals, (local int *)(memory))
+// Ends a quad in each of four rows that are `spacing` apart. Rows past the end repeat the last one.
+HELPER void finish_block(const float4 *sums, int top, int spacing, int left, Product product, Position tile,
+                         EPILOGUE_PARAMETERS) {
+    int rows[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        rows[i] = min(top + i * spacing, product.rows - 1) + offset_of(tile, product.row_shifts);
+    const int existing = (product.rows - top + spacing - 1) / spacing;
+    finish_rows(sums, rows, 4, existing, left + offset_of(tile, product.column_shifts), product.columns - left,
+                EPILOGUE_ARGUMENTS);
+}
+
+// Has the epilogue's operands on their way into the cache while the tile is multiplied.
+HELPER void prefetch_operands(Product product, Position tile, EPILOGUE_PARAMETERS) {
+#if PTX
+    const int lines_across = (TILE_COLUMNS * sizeof(real) + 127) / 128;
+    const int top = tile.s1 * TILE_ROWS + get_local_id(0) / lines_across;
+    const int left = tile.s0 * TILE_COLUMNS + get_local_id(0) % lines_across * 128 / sizeof(real);
+    if (top >= min(product.rows, (tile.s1 + 1) * TILE_ROWS) || left >= product.columns) return;
+    const int row = top + offset_of(tile, product.row_shifts);
+    const int column = left + offset_of(tile, product.column_shifts);
+#define PREFETCH(type, name, load) \
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(name + (row * epilogue.name##_pitch + column)));
+    OPERANDS(SEEK_OPERAND)
+    OPERANDS(PREFETCH)
+#endif
+}

@@ -1,7 +1,14 @@
 // How kernels read and write floating-point tensors.
 
+#ifndef HALF
+#define HALF 0
+#endif
+#ifndef WHOLE_QUADS
+#define WHOLE_QUADS 0
+#endif
+
 // Arithmetic is in float, on tensors of `real`, which with HALF is float16. That needs no extension.
-#if defined(HALF) && HALF
+#if HALF
 typedef ushort real;
 typedef uint2 RealQuad;
 #define READ_REAL(pointer) vload_half(0, (global const half *)(pointer))
@@ -21,12 +28,11 @@ HELPER uint narrow_pair(float low, float high) {
     return bits;
 }
 
-HELPER float4 read_whole_quad(global const real *start) {
-    const RealQuad bits = *(global const RealQuad *)start;
+HELPER float4 widen_quad(RealQuad bits) {
     return (float4)(widen_pair(bits.x), widen_pair(bits.y));
 }
 
-#define READ_QUAD(start) read_whole_quad(start)
+#define READ_QUAD(start) widen_quad(*(global const RealQuad *)(start))
 #define WRITE_QUAD(quad, start) \
     (*(global RealQuad *)(start) = (uint2)(narrow_pair(quad.x, quad.y), narrow_pair(quad.z, quad.w)))
 #else
@@ -45,7 +51,7 @@ typedef float4 RealQuad;
 
 // A quad is four neighbouring reals, of which only the first `count` may exist. It moves as one
 // vector where it is whole and aligned, which WHOLE_QUADS promises of every quad that exists.
-#if defined(WHOLE_QUADS) && WHOLE_QUADS
+#if WHOLE_QUADS
 #define IS_VECTOR(start, step, count) ((count) > 0)
 #define HAS_PART(count) false
 #else
@@ -68,7 +74,12 @@ HELPER float4 load_quad_or(float absent, global const real *start, int step, int
 }
 
 HELPER float4 load_quad(global const real *start, int count) {
+#if PTX && HALF && WHOLE_QUADS
+    // With nothing but the load behind the condition, several loads can be on their way at once.
+    return widen_quad(count > 0 ? *(global const RealQuad *)start : (RealQuad)0);
+#else
     return load_quad_or(0, start, 1, count);
+#endif
 }
 
 HELPER void store_quad(float4 quad, global real *start, int count) {
@@ -80,4 +91,19 @@ HELPER void store_quad(float4 quad, global real *start, int count) {
         if (count > 2) WRITE_REAL(quad.z, start + 2);
         if (count > 3) WRITE_REAL(quad.w, start + 3);
     }
+}
+
+// The least number that rounds to an infinite half.
+#define BEYOND_HALF 65520.0f
+
+// The larger magnitudes, where they are finite: an infinity times 0 is a NaN, which fmax ignores.
+HELPER float4 largest_finite(float4 largest, float4 quad) {
+    return fmax(largest, quad * 0 + fabs(quad));
+}
+
+// Complains if one of the first `count` of those magnitudes is too large for a `real`.
+HELPER void check_range(float4 sizes, int count, CHECK) {
+    sizes = (int4)(0, 1, 2, 3) < count ? sizes : 0;
+    const float largest = fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w));
+    if (HALF && largest >= BEYOND_HALF) complain(convert_long_sat(largest), report, complaint);
 }

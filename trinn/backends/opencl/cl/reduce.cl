@@ -3,7 +3,7 @@
 // ELEMENT is the input's type, TOTAL the running result's and RESULT the output's. IDENTITY starts a
 // total. Either COMBINE merges two totals, or BEATS compares two elements and the result is a position.
 
-#if defined(HALF) && HALF
+#if HALF
 #define READ_ELEMENT READ_REAL
 #define WRITE_RESULT WRITE_REAL
 #else

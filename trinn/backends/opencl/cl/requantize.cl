@@ -54,19 +54,19 @@ HELPER void finish_sums(uint4 totals, int row, int column, int count, SCALING_PA
     SEEK(shifts);
     const uint lanes[4] = {totals.x, totals.y, totals.z, totals.w};
     float scaled[4] = {0, 0, 0, 0};
-    global uchar *bytes = (global uchar *)y + y_offset;
+    global uchar *bytes = (global uchar *)y + epilogue.y_offset;
 #pragma unroll
     for (int lane = 0; lane < 4; lane++) {
         if (lane >= count) continue;
         const int own = column + lane;
         const int sum = as_int(lanes[lane] + as_uint(offsets[own]));
         if (rounding.kind == SUMS) {
-            ((global int *)bytes)[row * y_pitch + own] = sum;
+            ((global int *)bytes)[row * epilogue.y_pitch + own] = sum;
         } else if (rounding.kind == SCALED) {
             scaled[lane] = convert_float(sum) * as_float(scales[own]);
         } else {
             const int shift = rounding.kind == EVEN ? 0 : shifts[own];
-            bytes[row * y_pitch + own] = requantize(sum, scales[own], shift, rounding);
+            bytes[row * epilogue.y_pitch + own] = requantize(sum, scales[own], shift, rounding);
         }
     }
     if (rounding.kind == SCALED) finish(vload4(0, scaled), row, column, count, EPILOGUE_ARGUMENTS);

@@ -5,14 +5,9 @@
 //   LITERALS(X)  X(type, name) for each literal; they are kernel arguments, so that they share programs
 //   expression   the function of an anchor's result (0 where there is none), the operands and the literals
 
-#define LITERAL_PARAMETER(type, name) , type name
-#define LITERAL_ARGUMENT(type, name) , name
-
 // float16 is stored as ushort and computed as float, which needs no extension.
 #define LOAD(pointer) (*(pointer))
 #define LOAD_HALF(pointer) vload_half(0, (global const half *)(pointer))
-#define STORE(value, pointer) (*(pointer) = (value))
-#define STORE_HALF(value, pointer) vstore_half_rte(value, 0, (global half *)(pointer))
 
 HELPER float round_to_half(float x) {
     ushort bits;

@@ -2,8 +2,7 @@
 //
 // A work-group computes TILE_ROWS by TILE_COLUMNS results, and each of its warps WARP_ROWS by
 // WARP_COLUMNS. Local memory is a ring of STAGES stages of TILE_DEPTH terms, which `cp.async` fills while
-// the oldest is multiplied. Data moves in chunks of 8 halves. `b` always has whole chunks, and
-// WHOLE_CHUNKS promises the same of `a`.
+// the oldest is multiplied. `b` always has whole chunks, and WHOLE_CHUNKS promises the same of `a`.
 
 #define A_CHUNKS (TILE_DEPTH / 8)
 #define B_CHUNKS (TILE_COLUMNS / 8)
@@ -21,23 +20,6 @@ typedef struct {
     uint4 b[TILE_DEPTH * B_CHUNKS];
 } Stage;
 
-// Where a chunk lies among rows of `length` chunks, so that 8 above each other are in 8 different banks.
-HELPER uint swizzled(uint row, uint chunk, uint length) {
-    const uint spread = length < 8 ? length : 8;
-    return row * length + (chunk ^ (row * spread / 8 % spread));
-}
-
-HELPER uint address_of(local const uint4 *chunk) {
-    return (uint)(size_t)chunk;
-}
-
-// An offset of -1 gives zeros.
-HELPER void start_copy(local uint4 *target, global const real *source, int offset) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(address_of(target)), "l"(source + max(offset, 0)), "r"(offset < 0 ? 0 : 16)
-                 : "memory");
-}
-
 HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end,
                         Layout layout) {
 #if WHOLE_CHUNKS
@@ -51,22 +33,6 @@ HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int 
     }
     *target = (uint4)(pairs[0], pairs[1], pairs[2], pairs[3]);
 #endif
-}
-
-// The warp reads a square, of which each thread names one chunk.
-#define LOAD_SQUARE(square, form, chunk)                                                  \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(square[0]), "=r"(square[1]), "=r"(square[2]), "=r"(square[3])     \
-                 : "r"(address_of(chunk)) : "memory")
-
-// Adds the product of a square and 8 columns.
-HELPER float4 multiply_add(const uint *left, const uint *right, float4 sums) {
-    float x = sums.x, y = sums.y, z = sums.z, w = sums.w;
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(x), "+f"(y), "+f"(z), "+f"(w)
-                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
-    return (float4)(x, y, z, w);
 }
 
 HELPER void multiply(local const Stage *stage, uint top, uint left, uint lane, float4 *sums) {
@@ -93,20 +59,14 @@ HELPER void multiply(local const Stage *stage, uint top, uint left, uint lane, f
     }
 }
 
-// A thread has two columns of each half of a square's row. It swaps with its neighbour for a whole quad.
-HELPER float4 swap_for_quad(float2 in_left, float2 in_right, bool is_odd) {
-    const float2 given = is_odd ? in_left : in_right;
-    const float2 taken = (float2)(from_neighbour(given.x, 1), from_neighbour(given.y, 1));
-    return is_odd ? (float4)(taken, in_right) : (float4)(in_left, taken);
-}
-
 KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     local Stage stages[STAGES] __attribute__((aligned(128)));
-    const Position tile = locate(get_group_id(0), grid);
+    const Position tile = locate(get_group_id(0), product.grid);
+    const Layout layout = product.layout;
     const int first_column = tile.s0 * TILE_COLUMNS;
     const int first_row = tile.s1 * TILE_ROWS;
-    const int start = tile.s2 * slice_depth;
-    const int end = min(start + slice_depth, depth);
+    const int start = tile.s2 * product.slice_depth;
+    const int end = min(start + product.slice_depth, product.depth);
 
     const uint thread = get_local_id(0);
     const uint lane = thread % 32;
@@ -118,16 +78,15 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     const int b_chunk = thread % B_CHUNKS;
     const int b_column = first_column + 8 * b_chunk;
 
-    SEEK(a);
-    SEEK(b);
-    a += offset_of(tile, a_strides);
-    b += offset_of(tile, b_strides);
+    SEEK_MATRIX(a, product.a, tile);
+    SEEK_MATRIX(b, product.b, tile);
+    prefetch_operands(product, tile, EPILOGUE_ARGUMENTS);
 
     // Rows past the end repeat the last one, and are never stored.
     Row a_rows[A_FETCHES];
 #pragma unroll
     for (int i = 0; i < A_FETCHES; i++)
-        a_rows[i] = find_row(min(first_row + a_row + i * A_ROWS_AT_ONCE, rows - 1), layout);
+        a_rows[i] = find_row(min(first_row + a_row + i * A_ROWS_AT_ONCE, product.rows - 1), layout);
 
     float4 sums[SUM_QUADS];
 #pragma unroll
@@ -149,9 +108,9 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
 #pragma unroll
             for (int i = 0; i < B_FETCHES; i++) {
                 const int term = b_term + i * B_ROWS_AT_ONCE;
-                const bool exists = next + term < end && b_column < columns;
+                const bool exists = next + term < end && b_column < product.columns;
                 start_copy(stages[filling].b + swizzled(term, b_chunk, B_CHUNKS), b,
-                           exists ? (next + term) * b_pitch + b_column : -1);
+                           exists ? (next + term) * product.b.pitch + b_column : -1);
             }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
@@ -159,9 +118,8 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
         if (is_primed) multiply(stages + filling, warp_top, warp_left, lane, sums);
     }
 
-    if (!JOIN_SLICES(sums, tile, stages)) return;
+    if (!join_slices(sums, product, tile, partials, arrivals, (local int *)stages)) return;
     const bool is_odd = lane % 2;
-    const int own_column = 8 * is_odd + 4 * (lane / 2 % 2);
 #pragma unroll
     for (int block = 0; block < SUM_QUADS / 4; block++) {  // two squares, one above the other
         const float4 *own = sums + 4 * block;
@@ -169,9 +127,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
             swap_for_quad(own[0].lo, own[1].lo, is_odd), swap_for_quad(own[0].hi, own[1].hi, is_odd),
             swap_for_quad(own[2].lo, own[3].lo, is_odd), swap_for_quad(own[2].hi, own[3].hi, is_odd)};
         const int top = first_row + warp_top + 2 * block % SQUARES_DOWN * 16 + lane / 4;
-        const int left = first_column + warp_left + 2 * block / SQUARES_DOWN * 16 + own_column;
-        const int4 lines = top + (int4)(0, 8, 16, 24);
-        finish_block(quads, lines + offset_of(tile, row_shifts), left + offset_of(tile, column_shifts),
-                     (lines < rows) & (columns - left), EPILOGUE_ARGUMENTS);
+        const int left = first_column + warp_left + 2 * block / SQUARES_DOWN * 16 + quad_column(lane);
+        finish_block(quads, top, 8, left, product, tile, EPILOGUE_ARGUMENTS);
     }
 }
