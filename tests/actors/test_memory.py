@@ -8,8 +8,8 @@ import numpy as np
 import trinn
 from tests.doubles import Eager, chain, dense, sample, settle
 from trinn import graph as g
-from trinn.actors.frames import SHAPES_KEPT
 from trinn.actors.ledger import IDLE_LEASES
+from trinn.compiler.binding import SHAPES_KEPT
 
 
 def held(runtime):

@@ -58,7 +58,7 @@ class Accesses:
         last = {}
         for actor in network.actors:
             earlier = {last[other] for other in network.actors if actor in other.followers} | {"start"}
-            for instruction, application, tensors, _ in binding.outline.uses[actor.operation.index]:
+            for instruction, application, tensors, *_ in binding.outline.uses[actor.operation.index]:
                 self.before[instruction] = earlier.union(*(self.before[each] for each in earlier))
                 earlier, last[actor] = {instruction}, instruction
                 if binding.outcomes[application].has_work:

@@ -7,16 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from trinn.actors.copying import copy_into, copy_of
-from trinn.backends.interface import Backend, Pattern, Repeatable
+from trinn.backends.interface import Backend, Repeatable
 from trinn.backends.tensor import Buffer, Tensor
-from trinn.compiler.binding import Arrays, Binding
+from trinn.compiler.binding import SHAPES_KEPT, Arrays, Binding
 from trinn.compiler.outline import Use
 from trinn.compiler.plan import Operation
 from trinn.graph.ir import Node, Value
 from trinn.graph.types import Array
-
-SHAPES_KEPT = 64
-"""How many bindings a plan remembers, and how many frames an arena does."""
 
 Item = TypeVar("Item")
 
@@ -75,7 +72,6 @@ class Frame:
         self.binding = binding
         self.tensors = binding.tensors(buffers)
         self.recordings: dict[Operation, Recording] = {}
-        self._patterns: dict[int, Pattern] = {}
         plan = binding.outline.plan
         positions = {value: position for position, value in enumerate(plan.inputs)}
         fed = [(value, self.tensor(value).array) for value in plan.fed if not binding.is_absent(value)]
@@ -102,11 +98,16 @@ class Frame:
 
     def step(self, use: Use, tensors: Sequence[Tensor]) -> Any:
         """Bind a kernel to its inputs, its outputs and its workspace."""
-        if use.twins is not None and (pattern := self._patterns.get(use.twins)):
-            return pattern(tensors)
-        kernel, count = use.instruction.kernel, len(use.instruction.node.inputs)
-        arguments = tensors[:count], tensors[count:-1], tensors[-1]
-        if use.twins is not None and (pattern := cast("Repeatable", kernel).pattern(*arguments)):
-            self._patterns[use.twins] = pattern
-            return pattern(tensors)
-        return kernel.bind(*arguments)
+        if use.is_repeated:
+            patterns = self.binding.outcomes[use.application].patterns
+            gaps = tuple([tensor.gap for tensor in tensors]) if use.has_gaps else ()
+            if gaps not in patterns:
+                patterns[gaps] = cast("Repeatable", use.instruction.kernel).pattern(*_split(use, tensors))
+            if pattern := patterns[gaps]:
+                return pattern(tensors)
+        return use.instruction.kernel.bind(*_split(use, tensors))
+
+
+def _split(use: Use, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor], Tensor]:
+    count = len(use.instruction.node.inputs)
+    return tensors[:count], tensors[count:-1], tensors[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -19,13 +20,20 @@ from trinn.graph.types import Array, TensorType
 Arrays: TypeAlias = Sequence[Array | None]
 """A stage's inputs or outputs. None stands for a value of a branch that is not taken."""
 
+SHAPES_KEPT = 64
+"""How many bindings a plan remembers, and how many frames an arena does."""
+
 
 class Binder:
-    """Makes the bindings of a plan whose constants are stored. It may be used from several threads."""
+    """Makes the bindings of a plan whose constants are stored. It may be used from several threads.
+
+    Bindings share one `Inference`, so a decoder's step works out only what its longer cache changes.
+    """
 
     def __init__(self, plan: Plan, constants: Mapping[Value, Tensor]) -> None:
         self._plan, self._constants = plan, constants
         self._outline: Outline | None = None
+        self._inference, self._count = Inference(), itertools.count(1)
 
     def key(self, arrays: Arrays) -> Hashable:
         """Inputs with the same key can share a binding."""
@@ -37,11 +45,13 @@ class Binder:
 
     def bind(self, arrays: Arrays) -> Binding:
         """Raises `InputError` if the inputs break a shape rule."""
+        if not next(self._count) % SHAPES_KEPT:  # or it would grow with every shape
+            self._inference = Inference()
         if self._outline is not None:
             with suppress(_Unlike):
-                return Binding(self._outline, arrays)
+                return Binding(self._outline, arrays, self._inference)
         outline = self._outline = Outline(self._plan, self._constants, arrays)
-        return Binding(outline, arrays)
+        return Binding(outline, arrays, self._inference)
 
 
 class _Unlike(Exception):
@@ -51,9 +61,9 @@ class _Unlike(Exception):
 class Binding:
     """`outcomes` are those of the outline's applications."""
 
-    def __init__(self, outline: Outline, arrays: Arrays) -> None:
+    def __init__(self, outline: Outline, arrays: Arrays, inference: Inference) -> None:
         self.outline = outline
-        self._inference = Inference()
+        self._inference = inference
         self._types = cast("list[TensorType]", outline.known.copy())
         self.outcomes = self._apply_rules(arrays)
         self.arena_bytes: dict[Backend, int] = {}

@@ -1,12 +1,13 @@
-"""Applies a plan's shape rules to the types of one request."""
+"""Applies a plan's shape rules to the types of requests."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from trinn.backends.interface import Pattern
 from trinn.backends.reference import evaluate
 from trinn.compiler.costs import estimate
 from trinn.compiler.plan import Rule
@@ -25,10 +26,12 @@ class Outcome:
     workspace: TensorType
     has_work: bool = False
     seconds: float = 0.0
+    patterns: dict[tuple[int, ...], Pattern | None] = field(default_factory=dict)
+    """Left here by the first kernel that is bound, for its twins. The key is the gaps of its tensors."""
 
 
 class Inference:
-    """The types that it gives are one object wherever they are equal, so `is` compares them.
+    """The types that it gives are one object wherever they are equal, and so are the outcomes of like rules.
 
     Those in `absent` stand for the values of a branch that is not taken. They pass for empty tensors
     wherever a kernel is handed one.
@@ -37,18 +40,25 @@ class Inference:
     def __init__(self) -> None:
         self.absent: set[TensorType] = set()
         self._distinct: dict[Hashable, TensorType] = {}
+        self._outcomes: dict[Hashable, Outcome] = {}
         self._postponed: dict[TensorType, tuple[ops.Op, ops.Types]] = {}
 
     def given(self, dtype: DType, array: Array | None, is_decisive: bool) -> TensorType:
         """The type of an input."""
         if array is None:
             return self._absent(dtype)
-        if is_decisive:
-            return TensorType.of(array.astype(dtype))
-        return self._shared(TensorType(dtype, array.shape))
+        return self._shared(TensorType(dtype, array.shape, array.astype(dtype) if is_decisive else None))
 
     def apply(self, rule: Rule, inputs: ops.Types) -> Outcome:
         """Raises `InputError` if the inputs break the rule."""
+        key = rule.kind, *map(inputs.__getitem__, rule.varying)
+        return self._outcomes.get(key) or self._outcomes.setdefault(key, self._work_out(rule, inputs))
+
+    def contents(self, tensor: TensorType) -> Array:
+        """Of a value that the host works out."""
+        return _evaluate(*self._postponed[tensor])[0] if tensor in self._postponed else tensor.array
+
+    def _work_out(self, rule: Rule, inputs: ops.Types) -> Outcome:
         try:
             outputs = self._outputs(rule, inputs)
             if rule.instruction is None or all(0 in tensor.sizes for tensor in outputs):
@@ -58,10 +68,6 @@ class Inference:
             raise InputError(f"{rule.node}: {error}") from None
         seconds = estimate(rule.node.op, inputs, outputs, rule.instruction.backend.config)
         return Outcome(outputs, workspace, True, seconds)
-
-    def contents(self, tensor: TensorType) -> Array:
-        """Of a value that the host works out."""
-        return _evaluate(*self._postponed[tensor])[0] if tensor in self._postponed else tensor.array
 
     def _outputs(self, rule: Rule, inputs: ops.Types) -> tuple[TensorType, ...]:
         op = rule.node.op

@@ -65,15 +65,14 @@ class Spot(NamedTuple):
 
 
 class Use(NamedTuple):
-    """An instruction, its application, and its tensors: the inputs, the outputs and then the workspace.
-
-    Uses with the same `twins` can share one pattern of their kernel's. It is None for a use on its own.
-    """
+    """An instruction, its application, and its tensors: the inputs, the outputs and then the workspace."""
 
     instruction: Instruction
     application: int
     tensors: list[int]
-    twins: int | None
+    has_gaps: bool
+    is_repeated: bool
+    """Whether its kernel is `Repeatable`, and has twins to share a pattern with."""
 
 
 class Outline:
@@ -112,18 +111,15 @@ class Outline:
             for value, array, is_decisive in zip(plan.inputs, arrays, plan.decisive, strict=True)
         }
         self.type_numbers.update((value, self._types[tensor]) for value, tensor in types.items())
-        distinct, applied = Numbering[Hashable](), {}
-        outcomes: list[Outcome] = []
+        distinct, applied = Numbering[Outcome](), {}
         for rule in plan.rules:
             node = rule.node
-            number = distinct[rule.kind, *[types.get(value) for value in node.inputs]]
-            if number == len(outcomes):
-                outcome = inference.apply(rule, [types.get(value) or value.type for value in node.inputs])
+            outcome = inference.apply(rule, [types.get(value) or value.type for value in node.inputs])
+            if (number := distinct[outcome]) == len(self.applications):
                 results = [self._types[tensor] for tensor in (*outcome.outputs, outcome.workspace)]
                 self.applications.append(Application(rule, list(map(self._type, node.inputs)), results))
-                outcomes.append(outcome)
             *outputs, workspace = self.applications[number].results
-            types.update(zip(node.outputs, outcomes[number].outputs, strict=True))
+            types.update(zip(node.outputs, outcome.outputs, strict=True))
             self.type_numbers.update(zip(node.outputs, outputs, strict=True))
             if rule.instruction is not None:
                 applied[rule.instruction], self.type_numbers[rule.instruction] = number, workspace
@@ -136,30 +132,15 @@ class Outline:
             numbers[block.holder] = self.shelves[Shelf(block.memory, self.type_numbers[block.holder], below)]
 
     def _uses(self, applied: Mapping[Instruction, int]) -> list[list[Use]]:
-        likeness = Numbering[Hashable]()
-        kinds = {
-            instruction: likeness[number, self._gapped(instruction)]
-            for instruction, number in applied.items()
-        }
-        counts = Counter(kinds.values())
+        counts, within = Counter(applied.values()), self.plan.within
 
         def use(instruction: Instruction) -> Use:
-            is_repeated = counts[kinds[instruction]] > 1 and isinstance(instruction.kernel, Repeatable)
-            twins = kinds[instruction] if is_repeated else None
-            return Use(instruction, applied[instruction], self._tensors(instruction), twins)
+            node, number = instruction.node, applied[instruction]
+            has_gaps = any(within[value].has_gaps for value in node.inputs + node.outputs if value in within)
+            is_repeated = counts[number] > 1 and isinstance(instruction.kernel, Repeatable)
+            return Use(instruction, number, self._tensors(instruction), has_gaps, is_repeated)
 
         return [list(map(use, operation.instructions)) for operation in self.plan.operations]
-
-    def _gapped(self, instruction: Instruction) -> Hashable:
-        """What decides the gaps in an instruction's tensors."""
-        within, node = self.plan.within, instruction.node
-        wholes = []
-        for value in (*node.operands, *node.outputs):
-            whole = value
-            while whole in within and within[whole].has_gaps:
-                whole = within[whole].parent
-            wholes.append(None if whole is value else self._type(whole))
-        return tuple(wholes)
 
     def _tensors(self, instruction: Instruction) -> list[int]:
         node, size = instruction.node, self.type_numbers[instruction]

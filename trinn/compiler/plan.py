@@ -85,13 +85,14 @@ class Rule(NamedTuple):
     """A node for binding to apply, and if `evaluated`, to work out on the host too.
 
     Rules of one `kind` have the same op, kernel class and constants but for weights, as a network's repeated
-    layers do. Where their other inputs have the same types, so has all that follows from them.
+    layers do. Where their `varying` inputs have the same types, so has all that follows from them.
     """
 
     node: Node
     instruction: Instruction | None
     evaluated: bool
     kind: int
+    varying: list[int]
 
 
 class Constant(NamedTuple):

@@ -125,7 +125,8 @@ def _rules(stage: Located, instructions: Mapping[Node, Instruction]) -> list[Rul
         inputs = [(value.dtype, _sizes(value.type), value.is_constant) for value in node.inputs]
         contents = [value.type.array.tobytes() for value in _read_by_rule(node, stage) if value.is_constant]
         kind = kinds[(node.op, evaluated, maker, *inputs, *contents) if node.op.is_pure else node]
-        rules.append(Rule(node, instruction, evaluated, kind))
+        varying = [position for position, value in enumerate(node.inputs) if not value.is_constant]
+        rules.append(Rule(node, instruction, evaluated, kind, varying))
     return rules
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 from trinn.backends.cpu.native import Call
 from trinn.backends.cpu.records import Packed
@@ -59,14 +60,15 @@ class _Relocation:
             elif number := (target + _SPACING // 2) // _SPACING:
                 self._to_tensors.append((position, number - 1, target - number * _SPACING))
 
-    def step(self, tensors: Sequence[Tensor]) -> list[Call]:
+    def step(self, tensors: Sequence[Any]) -> list[Call]:
+        """This runs for every layer at every new shape, so it even spares itself `Tensor.address`."""
         words = self._words[:]
         start, _ = words.buffer_info()
         for position, offset in self._to_records:
             words[position] = start + offset
         for position, number, offset in self._to_tensors:
-            words[position] = tensors[number].address + offset
-        kept = words, self._calls
-        return [
-            Call(call.kernel, start + self._starts[call.arguments], call.tiles, kept) for call in self._calls
-        ]
+            words[position] = tensors[number].buffer.address + tensors[number].offset + offset
+        calls, kept = [], (words, self._calls)
+        for kernel, arguments, tiles, _ in self._calls:
+            calls.append(Call(kernel, start + self._starts[arguments], tiles, kept))
+        return calls
