@@ -32,6 +32,7 @@ BACKENDS = ("opencl", "cpu", "reference")
 TOLERANCES: Mapping[Precision, float] = {"float32": figures.TOLERANCE, "float16": 2e-2}
 TRACED_RUNS = 10
 SETTLING_ITEMS = 12
+NEW_SHAPES = 7
 
 _OUTPUT = "output"
 
@@ -178,6 +179,7 @@ async def examine(subject: Subject, precision: Precision, compiled: bool) -> lis
             )
             streamed = await _streamed(model, case, count=max(int(2 * timing.TURN / latencies["trinn"]), 4))
             rows.append(Row(case.title, precision, error, latencies, busy, streamed))
+        await _print_binding(name, model, subject.cases[-1])
         return rows
 
 
@@ -205,6 +207,17 @@ async def _streamed(model: trinn.Model, case: Case, count: int) -> float:
     async with model.stream([case.feeds] * (SETTLING_ITEMS + count + 1)) as results:
         arrivals = [time.perf_counter() async for _ in results]
     return (arrivals[-1] - arrivals[SETTLING_ITEMS]) / count
+
+
+async def _print_binding(name: str, model: trinn.Model, case: Case) -> None:
+    """How much longer the first request of a shape takes than the second, for some smaller batches."""
+    batch = min(map(len, case.feeds.values()))
+    extras = []
+    for size in range(max(batch - NEW_SHAPES, 1), batch):
+        job = partial(model.run, {key: array[:size] for key, array in case.feeds.items()})
+        extras.append(await timing.elapsed(job) - await timing.elapsed(job))
+    if extras:
+        print(f"{name}: a new shape takes {milliseconds(statistics.median(extras))} ms more")
 
 
 def _print_placement(name: str, runtime: trinn.Runtime, model: trinn.Model) -> None:

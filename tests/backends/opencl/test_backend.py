@@ -1,7 +1,6 @@
 """Devices, memory, and the life of a task."""
 
 import ctypes
-import struct
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ import pytest
 
 from trinn.backends.opencl import OpenCLBackend, is_gpu, list_devices
 from trinn.backends.opencl.commands import LARGE_TRANSFER, Command, Lane
-from trinn.backends.opencl.native import row
+from trinn.backends.opencl.native import ROW_WORDS, row
 from trinn.backends.tensor import Tensor, host_buffer
 from trinn.errors import DeviceError, KernelError
 from trinn.graph import ops
@@ -49,7 +48,7 @@ def calling(action):
     """A step that runs `action` where it would enqueue something, and takes its result for a status."""
     function = ctypes.CFUNCTYPE(ctypes.c_int32)(action)
     address = ctypes.cast(function, ctypes.c_void_p).value
-    return (Command([struct.pack("10Q", address, *[0] * 9)], owned=function),)
+    return (Command([[address, *[0] * (ROW_WORDS - 1)]], owned=function),)
 
 
 def gate():

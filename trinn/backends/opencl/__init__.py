@@ -4,9 +4,9 @@
 `attention` and `integers`) turn a node and its tensors into `calls` of the kernels in `cl/`, and never touch
 a device. `tiles` and `tunings` say how products are cut up, and `programs` builds the kernels.
 
-`commands` turns each call into rows of a table of OpenCL calls, `tasks` joins those, and `native` replays
-them. A run of a task is one of the `jobs`, which the `feeder` thread starts and watches. Kernels tell of
-errors through `reports`.
+`launches` turns calls into `commands`, which are rows of a table of OpenCL's functions. `tasks` joins the
+rows, and `native` replays them. A run of a task is one of the `jobs`, which the `feeder` thread starts and
+watches. Kernels tell of errors through `reports`.
 """
 
 from trinn.backends.opencl.backend import OpenCLBackend

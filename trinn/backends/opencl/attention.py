@@ -10,7 +10,6 @@ import numpy as np
 
 from trinn.backends.opencl.calls import (
     ABSENT,
-    Argument,
     Call,
     Matrices,
     Site,
@@ -84,9 +83,9 @@ def _fused(op: ops.Attention, site: Site, block: Block) -> Call:
     else:
         source = Source(("heads", "attention"), THREADS, (*macros, ("KEYS", block.keys)))
         grid = (batch, heads, ceil_div(queries, QUERIES))
-    fields: list[Argument] = []
-    for matrices in (*operands, Matrices(mask, mask_strides[:2], *mask_strides[2:])):
-        fields += matrices.fields(inner_axes=1)
+    fields = [field for each in operands[:3] for field in each.fields(inner_axes=1, beside=site.output)]
+    fields += operands[3].fields(inner_axes=1)
+    fields += Matrices(mask, mask_strides[:2], *mask_strides[2:]).fields(inner_axes=1)
     fields += [pack_shape(grid), queries, keys, depth, width, np.float32(op.scale)]
     return Call(source, source.files[-1], math.prod(grid), [Struct(fields)])
 

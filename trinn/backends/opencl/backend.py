@@ -9,13 +9,14 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
-from trinn.backends.interface import Backend, Kernel, Token
+from trinn.backends.interface import Backend, Kernel, Pattern, Repeatable, Token
 from trinn.backends.opencl import commands
 from trinn.backends.opencl.calls import ABSENT, NO_CHECK, OVERFLOW, Call, Site
 from trinn.backends.opencl.commands import Lane, Step
 from trinn.backends.opencl.devices import Limits, configure, pinned_bytes, translating_errors
 from trinn.backends.opencl.feeder import Feeder
 from trinn.backends.opencl.jobs import Job
+from trinn.backends.opencl.launches import Launch, stand_ins
 from trinn.backends.opencl.planning import objection, planner_for
 from trinn.backends.opencl.programs import Programs
 from trinn.backends.opencl.reports import Reports
@@ -33,7 +34,7 @@ LONGEST_IN_PLACE = 1.5e-3
 """A task whose last run took longer must not hold the event loop, whatever its estimate says."""
 
 
-class OpenCLKernel(Kernel):
+class OpenCLKernel(Repeatable):
     def __init__(self, node: Node, backend: OpenCLBackend) -> None:
         planner = planner_for(node)
         self.packed = planner.packed
@@ -56,7 +57,14 @@ class OpenCLKernel(Kernel):
         return self.rehearse(inputs, outputs)[1]
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
-        return self._backend.step_of(self.plan(self.site(inputs, outputs[0], workspace)))
+        step: Step = self.pattern(inputs, outputs, workspace)([*inputs, *outputs, workspace])
+        return step
+
+    def pattern(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Pattern:
+        *tensors, scratch = stand_ins([*inputs, *outputs, workspace])
+        calls = self.plan(self.site(tensors[: len(inputs)], tensors[len(inputs)], scratch))
+        launches = self._backend.launches(calls)
+        return lambda tensors: tuple(launch.command(tensors) for launch in launches)
 
 
 class OpenCLBackend(Backend):
@@ -101,9 +109,9 @@ class OpenCLBackend(Backend):
                     self._programs.get(call.source)
         return kernel
 
-    def step_of(self, calls: Iterable[Call]) -> Step:
+    def launches(self, calls: Iterable[Call]) -> list[Launch]:
         with translating_errors("set up a kernel"):
-            return tuple(commands.launch(self._programs, self._reports, call) for call in calls)
+            return [Launch(call, self._programs, self._reports) for call in calls]
 
     def allocate(self, nbytes: int) -> Buffer:
         # Drivers find the memory only at the first use, so a write makes a shortage show here.

@@ -37,7 +37,15 @@ class Check(NamedTuple):
 NO_CHECK = Check("")
 OVERFLOW = Check("a value reached {}, which float16 cannot hold; load this model with precision='float32'")
 
-Argument: TypeAlias = Tensor | Check | int | bytes | np.generic | Array | None
+
+class Beside(NamedTuple):
+    """A tensor whose buffer is left null if it is that of the kernel's `result`, which speeds the launch."""
+
+    tensor: Tensor
+    result: Tensor
+
+
+Argument: TypeAlias = Tensor | Beside | Check | int | bytes | np.generic | Array | None
 """A tensor becomes a buffer and an offset, an int has 32 bits, and an array becomes a buffer of its own.
 
 Bytes are a struct of 32-bit fields. None is a null buffer.
@@ -127,9 +135,10 @@ class Matrices(NamedTuple):
         is_aligned = self.tensor.offset % QUAD_BYTES == 0 and math.gcd(self.pitch, *self.strides) % count == 0
         return self.step == 1 and is_aligned
 
-    def fields(self, inner_axes: int) -> list[Argument]:
+    def fields(self, inner_axes: int, beside: Tensor | None = None) -> list[Argument]:
         """The `Matrices` of `cl/common.cl`, for a grid that has `inner_axes` axes after the batch."""
-        return [self.tensor, pack_strides((*self.strides, *[0] * inner_axes)), self.pitch, self.step]
+        tensor = self.tensor if beside is None else Beside(self.tensor, beside)
+        return [tensor, pack_strides((*self.strides, *[0] * inner_axes)), self.pitch, self.step]
 
 
 def storage_macro(tensor: Tensor) -> tuple[str, int]:

@@ -11,6 +11,7 @@ from trinn.backends.opencl.calls import (
     ABSENT,
     NO_CHECK,
     Argument,
+    Beside,
     Call,
     Check,
     Site,
@@ -73,7 +74,7 @@ class Epilogue:
         """The kernel's `EPILOGUE_PARAMETERS`."""
         fields: list[Argument] = [self.output, self.bias, self.output.pitch, self.overflow]
         for operand in self.operands:
-            fields += [operand, operand.pitch if len(operand.shape) > 1 else 0]
+            fields += [Beside(operand, self.output), operand.pitch if len(operand.shape) > 1 else 0]
         return Struct([*fields, *self.expression.literals])
 
     def source(self, files: Sequence[str], threads: int, **macros: Any) -> Source:

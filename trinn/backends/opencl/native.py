@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import llvmlite.binding as llvm
 import numpy as np
 import pyopencl as cl
 
 from trinn.backends.opencl.devices import driver_error
+from trinn.graph.types import Array
 
-_ROW = struct.Struct("10Q")
+ROW_WORDS = 10
 """A function's address and nine arguments, as many as any has. C lets it ignore those it does not take."""
+
+Rows: TypeAlias = Array | Sequence[Sequence[int]]
 
 _NEVER = ctypes.c_bool(False)
 
@@ -67,22 +69,22 @@ done:
 """
 
 
-def row(function: str, *arguments: int) -> bytes:
+def row(function: str, *arguments: int) -> list[int]:
     """A call of an OpenCL function, whose further arguments are 0."""
-    return _ROW.pack(_address_of(function), *arguments, *(0,) * (9 - len(arguments)))
+    return [_address_of(function), *arguments, *[0] * (ROW_WORDS - 1 - len(arguments))]
 
 
 class Table:
     """Calls to make in order. `words` has a line for each, which may be edited."""
 
-    def __init__(self, rows: Sequence[bytes]) -> None:
-        self.words = np.frombuffer(bytearray().join(rows), np.uint64).reshape(len(rows), -1)
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self.words = np.concatenate([np.asarray(rows, np.uint64) for rows in parts])
         self._start = self.words.ctypes.data
         self._next = ctypes.c_uint64()
 
     @property
     def rows_done(self) -> int:
-        return (self._next.value - self._start) // _ROW.size
+        return (self._next.value - self._start) // (ROW_WORDS * self.words.itemsize)
 
     def replay(self, stop: ctypes.c_bool = _NEVER) -> None:
         """Another thread may set `stop`, which skips the calls that are left. So does one that fails."""

@@ -14,6 +14,7 @@ import numpy as np
 from trinn.backends.opencl.calls import (
     ABSENT,
     Argument,
+    Beside,
     Call,
     Matrices,
     Site,
@@ -105,10 +106,11 @@ def multiply(site: Site, product: Product, epilogue: Epilogue) -> Iterator[Call]
     plane = ceil_div(product.rows, tile.rows), ceil_div(product.columns, tile.columns)
     tiles = (*batch, *plane)
     *per_batch, per_row, per_column = row_major_strides(tiles)
+    partials = site.scratch(slices, *tiles, tile.rows, tile.columns) if slices > 1 else ABSENT
     common: list[Argument] = [
-        *product.a._replace(strides=a_strides).fields(inner_axes=3),
+        *product.a._replace(strides=a_strides).fields(inner_axes=3, beside=epilogue.output),
         *product.b._replace(strides=b_strides).fields(inner_axes=3),
-        site.scratch(slices, *tiles, tile.rows, tile.columns) if slices > 1 else ABSENT,
+        Beside(partials, epilogue.output),
         *(pack_strides((*shift, 0, 0, 0)) for shift in shifts),
         pack_strides((*per_batch, 0, per_row, per_column)),
         *(product.layout, product.rows, product.columns, product.depth, slices),

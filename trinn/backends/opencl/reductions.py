@@ -10,6 +10,7 @@ import numpy as np
 from trinn.backends.opencl.calls import (
     ABSENT,
     Argument,
+    Beside,
     Call,
     Site,
     Sizes,
@@ -126,8 +127,8 @@ def plan_normalize(op: ops.Normalize, site: Site) -> Iterator[Call]:
     (x, scale, bias), y = site.inputs, site.output
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     lanes = _row_team_size(site.limits, rows, width)
-    fields: list[Argument] = [x, y, scale, bias, site.overflow, x.pitch, y.pitch, rows, width, lanes]
-    fields += [op.center, np.float32(op.epsilon)]
+    fields: list[Argument] = [Beside(x, y), y, scale, bias, site.overflow, x.pitch, y.pitch]
+    fields += [rows, width, lanes, op.center, np.float32(op.epsilon)]
     is_whole = site.limits.is_gpu and has_whole_quads([x, y, scale, bias], [width, x.pitch, y.pitch])
     macros = (storage_macro(x), ("WHOLE_QUADS", int(is_whole)))
     source = Source(("rows", "normalize"), site.limits.threads, macros)

@@ -45,7 +45,7 @@ class Reports:
         place = queue.int_ptr, self.buffer.int_ptr, False, 0, _REPORT.itemsize
         read = row("clEnqueueReadBuffer", *place, slot.ctypes.data)
         clear = row("clEnqueueWriteBuffer", *place, self._blank.ctypes.data)
-        Table([read, clear]).replay()
+        Table([[read, clear]]).replay()
         return slot
 
     def read(self, slot: Array) -> tuple[int, int]:

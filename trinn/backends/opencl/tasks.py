@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -21,14 +22,16 @@ class Stretch:
 
     def __init__(self, commands: Sequence[tuple[int, Command]], queue: cl.CommandQueue, traced: bool) -> None:
         self.lane = commands[0][1].lane
-        self.table = Table([row for _, command in commands for row in command.rows])
+        self.table = Table([command.rows for _, command in commands])
         self.complaints = {
             command.complaint.number: (step, command.complaint.message)
             for step, command in commands
             if command.complaint
         }
         self._commands = commands
-        self._last_rows = np.cumsum([len(command.rows) for _, command in commands]) - 1
+        self._last_rows = [
+            end - 1 for end in itertools.accumulate(len(command.rows) for _, command in commands)
+        ]
         self._events = np.zeros(len(commands) if traced else 0, np.uintp)
         self.table.words[self._last_rows, _QUEUE_COLUMN] = queue.int_ptr
         if traced:
@@ -38,7 +41,7 @@ class Stretch:
     @property
     def failed_step(self) -> int:
         """After a replay that failed."""
-        return self._commands[int(np.searchsorted(self._last_rows, self.table.rows_done))][0]
+        return self._commands[bisect.bisect_left(self._last_rows, self.table.rows_done)][0]
 
     def take_events(self) -> list[tuple[int, cl.Event]]:
         """If it is traced, the step and the event of each command that the last replay enqueued."""

@@ -5,19 +5,18 @@ from __future__ import annotations
 import socket
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import pyopencl as cl
 
-from trinn.backends.interface import Kernel
+from trinn.backends.interface import Kernel, Pattern
 from trinn.backends.opencl.backend import OpenCLBackend, OpenCLKernel
 from trinn.backends.opencl.calls import ABSENT, NO_CHECK, Site
-from trinn.backends.opencl.commands import Step
+from trinn.backends.opencl.launches import stand_ins
 from trinn.backends.opencl.tiles import Problem, Tiling, choose_tiling, tilings
 from trinn.backends.opencl.tunings import load_tunings, save_tunings, tunings_path
-from trinn.backends.tensor import Tensor
+from trinn.backends.tensor import Buffer, Tensor
 from trinn.errors import DeviceError
 from trinn.graph.ir import Node
 
@@ -46,11 +45,11 @@ class Trial(NamedTuple):
 class _WatchedKernel(OpenCLKernel):
     sites: dict[Problem, tuple[OpenCLKernel, Site]]
 
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
+    def pattern(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Pattern:
         site = self.site(inputs, outputs[0])
         list(self.plan(site))
         self.sites.update(dict.fromkeys(site.problems, (self, site)))
-        return super().bind(inputs, outputs, workspace)
+        return super().pattern(inputs, outputs, workspace)
 
 
 class Tuner(OpenCLBackend):
@@ -88,15 +87,15 @@ class Tuner(OpenCLBackend):
 
     def _time(self, problem: Problem, tiling: Tiling) -> float:
         kernel, original = self._sites[problem]
+        tensors = [*original.inputs, original.output, Tensor(ABSENT.type, Buffer(None, 0))]
+        *inputs, output, workspace = stand_ins(tensors)
         # Other tensors have since taken the inputs' place, so an overflow means nothing.
-        rehearsal = replace(
-            original, tunings={problem: tiling}, overflow=NO_CHECK, scratch_bytes=0, problems=[]
-        )
-        list(kernel.plan(rehearsal))
-        buffer = self.allocate(rehearsal.scratch_bytes)
+        site = Site(self.limits, inputs, output, workspace, {problem: tiling}, NO_CHECK)
+        launches = self.launches(kernel.plan(site))
+        buffer = tensors[-1].buffer = self.allocate(site.scratch_bytes)
         try:
-            site = replace(rehearsal, workspace=replace(ABSENT, buffer=buffer), scratch_bytes=0)
-            token = self.run_in_place(self.record([self.step_of(kernel.plan(site))] * (1 + RUNS)))
+            step = tuple(launch.command(tensors) for launch in launches)
+            token = self.run_in_place(self.record([step] * (1 + RUNS)))
         finally:
             self.free(buffer)
         if token.error is not None:

@@ -19,6 +19,10 @@
 // The commonest kernels take all but their buffers in one struct, since each parameter slows a launch.
 #define SEEK_BY(fields, name) name += fields.name##_offset / sizeof(*name)
 
+// So does each buffer. A tensor that may lie beside the result `y` has a null buffer if it does.
+// This must come before `y` moves.
+#define FIND_BESIDE_RESULT(type, name) name = name ? name : (global type *)y
+
 // A kernel that finds something wrong carries on, and leaves the number of its complaint and a detail.
 // The first to do so wins. A complaint of 0 asks for no check, and its report is null.
 typedef struct {

@@ -21,7 +21,9 @@ typedef struct {
     Epilogue epilogue, global real *y, global const real *bias, global Report *report OPERANDS(OPERAND_PARAMETER)
 #define EPILOGUE_ARGUMENTS epilogue, y, bias, report OPERANDS(OPERAND_ARGUMENT)
 
-#define SEEK_OPERAND(type, name, load) SEEK_BY(epilogue, name);
+#define SEEK_OPERAND(type, name, load)    \
+    FIND_BESIDE_RESULT(const type, name); \
+    SEEK_BY(epilogue, name);
 #define LOAD_OPERAND(type, name, load)                 \
     float4 name##_quads[MOST_ROWS];                    \
     _Pragma("unroll") for (int i = 0; i < height; i++) \
@@ -41,9 +43,9 @@ HELPER void finish_rows(const float4 *sums, const int *rows, int height, int exi
                         EPILOGUE_PARAMETERS) {
     if (count <= 0) return;
     const int bias_count = bias ? count : 0;
+    OPERANDS(SEEK_OPERAND)
     SEEK_BY(epilogue, y);
     SEEK_BY(epilogue, bias);
-    OPERANDS(SEEK_OPERAND)
     OPERANDS(LOAD_OPERAND)
     const float4 biases = load_quad(bias + column, bias_count);
     float4 largest = 0;

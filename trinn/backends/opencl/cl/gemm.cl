@@ -59,6 +59,8 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
     const int b_quad = thread % (TILE_COLUMNS / 4);
     const int b_column = first_column + 4 * b_quad;
 
+    FIND_BESIDE_RESULT(const real, a);
+    FIND_BESIDE_RESULT(float4, partials);
     SEEK_MATRIX(a, product.a, tile);
     SEEK_MATRIX(b, product.b, tile);
     b += b_column * product.b.step;

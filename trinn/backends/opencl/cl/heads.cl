@@ -17,15 +17,18 @@ typedef struct {
     float scale;
 } Heads;
 
-#define HEAD_PARAMETERS                                                        \
-    Heads heads, global const real *restrict q, global const real *restrict k, \
-    global const real *restrict v, global real *restrict y, global const float *restrict mask
+#define HEAD_PARAMETERS                                                                            \
+    Heads heads, global const real *q, global const real *k, global const real *v, global real *y, \
+    global const float *restrict mask
 
-#define SEEK_HEAD(block)            \
-    SEEK_MATRIX(q, heads.q, block); \
-    SEEK_MATRIX(k, heads.k, block); \
-    SEEK_MATRIX(v, heads.v, block); \
-    SEEK_MATRIX(y, heads.y, block); \
+#define SEEK_HEAD(block)               \
+    FIND_BESIDE_RESULT(const real, q); \
+    FIND_BESIDE_RESULT(const real, k); \
+    FIND_BESIDE_RESULT(const real, v); \
+    SEEK_MATRIX(q, heads.q, block);    \
+    SEEK_MATRIX(k, heads.k, block);    \
+    SEEK_MATRIX(v, heads.v, block);    \
+    SEEK_MATRIX(y, heads.y, block);    \
     SEEK_MATRIX(mask, heads.mask, block)
 
 // Where the highest score starts. It is not infinite, so that a block of hidden keys gives zeros and no NaN.

@@ -16,7 +16,7 @@ typedef struct {
     float epsilon;
 } Rows;
 
-KERNEL normalize_rows(Rows rows, global const real *restrict x, global real *restrict y,
+KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
                       global const real *restrict scale, global const real *restrict bias,
                       global Report *report) {
     local float totals[THREADS];
@@ -24,6 +24,7 @@ KERNEL normalize_rows(Rows rows, global const real *restrict x, global real *res
     const int lanes = rows.lanes;
     const int row = (int)get_global_id(0) / lanes;
     const int length = row < rows.count ? rows.width : 0;
+    FIND_BESIDE_RESULT(const real, x);
     SEEK_BY(rows, x);
     SEEK_BY(rows, y);
     SEEK_BY(rows, scale);

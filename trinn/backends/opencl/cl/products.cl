@@ -91,7 +91,7 @@ typedef struct {
 } Product;
 
 #define PRODUCT_PARAMETERS                                                          \
-    Product product, global const real *restrict a, global const real *restrict b, \
+    Product product, global const real *a, global const real *restrict b,           \
     global float4 *partials, global int *arrivals, EPILOGUE_PARAMETERS
 
 // A small product fills the device by cutting its depth into slices, whose sums meet in `partials`.

@@ -78,6 +78,8 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     const int b_chunk = thread % B_CHUNKS;
     const int b_column = first_column + 8 * b_chunk;
 
+    FIND_BESIDE_RESULT(const real, a);
+    FIND_BESIDE_RESULT(float4, partials);
     SEEK_MATRIX(a, product.a, tile);
     SEEK_MATRIX(b, product.b, tile);
     prefetch_operands(product, tile, EPILOGUE_ARGUMENTS);
