@@ -132,8 +132,12 @@ class Binding:
         places: list[tuple[Backend, int]] = []
         ends: list[int] = []
         for memory, number, below in self.outline.shelves:
-            start, nbytes = max(map(ends.__getitem__, below), default=0), self._types[number].nbytes
+            start, nbytes = 0, self._types[number].nbytes
+            for lower in below:  # on this hot path, comparisons beat calls of `max`
+                if ends[lower] > start:
+                    start = ends[lower]
             places.append((memory, start))
-            ends.append(start + nbytes + -nbytes % memory.config.alignment)
-            self.arena_bytes[memory] = max(self.arena_bytes.get(memory, 0), ends[-1])
+            ends.append(end := start + nbytes + -nbytes % memory.config.alignment)
+            if end >= self.arena_bytes.get(memory, 0):
+                self.arena_bytes[memory] = end
         return places
