@@ -33,6 +33,12 @@ def test_every_worker_gets_a_tile(rows, columns, depth, threads):
     assert tiles.down * tiles.across >= threads
 
 
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(49, 192, 1152), (196, 112, 672), (784, 40, 240)])
+def test_two_workers_get_as_many_tiles(rows, columns, depth):
+    tiles = tiling(1, rows, columns, depth, 2, row_size=depth, most_rows=MAX_TILE_ROWS)
+    assert tiles.down * tiles.across % 2 == 0
+
+
 def test_sums_over_nothing(cpu):
     for build, arrays in [
         (graph.matmul, [noise(3, 0), noise(0, 5)]),
@@ -49,6 +55,11 @@ def test_sums_over_nothing(cpu):
 def test_matmul_of_one_row(cpu, columns):
     check(cpu, partial(graph.matmul, b=noise(300, columns), bias=noise(columns)), noise(1, 300))
     check(cpu, graph.matmul, noise(2, 3, 1, 5), noise(3, 5, columns))
+
+
+@pytest.mark.parametrize("depth", range(1, 10))
+def test_matmul_of_each_depth(cpu, depth):
+    check(cpu, partial(graph.matmul, b=noise(depth, PANEL + 1)), noise(ROWS + 4, depth))
 
 
 def test_matmul_of_many_tiles(cpu):
@@ -188,6 +199,14 @@ def test_padding_each_set_of_axes(cpu, mode):
     x = noise(3, 4, 2, 5)
     for widths in itertools.product([(0, 0), (2, 9), (-1, 1)], repeat=4):
         node = built(partial(graph.pad, widths=widths, mode=mode, fill=7), x)
+        np.testing.assert_array_equal(*run(cpu, node, x), strict=True)
+
+
+@pytest.mark.parametrize("channels", [0, *around(2, LANES, 2 * LANES)])
+def test_appending_channels(cpu, channels):
+    x = noise(2, 70, 30, channels)
+    for extra in around(2, LANES):
+        node = built(partial(graph.pad, widths=[(0, 0)] * 3 + [(0, extra)], fill=7), x)
         np.testing.assert_array_equal(*run(cpu, node, x), strict=True)
 
 

@@ -157,7 +157,8 @@ def gelu(x: Vector) -> Vector:
 
 @staged
 def prelu(x: Vector, slope: Vector) -> Vector:
-    return select(x < 0.0, x * slope, x)
+    is_negative = each(lambda bits, zero: code().icmp_signed("<", bits, zero), _bits(x), _integers(0))
+    return select(is_negative, x * slope, x)  # x86 chooses by the sign bit, with no comparison
 
 
 @staged

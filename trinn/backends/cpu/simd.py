@@ -234,8 +234,10 @@ def prefetch(address: Pointer) -> None:
 
 @staged
 def stay_rolled() -> None:
-    """Keep LLVM from unrolling the loop that holds this. That costs where trips are few and unpredictable."""
-    call_llvm("llvm.sideeffect", ir.VoidType()).attributes.add("convergent")
+    """Keep LLVM from unrolling or vectorising the loop that holds this, which costs where turns are few."""
+    nothing = code().asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+    for attribute in ("convergent", "readnone", "nounwind"):
+        nothing.attributes.add(attribute)
 
 
 @staged

@@ -22,7 +22,15 @@ from trinn.backends.cpu.kernels.gemm import (
     without_columns,
 )
 from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
-from trinn.backends.cpu.kernels.images import Images, images, locate, pixel, unless_planar
+from trinn.backends.cpu.kernels.images import (
+    Images,
+    images,
+    inner_range,
+    locate,
+    pixel,
+    point_along,
+    unless_planar,
+)
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
 from trinn.backends.cpu.kernels.sparse import may_skip_zeros, multiply_sparse, sparse_tiling
@@ -40,7 +48,7 @@ from trinn.backends.cpu.records import (
     pointer,
     read,
 )
-from trinn.backends.cpu.simd import LINE
+from trinn.backends.cpu.simd import LINE, stay_rolled
 from trinn.backends.cpu.staging import inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -82,19 +90,20 @@ def _locate_runs(
 ) -> None:
     """As `locate`, for whole rows of the window. One that crosses an edge is copied among `patches`."""
     source = job.source
-    length, row_length = source.x.kernel * job.channels, source.x.size * job.channels
-    row = pixel(source, image, y, 0)
-    for index in range(count):
-        start = (x + index * source.x.stride) * job.channels
-        if not 0 <= y < source.y.size:
-            table[index] = job.zeros
-        elif 0 <= start <= row_length - length:
-            table[index] = row + start
-        else:
-            patch = patches + index * length
-            for position in range(length):
-                patch[position] = row[start + position] if 0 <= start + position < row_length else 0
-            table[index] = patch
+    if not 0 <= y < source.y.size:
+        point_along(table, 0, count, job.zeros, 0)
+        return
+    across, row = source.x, pixel(source, image, y, 0)
+    length, row_length = across.kernel * job.channels, across.size * job.channels
+    first, stop = inner_range(x, across.stride, count, across.size - across.kernel + 1)
+    point_along(table, first, stop, row + x * job.channels, across.stride * job.channels)
+    for edge in range(count - (stop - first)):
+        index = edge if edge < first else edge + (stop - first)
+        start, patch = (x + index * across.stride) * job.channels, patches + index * length
+        for position in range(length):
+            stay_rolled()
+            patch[position] = row[start + position] if 0 <= start + position < row_length else 0
+        table[index] = patch
 
 
 @inline

@@ -7,11 +7,13 @@ where each row is, in one piece or in one piece for each tap of a window. A tile
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
 from trinn.backends.cpu.kernels.epilogue import Output, finish, initial_sums, prefetch_output
-from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, tile_budget
+from trinn.backends.cpu.kernels.images import point_along
+from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, fair_block, tile_budget
 from trinn.backends.cpu.native import Native
 from trinn.backends.cpu.records import TABLE, WORDS, Floats, Table, Words, invoke, pointer, read
 from trinn.backends.cpu.simd import (
@@ -23,6 +25,7 @@ from trinn.backends.cpu.simd import (
     restore_subnormals,
     span,
     stack,
+    stay_rolled,
 )
 from trinn.backends.cpu.staging import LANES, REGISTERS, Integer, Pointer, Shape, Vector, inline, staged
 
@@ -34,9 +37,15 @@ _FULL = Shape(ROWS, PANEL // LANES)
 _SHORT = Shape(4, PANEL // LANES)
 _NARROW = Shape(ROWS, PANEL // LANES // 2)
 
+ROW_STEP = 2
+"""Full and short tiles together cover any even number of rows from four on."""
+
 MAX_TILE_ROWS = 40 * ROWS
 MATRIX_SCRATCH = 4096
 """Bytes for the table of that many rows."""
+
+_UNROLLED = 4
+"""Steps to a turn of the loop. Its own instructions are free only until another thread shares the core."""
 
 _SWEEP_FLOATS = 1 << 13
 """Panels are taken in groups of this size, which stay in a 32 KB L1 cache."""
@@ -89,21 +98,25 @@ def without_columns(product: Product, count: int) -> Product:
 
 
 @staged
-def _row_pointers(table: Pointer, shape: Shape) -> tuple[Pointer, ...]:
+def row_pointers(table: Pointer, shape: Shape) -> tuple[Pointer, ...]:
     return tuple(table[row] for row in range(shape.rows))
 
 
 @staged
-def _add_outer_product(sums: Vector, left: tuple[Pointer, ...], index: Integer, right: Pointer) -> Vector:
-    weights = load(right, sums.shape)
-    return stack([fma(weights, source[index], row) for source, row in zip(left, sums.rows, strict=True)])
+def _add_outer_products(
+    sums: Vector, left: tuple[Pointer, ...], index: Integer, right: Pointer, count: int
+) -> Vector:
+    for step in range(count):
+        weights, rows = load(right + step * PANEL, sums.shape), zip(left, sums.rows, strict=True)
+        sums = stack([fma(weights, source[index + step], row) for source, row in rows])
+    return sums
 
 
 @inline
 def _register_tile(
     shape: Shape, product: Product, row: int, rows: int, column: int, ahead: Floats, pace: int
 ) -> None:
-    """Meanwhile fetches memory from `ahead` on, `pace` floats for each step of the depth."""
+    """Meanwhile fetches memory from `ahead` on, `pace` floats for each `_UNROLLED` steps of the depth."""
     output, depth, step = product.output, product.depth, product.row_step
     first_row, first_column = product.row + row * step, product.column + column
     columns = product.columns - column
@@ -111,12 +124,19 @@ def _register_tile(
     panel = product.panels + column // PANEL * product.panel_size
     sums = initial_sums(shape, output, first_column, columns)
     for tap in range(product.taps):
-        left = _row_pointers(product.table + (tap * product.rows + row), shape)
+        left = row_pointers(product.table + (tap * product.rows + row), shape)
         right = panel + product.offsets[tap] * PANEL
-        for index in range(depth):
+        index = 0
+        while index < depth - (_UNROLLED - 1):
+            stay_rolled()
             prefetch(ahead)
-            ahead += pace
-            sums = _add_outer_product(sums, left, index, right + index * PANEL)
+            prefetch(ahead + LINE)
+            sums = _add_outer_products(sums, left, index, right, _UNROLLED)
+            index, right, ahead = index + _UNROLLED, right + _UNROLLED * PANEL, ahead + pace
+        while index < depth:
+            stay_rolled()
+            sums = _add_outer_products(sums, left, index, right, 1)
+            index, right = index + 1, right + PANEL
     finish(sums, shape, output, first_row, step, rows, first_column, columns)
 
 
@@ -128,8 +148,8 @@ def multiply(arguments: int, scratch: int) -> int:
         product.table[product.taps * product.rows + spare] = product.table[0]
     sweep = max(_SWEEP_FLOATS // max(product.panel_size, 1), 1) * PANEL
     # Weights come from far away, so each pass over a group of panels fetches its share of the next group.
-    pace = min(PANEL * ROWS // product.rows + 1, LINE)
-    share = pace * product.taps * product.depth
+    pace = min(_UNROLLED * PANEL * ROWS // product.rows + 1, 2 * LINE)
+    share = pace * product.taps * (product.depth // _UNROLLED)
     mode = flush_subnormals()
     for start in range(0, product.columns, sweep):
         stop = min(start + sweep, product.columns)
@@ -167,8 +187,7 @@ def multiply_matrix(
     row, rows, column, columns = block
     offsets, table = pointer(scratch, WORDS), pointer(scratch + 8, TABLE)
     offsets[0] = 0
-    for index in range(rows):
-        table[index] = left + index * pitch
+    point_along(table, 0, rows, left, pitch)
     product = Product(table, offsets, 1, depth, panels, panel_size, output, row, 1, rows, column, columns)
     invoke(kernel, product, scratch)
 
@@ -192,8 +211,9 @@ def tiling(
     fitting = max(_LEFT_FLOATS // max(row_size, 1), 9 * ROWS)
     # Shallow products are bound by memory, which is quickest in whole rows.
     affordable = max(budget // (depth * columns), 9 * ROWS if depth * columns > _SWEEP_FLOATS else ROWS)
-    tile_rows = min(even_block(rows, min(fitting, affordable, most_rows), ROWS), most_rows)
-    tile_columns = even_block(columns, max(budget // (depth * min(tile_rows, rows)), PANEL), PANEL)
+    tile_rows = min(fair_block(rows, min(fitting, affordable, most_rows), ROW_STEP, threads), most_rows)
+    sharers = threads // math.gcd(threads, matrices * ceil_div(rows, tile_rows))
+    tile_columns = fair_block(columns, max(budget // (depth * min(tile_rows, rows)), PANEL), PANEL, sharers)
     across = ceil_div(columns, tile_columns)
     if tile_rows * tile_columns * depth > budget:  # deep panels, of which there may be too few to go round
         tile_rows = min(

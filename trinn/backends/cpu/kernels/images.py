@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trinn.backends.cpu.records import Bytes, Floats, Table
+from trinn.backends.cpu.simd import stay_rolled
 from trinn.backends.cpu.staging import inline
 from trinn.backends.tensor import Tensor
 from trinn.graph.ops import Axis
@@ -53,6 +54,25 @@ def pixel(source: Images | ByteImages, image: int, y: int, x: int) -> Floats:
 
 
 @inline
+def inner_range(start: int, step: int, count: int, size: int) -> tuple[int, int]:
+    """Which of `count` positions, `step` apart from `start` on, lie in `range(size)`."""
+    first, stop = 0, count
+    while first < count and start + first * step < 0:  # padding is narrow, and dividing is slow
+        first += 1
+    while stop > first and start + (stop - 1) * step >= size:
+        stop -= 1
+    return first, stop
+
+
+@inline
+def point_along(table: Table, first: int, stop: int, place: Floats, stride: int) -> None:
+    """Set `table[i]` to `place + i * stride`."""
+    for index in range(first, stop):
+        stay_rolled()
+        table[index] = place + index * stride
+
+
+@inline
 def locate(
     source: Images | ByteImages,
     image: int,
@@ -65,7 +85,7 @@ def locate(
     count: int,
 ) -> None:
     """Fill `table` with pointers to every `step`th pixel of a row from `x` on, or else to `padding`."""
-    width = source.x.size if 0 <= y < source.y.size else 0
-    place, stride = pixel(source, image, y, x) + channel, step * source.pitch
-    for index in range(count):
-        table[index] = place + index * stride if 0 <= x + index * step < width else padding
+    first, stop = inner_range(x, step, count, source.x.size) if 0 <= y < source.y.size else (0, 0)
+    point_along(table, 0, first, padding, 0)
+    point_along(table, first, stop, pixel(source, image, y, x) + channel, step * source.pitch)
+    point_along(table, stop, count, padding, 0)

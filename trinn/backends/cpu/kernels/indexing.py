@@ -12,7 +12,7 @@ from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import FLOATS, WORDS, Bytes, Tables, call, pack, pointer, read
-from trinn.backends.cpu.simd import ONE, copy_bytes, full, store_part
+from trinn.backends.cpu.simd import ONE, copy_bytes, full, load, stay_rolled, store_part
 from trinn.backends.cpu.staging import LANES, PointerType, inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -45,6 +45,7 @@ class PadArguments(NamedTuple):
     axes: int
     rank: int
     last: PadAxis
+    appends_channels: int
     rows: int
     tile_rows: int
 
@@ -89,11 +90,32 @@ def _pad_side(job: PadArguments, source: Bytes, target: Bytes, start: int, stop:
             copy_bytes(target + position * size, source + _origin(job.last, position, job.mode) * size, size)
 
 
+@inline
+def _pad_channels(job: PadArguments, first: int, stop: int) -> None:
+    """Rows of four-byte elements, all of which have a source. They are often only a few registers long."""
+    last, value = job.last, full(ONE, pointer(job.fill, FLOATS)[0])
+    for row in range(first, stop):
+        source, target = (
+            pointer(job.source, FLOATS) + row * last.kept,
+            pointer(job.target, FLOATS) + row * last.output,
+        )
+        for index in range(0, last.kept, LANES):
+            stay_rolled()
+            store_part(target + index, load(source + index), last.kept - index)
+        for index in range(last.kept, last.output, LANES):
+            stay_rolled()
+            store_part(target + index, value, last.output - index)
+
+
 @Native
 def pad(arguments: int, tile: int, scratch: int) -> int:
     job = read(PadArguments, arguments, 0)
     last, size = job.last, job.last.stride
-    for row in range(tile * job.tile_rows, min((tile + 1) * job.tile_rows, job.rows)):
+    first, stop = tile * job.tile_rows, min((tile + 1) * job.tile_rows, job.rows)
+    if job.appends_channels:
+        _pad_channels(job, first, stop)
+        return 0
+    for row in range(first, stop):
         source, target = job.source, job.target + row * last.output * size
         rest, is_inside = row, True
         for number in range(job.rank):
@@ -138,10 +160,20 @@ class Pad(CpuKernel[ops.Pad]):
         last, *outer = axes or [PadAxis(1, 0, 1, stride)]
         rows = math.prod(axis.output for axis in outer)
         tile_rows = rows_per_tile(rows, outputs[0].size // rows, self.threads)
+        *leading, (before, after) = (0, 0), *widths
+        is_plain = (self.op.mode, x.dtype.itemsize, before) == ("constant", 4, 0)
+        appends_channels = is_plain and after > 0 and not any(map(any, leading))
         addresses = source, outputs[0].address, inputs[2].address
         table = tables.add(pack(*outer)), len(outer)
         arguments = PadArguments(
-            *addresses, x.dtype.itemsize, _MODES.index(self.op.mode), *table, last, rows, tile_rows
+            *addresses,
+            x.dtype.itemsize,
+            _MODES.index(self.op.mode),
+            *table,
+            last,
+            appends_channels,
+            rows,
+            tile_rows,
         )
         return [call(self._kernel, arguments, ceil_div(rows, tile_rows), tables)]
 

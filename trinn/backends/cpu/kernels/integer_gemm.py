@@ -13,12 +13,12 @@ from numba.core import types
 
 from trinn.backends.cpu.integers import HALVES, add_products, clear, widen
 from trinn.backends.cpu.kernels.epilogue import Output, Remainder, complete
-from trinn.backends.cpu.kernels.gemm import PANEL, ROWS, Tiling
-from trinn.backends.cpu.kernels.images import reach
+from trinn.backends.cpu.kernels.gemm import PANEL, ROWS, Tiling, row_pointers
+from trinn.backends.cpu.kernels.images import point_along, reach
 from trinn.backends.cpu.kernels.requantization import Scaling, Sums
 from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, offset
 from trinn.backends.cpu.native import Native
-from trinn.backends.cpu.records import FLOATS, Bytes, Floats, invoke, pointer, read
+from trinn.backends.cpu.records import FLOATS, TABLE, Bytes, Floats, Table, invoke, pointer, read
 from trinn.backends.cpu.simd import full, load, load_part, prefetch, stack, stay_rolled, store
 from trinn.backends.cpu.staging import LANES, Integer, Pointer, PointerType, Shape, Vector, inline, staged
 from trinn.graph.ops import Axis
@@ -29,9 +29,10 @@ _SHORT_ROWS = 2
 _TILE, _SHORT = Shape(ROWS, PANEL // LANES), Shape(_SHORT_ROWS, PANEL // LANES)
 
 MAX_ROWS = 24 * ROWS
-_WINDOWS_START = 4 * MAX_ROWS * PANEL
+_TABLE_START = 4 * MAX_ROWS * PANEL
+_WINDOWS_START = _TABLE_START + 8 * MAX_ROWS
 MAX_TERMS = 1 << 18
-"""Scratch memory holds the sums of one panel, and then this many terms of windows."""
+"""Scratch memory holds the sums of one panel, a table of rows, and then this many terms of windows."""
 
 
 class Levels(NamedTuple):
@@ -119,18 +120,20 @@ def _copy_windows(job: Arguments, source: Bytes, first: int, rows: int, length: 
 
 
 @staged
-def _add_pairs(sums: Vector, left: Pointer, pitch: Integer, right: Pointer) -> Vector:
-    weights = load(right, sums.shape)
-    return stack([add_products(row, weights, left[pitch * index]) for index, row in enumerate(sums.rows)])
+def _add_pairs(sums: Vector, left: tuple[Pointer, ...], index: Integer, right: Pointer) -> Vector:
+    weights, rows = load(right, sums.shape), zip(left, sums.rows, strict=True)
+    return stack([add_products(row, weights, source[index]) for source, row in rows])
 
 
 @inline
-def _add_terms(sums: Vector, left: Floats, steps: int, panel: Floats) -> Vector:
+def _add_terms(shape: Shape, bias: Vector, table: Table, steps: int, panel: Floats) -> Vector:
     """Meanwhile fetches the next panel."""
-    for pair in range(steps):
+    sums, left, pair = full(shape, bias), row_pointers(table, shape), 0
+    while pair < steps:
         stay_rolled()
-        prefetch(panel + (steps + pair) * PANEL)
-        sums = _add_pairs(sums, left + pair, steps, panel + pair * PANEL)
+        prefetch(panel + steps * PANEL)
+        sums = _add_pairs(sums, left, pair, panel)
+        pair, panel = pair + 1, panel + PANEL
     return sums
 
 
@@ -146,6 +149,8 @@ def integer_product(arguments: int, tile: int, scratch: int) -> int:
     steps = ceil_div(job.y.kernel * job.x.kernel * job.channels, 2)
     sums, windows = pointer(scratch, FLOATS), pointer(scratch + _WINDOWS_START, _INT16S)
     _copy_windows(job, source, row, rows, 2 * steps, windows)
+    table = pointer(scratch + _TABLE_START, TABLE)  # given a pitch, LLVM would work out each row at each step
+    point_along(table, 0, ceil_div(rows, ROWS) * ROWS, pointer(windows, FLOATS), steps)
 
     panels = job.panels + (offset(job.panels_outer, matrix) + column * steps)
     row, column = row + matrix * job.row_shift, column + matrix * job.column_shift
@@ -153,11 +158,10 @@ def integer_product(arguments: int, tile: int, scratch: int) -> int:
         panel, count = panels + start * steps, min(columns - start, PANEL)
         bias = load_part(job.bias + (column + start), count, _TILE)
         for top in range(0, rows, ROWS):  # rows past the end are computed from garbage, and dropped
-            left, target = pointer(windows, FLOATS) + top * steps, sums + top * PANEL
             if rows - top > _SHORT_ROWS:
-                store(target, _add_terms(full(_TILE, bias), left, steps, panel))
+                store(sums + top * PANEL, _add_terms(_TILE, bias, table + top, steps, panel))
             else:
-                store(target, _add_terms(full(_SHORT, bias), left, steps, panel))
+                store(sums + top * PANEL, _add_terms(_SHORT, bias, table + top, steps, panel))
         block = Sums(sums, PANEL, job.scaling, job.output, row, rows, column + start, count)
         invoke(job.requantize, block, scratch)
     complete(job.remainder, row, rows, column, columns, scratch)

@@ -11,7 +11,7 @@ from trinn.backends.cpu.kernels.images import Images, images, pixel, unless_plan
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Floats, call, read
-from trinn.backends.cpu.simd import CHUNK, LINE, full, load, maximum, store_part
+from trinn.backends.cpu.simd import CHUNK, LINE, full, load, maximum, stay_rolled, store_part
 from trinn.backends.cpu.staging import inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -33,6 +33,8 @@ class Arguments(NamedTuple):
 def _taps(axis: ops.Axis, output: int, count_padding: int) -> tuple[int, int, int]:
     """The first input position in a window, how many there are, and how many count towards an average."""
     start = output * axis.stride - axis.before
+    if start >= 0 and start + (axis.kernel - 1) * axis.dilation < axis.size:
+        return start, axis.kernel, axis.kernel
     skipped = ceil_div(-start, axis.dilation) if start < 0 else 0
     inside = padded = axis.kernel
     if start + (axis.kernel - 1) * axis.dilation >= axis.size:
@@ -42,30 +44,39 @@ def _taps(axis: ops.Axis, output: int, count_padding: int) -> tuple[int, int, in
     return start + skipped * axis.dilation, inside, padded if count_padding else inside
 
 
+@inline
+def _pool_pixel(
+    job: Arguments, corner: Floats, rows: int, columns: int, counted: int, target: Floats
+) -> None:
+    source = job.source
+    column_step, row_step = source.x.dilation * source.pitch, source.y.dilation * source.x.size * source.pitch
+    for channel in range(0, job.channels, LINE):
+        result = full(CHUNK, -math.inf if job.is_maximum else 0.0)
+        for row in range(rows):
+            for column in range(columns):
+                stay_rolled()
+                value = load(corner + (row * row_step + column * column_step + channel), CHUNK)
+                result = maximum(result, value) if job.is_maximum else result + value
+        if not job.is_maximum:
+            result /= float(max(counted, 1))
+        store_part(target + channel, result, job.channels - channel)
+
+
 @Native
 def pool(arguments: int, tile: int, scratch: int) -> int:
     job = read(Arguments, arguments, 0)
-    source, first = job.source, tile * job.tile_pixels
-    column_step, row_step = source.x.dilation * source.pitch, source.y.dilation * source.x.size * source.pitch
-    line, x = divmod(first, source.x.output)
-    image, y = divmod(line, source.y.output)
-    for position in range(first, min(first + job.tile_pixels, job.pixels)):
+    source, position = job.source, tile * job.tile_pixels
+    stop = min(position + job.tile_pixels, job.pixels)
+    while position < stop:
+        line, first = divmod(position, source.x.output)
+        image, y = divmod(line, source.y.output)
         top, rows, counted_rows = _taps(source.y, y, job.count_padding)
-        left, columns, counted_columns = _taps(source.x, x, job.count_padding)
-        for channel in range(0, job.channels, LINE):
-            corner = pixel(source, image, top, left) + channel
-            result = full(CHUNK, -math.inf if job.is_maximum else 0.0)
-            for row in range(rows):
-                for column in range(columns):
-                    value = load(corner + (row * row_step + column * column_step), CHUNK)
-                    result = maximum(result, value) if job.is_maximum else result + value
-            if not job.is_maximum:
-                result /= float(max(counted_rows * counted_columns, 1))
-            store_part(job.target + (position * job.pitch + channel), result, job.channels - channel)
-        x += 1
-        if x == source.x.output:
-            line, x = line + 1, 0
-            image, y = divmod(line, source.y.output)
+        start = pixel(source, image, top, 0)
+        for x in range(first, min(first + stop - position, source.x.output)):
+            left, columns, counted_columns = _taps(source.x, x, job.count_padding)
+            corner, target = start + left * source.pitch, job.target + position * job.pitch
+            _pool_pixel(job, corner, rows, columns, counted_rows * counted_columns, target)
+            position += 1
     return 0
 
 

@@ -12,7 +12,7 @@ from trinn.backends.cpu.kernels.base import CpuKernel, unless_float32
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Floats, Tables, Words, call, read
-from trinn.backends.cpu.simd import CHUNK, LINE, fma, full, load, store_part
+from trinn.backends.cpu.simd import CHUNK, LINE, fma, full, load, stay_rolled, store_part
 from trinn.backends.cpu.staging import LANES, inline
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -52,6 +52,7 @@ def _blend(job: Arguments, image: Floats, y: int, x: int, target: Floats) -> Non
         for row in range(y * down.taps, (y + 1) * down.taps):
             line = image + (down.indices[row] * across.size * job.source_pitch + channel)
             for column in range(x * across.taps, (x + 1) * across.taps):
+                stay_rolled()
                 values = load(line + across.indices[column] * job.source_pitch, CHUNK)
                 result = fma(values, down.weights[row] * across.weights[column], result)
         store_part(target + channel, result, job.inner - channel)
@@ -67,6 +68,7 @@ def _pick(job: Arguments, line: Floats, target: Floats) -> None:
             place[0] = source[0]
         else:
             for channel in range(0, inner, LANES):
+                stay_rolled()
                 store_part(place + channel, load(source + channel), inner - channel)
 
 

@@ -10,6 +10,7 @@ finite, it therefore does not matter to the answer which of the two kernels take
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ import numpy as np
 from trinn.backends.cpu.kernels import expressions
 from trinn.backends.cpu.kernels.epilogue import finish, initial_sums, prefetch_output
 from trinn.backends.cpu.kernels.expressions import Expression
-from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, Product, Tiling
+from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROW_STEP, ROWS, Product, Tiling
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
-from trinn.backends.cpu.kernels.tiling import TILES_PER_THREAD, ceil_div, even_block, round_up
+from trinn.backends.cpu.kernels.tiling import TILES_PER_THREAD, ceil_div, fair_block, round_up
 from trinn.backends.cpu.native import SCRATCH_BYTES, Native
 from trinn.backends.cpu.nonzeros import OCTET, count_nonzeros, list_nonzeros
 from trinn.backends.cpu.records import BYTES, FLOATS, WORDS, Bytes, Floats, Words, pointer, read
@@ -136,9 +137,11 @@ def _add_block(
         if is_last:
             prefetch_output(output, _SUMS, product.row + (row + _ROWS_AHEAD) * product.row_step, 1, column)
         sums = initial_sums(_SUMS, output, column, GROUP) if is_first else load(saved + row * GROUP, _SUMS)
-        for term in range(starts[row], starts[row + 1]):
+        term, stop = starts[row], starts[row + 1]
+        while term < stop:  # `range` would keep a second counter
             stay_rolled()
             sums = _add_term(sums, values[term], weights, panel_size, positions[term])
+            term += 1
         if is_last:
             finish(sums, _SUMS, output, product.row + row * product.row_step, 1, 1, column, GROUP)
         else:
@@ -209,9 +212,11 @@ def _is_rectified(value: Value) -> bool:
 def sparse_tiling(matrices: int, rows: int, columns: int, threads: int, *, most_rows: int) -> Tiling:
     """Tiles of whole groups. Where there are too few to go round, they get narrower before they get lower."""
     wanted = ceil_div(threads * TILES_PER_THREAD, matrices) if threads > 1 else 1
-    tile_rows = min(even_block(rows, min(_TILE_ROWS, most_rows), ROWS), most_rows)
+    tile_rows = min(fair_block(rows, min(_TILE_ROWS, most_rows), ROW_STEP, threads), most_rows)
     across = max(ceil_div(columns, _TILE_COLUMNS), ceil_div(wanted, ceil_div(rows, tile_rows)))
     tile_columns = round_up(ceil_div(columns, across), GROUP)
-    across = ceil_div(columns, tile_columns)
-    tile_rows = min(tile_rows, even_block(rows, max(rows * matrices * across // threads, ROWS), ROWS))
+    down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
+    if matrices * down * across < threads * TILES_PER_THREAD:
+        down = round_up(down, threads // math.gcd(threads, matrices * across))
+        tile_rows = min(tile_rows, ceil_div(rows, down))
     return Tiling(tile_rows, tile_columns, ceil_div(rows, tile_rows), across)

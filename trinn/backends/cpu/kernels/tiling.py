@@ -30,6 +30,12 @@ def even_block(count: int, limit: int, multiple: int = 1) -> int:
     return round_up(ceil_div(count, ceil_div(count, max(limit, 1))), multiple)
 
 
+def fair_block(count: int, limit: int, multiple: int, workers: int) -> int:
+    """As `even_block`, but so that each of `workers` gets as many blocks, if each is to get one at all."""
+    blocks = ceil_div(count, max(limit, 1))
+    return round_up(ceil_div(count, round_up(blocks, workers) if blocks >= workers else blocks), multiple)
+
+
 def tile_budget(total: int, threads: int, usual: int = TILE_ELEMENTS) -> int:
     """The work of one tile: less than `usual` where that would leave workers idle, within reason."""
     if threads == 1:
