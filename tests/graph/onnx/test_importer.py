@@ -109,6 +109,8 @@ INVALID = {
     'Sqrt "node": input "X" cannot be int64': single("Sqrt", np.array([4])),
     'Concat "node": attribute "axis" is missing': single("Concat", X, X),
     'Softmax "node": attribute "axis" must be of type INT': single("Softmax", X, axis=0.0),
+    'ArgMax "node": attribute "keepdims" must be 0 or 1, got -1': single("ArgMax", X, keepdims=-1),
+    'Attention "node": softcap cannot be negative': single("Attention", *[IMAGE] * 3, softcap=-1.0, opset=23),
     'Shape "node": attribute "end" does not exist at this opset': single("Shape", X, end=1, opset=13),
     'Pad "node": mode must be one of constant, reflect': single("Pad", X, [1, 1], mode="mirror"),
     'Split "node": the parts do not add up': single("Split", X, [1, 2], outputs=2),

@@ -24,6 +24,14 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 """A later opset may give any operator another meaning."""
 
+_FLAGS = {
+    *("align_corners", "antialias", "ceil_mode", "center_point_box", "count_include_pad", "exclude_outside"),
+    *("exclusive", "input_forget", "interleaved", "inverse", "is_causal", "keepdims", "largest", "new_axis"),
+    *("noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index", "sorted", "spatial"),
+    *("storage_order", "training_mode"),
+}
+"""Attributes that mean something only as 0 or 1. Runtimes disagree on whether another number is true."""
+
 _functions: defaultdict[str, dict[int, Function]] = defaultdict(dict)
 
 
@@ -96,6 +104,8 @@ class Schema:
             raise ModelError(f'attribute "{attribute.name}" does not exist at this opset')
         if attribute.type != int(formal.type):
             raise ModelError(f'attribute "{attribute.name}" must be of type {formal.type.name}')
+        if attribute.name in _FLAGS and attribute.i not in (0, 1):
+            raise ModelError(f'attribute "{attribute.name}" must be 0 or 1, got {attribute.i}')
 
 
 class Lowering(Schema):

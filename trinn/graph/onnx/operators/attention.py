@@ -54,6 +54,8 @@ def _attention(
 ) -> list[Value]:
     if (past_k is None) != (past_v is None):
         raise ModelError("it needs both past keys and past values, or neither")
+    if softcap < 0:
+        raise ModelError(f"softcap cannot be negative, got {softcap}")
     dtype, is_flat = q.dtype, q.rank == 3
     wide = np.promote_types(dtype, np.float64 if softmax_precision == TensorProto.DOUBLE else FLOAT32)
     q, k, v = _by_head(q, q_num_heads), _by_head(k, kv_num_heads, past_k), _by_head(v, kv_num_heads, past_v)
