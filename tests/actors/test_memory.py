@@ -1,14 +1,18 @@
 """The TensorManager's pools and accounts."""
 
 import gc
+import math
 import weakref
 
 import numpy as np
+import pytest
+import trio.testing
 
 import trinn
 from tests.doubles import Eager, chain, dense, sample, settle
 from trinn import graph as g
 from trinn.actors.ledger import IDLE_LEASES
+from trinn.actors.tensor_manager import IDLE_SECONDS
 from trinn.compiler.binding import SHAPES_KEPT
 
 
@@ -98,3 +102,19 @@ async def test_changing_an_array_after_loading_changes_nothing():
     assert outputs["y"].shape == (4, 1)
     np.testing.assert_array_equal(outputs["z"], expected)
     np.testing.assert_array_equal(outputs["t"], expected)
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(4, 1), (1 << 20, 0)], ids=["a crowd", "huge inputs"])
+async def test_pools_shrink_after_a_spike_that_nothing_follows(rows, kept, mock_clock):
+    async with trinn.open_runtime(backends=[Eager()]) as runtime:
+        model = await runtime.load(chain(2, shape=("rows", 4)))
+        await model.run_all([np.zeros((rows, 4), np.float32)] * 4)
+        pool = model._networks[0].account.pool
+        assert len(pool) > 1
+        for _ in range(2):
+            await trio.testing.wait_all_tasks_blocked()
+            mock_clock.jump(IDLE_SECONDS)
+        await trio.testing.wait_all_tasks_blocked()
+        assert len(pool) == kept
+        assert trio.lowlevel.current_statistics().seconds_to_next_deadline == math.inf
+        assert (await model.run(sample()))["y"].shape == sample().shape

@@ -69,6 +69,11 @@ class Account:
         suitable = (arena for arena in reversed(self.pool) if arena.nbytes <= largest and arena.fits(binding))
         return next(suitable, None)
 
+    @property
+    def surplus(self) -> list[Arena]:
+        """The pooled arenas that are not worth keeping through a lull: all but the latest, if it is small."""
+        return self.pool[:-1] if self.pool and self.pool[-1].nbytes <= ALWAYS_SMALL else self.pool[:]
+
 
 class Ledger:
     """`limit` bounds the bytes of all accounts, in all memories together."""
@@ -125,6 +130,11 @@ class Ledger:
         used.last_lease = account.leases = account.leases + 1
         for arena in [arena for arena in account.pool if account.leases - arena.last_lease > IDLE_LEASES]:
             self._free_arena(account, arena)
+
+    def free_surplus(self, account: Account, unused_since: int) -> None:
+        for arena in account.surplus:
+            if arena.last_lease <= unused_since:
+                self._free_arena(account, arena)
 
     def _grow(self, account: Account, binding: Binding) -> Arena | None:
         """A new pooled arena, in place of one that is too small."""

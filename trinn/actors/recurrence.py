@@ -109,42 +109,33 @@ class Recurrence:
         return resident.buffers[-1]
 
     def _resident(self, model_input: int, model_output: int) -> _Resident | None:
-        plan, positions = (
-            self._network.account.plan,
-            self._runner.routing.through_one_stage(model_input, model_output),
-        )
+        """The state between these two, if one device alone touches it, through one copy each way."""
+        plan = self._network.account.plan
+        positions = self._runner.routing.through_one_stage(model_input, model_output)
         if positions is None or plan.decisive[positions[0]]:
             return None
         before, after = plan.inputs[positions[0]], plan.outputs[positions[1]]
-        uploads, downloads = _touching(plan, before), _touching(plan, root_of(after, plan.within))
         results = [root_of(value, plan.within) for value in plan.outputs]
-        if (
-            len(uploads) != 1
-            or len(downloads) != 1
-            or before in results
-            or results.count(results[positions[1]]) > 1
-        ):
+        result = results[positions[1]]
+        if before in results or results.count(result) > 1 or not _is_whole(after, plan):
             return None
-        (upload,), (download,) = uploads, downloads
-        is_copied = (upload.node.op, download.node.op) == (Transfer(upward=True), Transfer(upward=False))
-        is_whole = upload.node.inputs[0] is before and _is_whole(after, plan)
-        if not (
-            is_copied and is_whole and upload.backend is download.backend and upload.backend.config.can_copy
-        ):
+        upload, download = _only_copy(plan, before, upward=True), _only_copy(plan, result, upward=False)
+        if upload is None or download is None or upload.node.inputs[0] is not before:
+            return None
+        if upload.backend is not download.backend or not upload.backend.config.can_copy:
             return None
         return _Resident(model_input, model_output, *positions, upload, download)
 
 
-def _touching(plan: Plan, root: Value) -> list[Instruction]:
-    return [
-        instruction
-        for operation in plan.operations
-        for instruction in operation.instructions
-        if any(
-            root_of(value, plan.within) is root
-            for value in (*instruction.node.operands, *instruction.node.outputs)
-        )
-    ]
+def _only_copy(plan: Plan, root: Value, *, upward: bool) -> Instruction | None:
+    """The transfer that touches the bytes of `root`, if nothing else does."""
+    touching = []
+    for operation in plan.operations:
+        for instruction in operation.instructions:
+            values = *instruction.node.operands, *instruction.node.outputs
+            if any(root_of(value, plan.within) is root for value in values):
+                touching.append(instruction)
+    return touching[0] if [each.node.op for each in touching] == [Transfer(upward=upward)] else None
 
 
 def _is_whole(value: Value, plan: Plan) -> bool:

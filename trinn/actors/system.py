@@ -75,6 +75,7 @@ class ActorSystem:
         async with trio.open_nursery() as self._nursery:
             self._nursery.cancel_scope.shield = True
             self.spawn(self.manager.serve, "TensorManager")
+            self.spawn(self.manager.tidy, "pools")
             for backend, device in self.devices.items():
                 self.spawn(device.serve, f"device {backend.id}")
                 self.spawn(device.listen, f"doorbell {backend.id}")

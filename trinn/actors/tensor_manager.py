@@ -19,6 +19,9 @@ from trinn.compiler.binding import Binding
 from trinn.compiler.plan import Plan
 from trinn.errors import Error
 
+IDLE_SECONDS = 30
+"""Surplus arenas are freed once they have been unused for between one and two times this long."""
+
 
 class Lease:
     """A request's claim on a whole arena. Leasing all at once, never piecemeal, rules out deadlock.
@@ -66,6 +69,7 @@ class TensorManager:
         self._waiting: dict[Account, list[Lease]] = {}
         self._unanswered: set[Lease] = set()
         self._room_changed = trio.lowlevel.ParkingLot()
+        self._has_surplus = trio.Event()
 
     @property
     def requests_running(self) -> int:
@@ -82,6 +86,17 @@ class TensorManager:
                 message()
             self._room_changed.unpark_all()
             self._admit()
+
+    @trio.lowlevel.enable_ki_protection
+    async def tidy(self) -> None:
+        """The actor's other half: shrink the pools after a spike, even if no request follows it."""
+        while True:
+            await self._has_surplus.wait()
+            self._has_surplus = trio.Event()
+            leases = {account: account.leases for account in self._ledger.accounts}
+            await trio.sleep(IDLE_SECONDS)
+            while leases:
+                self._ledger.free_surplus(*leases.popitem())
 
     async def open_account(self, plan: Plan, limit: int) -> Account:
         """Store the plan's constants. If this fails or is cancelled, nothing stays allocated."""
@@ -205,6 +220,8 @@ class TensorManager:
         if lease.arena is not None and lease in self._granted.get(lease.account, ()):
             self._granted[lease.account].remove(lease)
             self._ledger.give_back(lease.account, lease.arena)
+            if not self._has_surplus.is_set() and lease.account.surplus:
+                self._has_surplus.set()
             self._close_if_idle(lease.account)
 
     def _close_if_idle(self, account: Account) -> None:

@@ -64,10 +64,8 @@ class Tracer:
     @contextmanager
     def request(self, model: str, ticket: Ticket) -> Iterator[None]:
         """A request's passage through one plan, and the two ends of its flow."""
-        began, details = (
-            trio.current_time(),
-            {"model": model, "request": ticket.number, "priority": ticket.priority},
-        )
+        began = trio.current_time()
+        details = {"model": model, "request": ticket.number, "priority": ticket.priority}
         self._end_of_flow("s", "call", began, details)
         try:
             yield

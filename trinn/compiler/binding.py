@@ -105,7 +105,7 @@ class Binding:
         tensor.buffer, tensor.offset = parent.buffer, parent.offset
         if part.axis is None or 0 in tensor.shape:
             return
-        start = part.start + sum([self._types[number].sizes[part.axis] for number in part.behind])
+        start = part.start + sum([self._types[number].sizes[part.axis] for number in part.preceding])
         if part.axis < len(parent.shape) - 1:
             start *= math.prod(parent.shape[part.axis + 1 : -1]) * parent.pitch
         tensor.offset += start * parent.dtype.itemsize

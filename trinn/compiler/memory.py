@@ -43,6 +43,10 @@ class _Life:
         uses = self.last_uses.values()
         return not self.kept and bool(moments) and all(use.precedes(at) for use in uses for at in moments)
 
+    def has_ended(self, now: _Moment, settled: int) -> bool:
+        """Whether it precedes `now`, and all its users are among the `settled` operations, a bit for each."""
+        return self.precedes([now]) and all(settled >> user.index & 1 for user in self.last_uses)
+
 
 def root_of(value: Value, within: Mapping[Value, Within]) -> Value:
     while value in within:
@@ -132,9 +136,9 @@ def _nominal_workspace(instruction: Instruction) -> int | None:
 def _conflicts(lives: list[_Life], operations: list[Operation]) -> dict[Block, list[Block]]:
     # What has ended before every later operation starts can conflict with nothing more, which keeps
     # the sweep linear on long chains.
-    behind_all_later = [-1] * len(operations)
+    before_all_later = [-1] * len(operations)
     for index in range(len(operations) - 1, 0, -1):
-        behind_all_later[index - 1] = behind_all_later[index] & operations[index].ancestors
+        before_all_later[index - 1] = before_all_later[index] & operations[index].ancestors
 
     conflicts: dict[Block, list[Block]] = defaultdict(list)
     active: list[_Life] = []
@@ -142,14 +146,8 @@ def _conflicts(lives: list[_Life], operations: list[Operation]) -> dict[Block, l
     for life in lives:
         if life.writes:
             first = life.writes[0]
-            settled = behind_all_later[first.operation.index]
-            active = [
-                other
-                for other in active
-                if not (
-                    other.precedes([first]) and all(settled >> user.index & 1 for user in other.last_uses)
-                )
-            ]
+            settled = before_all_later[first.operation.index]
+            active = [other for other in active if not other.has_ended(first, settled)]
         for other in active:
             if other.block.memory is life.block.memory and not other.precedes(life.writes):
                 conflicts[life.block].append(other.block)

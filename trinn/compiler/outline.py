@@ -46,12 +46,12 @@ class Shelf(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A `Within`, whose `parent` is a tensor, and whose `behind` are types."""
+    """A `Within`, whose `parent` is a tensor, and whose `preceding` are types."""
 
     parent: int
     axis: int | None
     start: int
-    behind: tuple[int, ...]
+    preceding: tuple[int, ...]
     has_gaps: bool
 
 
@@ -163,8 +163,8 @@ class Outline:
         for inner in reversed(nested):
             shelf, part = self._shelf_numbers.get(inner), None
             if inner in within:
-                parent, axis, start, behind, has_gaps = within[inner]
-                part = Part(numbers[parent], axis, start, tuple(map(self._type, behind)), has_gaps)
+                parent, axis, start, preceding, has_gaps = within[inner]
+                part = Part(numbers[parent], axis, start, tuple(map(self._type, preceding)), has_gaps)
             numbers[inner] = self._spot(
                 Spot(self._type(inner), shelf, part, inner in self.plan.channels_first)
             )

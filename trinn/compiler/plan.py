@@ -60,13 +60,13 @@ class Within(NamedTuple):
     """Says that a value has no bytes of its own, but lies in `parent`.
 
     With no `axis` it is all of it. Otherwise it is a part, which starts along that axis at `start` plus
-    the sizes of the values `behind`. If it `has_gaps`, its rows are as far apart as its parent's.
+    the sizes of the `preceding` values. If it `has_gaps`, its rows are as far apart as its parent's.
     """
 
     parent: Value
     axis: int | None = None
     start: int = 0
-    behind: tuple[Value, ...] = ()
+    preceding: tuple[Value, ...] = ()
     has_gaps: bool = False
 
 

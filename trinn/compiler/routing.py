@@ -31,17 +31,11 @@ class Routing:
 
     def through_one_stage(self, graph_input: int, graph_output: int) -> tuple[int, int] | None:
         """Where an input and an output are among the only stage's, unless either is used elsewhere too."""
-        taken, given = (
-            [at if isinstance(at, int) else -1 for at in each]
-            for each in (self._stage_inputs[0], self._outputs)
-        )
+        taken, given = _positions(self._stage_inputs[0]), _positions(self._outputs)
         origin = given[graph_output]
-        if (
-            graph_input not in taken
-            or graph_input in given
-            or origin < self._input_count
-            or given.count(origin) > 1
-        ):
+        if graph_input not in taken or graph_input in given:
+            return None
+        if origin < self._input_count or given.count(origin) > 1:
             return None
         return taken.index(graph_input), origin - self._input_count
 
@@ -59,3 +53,8 @@ class Routing:
             else:
                 outputs.append(array.astype(array.dtype.newbyteorder("="), order="C"))
         return outputs
+
+
+def _positions(origins: Sequence[int | Array]) -> list[int]:
+    """A constant has none, which is -1 here."""
+    return [origin if isinstance(origin, int) else -1 for origin in origins]

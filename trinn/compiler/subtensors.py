@@ -67,7 +67,7 @@ class Sharing:
             if has_gaps:
                 self._require_gaps_allowed(root, parent=node)
         for position, root in enumerate(roots):
-            self.within[root] = Within(whole, axis, behind=node.inputs[:position])
+            self.within[root] = Within(whole, axis, preceding=node.inputs[:position])
             self._parts[whole].append(root)
             if has_gaps:
                 self._mark_gapped(root)
