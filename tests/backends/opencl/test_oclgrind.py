@@ -9,6 +9,7 @@ import pytest
 
 from tests.backends.opencl.test_half import check_half
 from tests.backends.opencl.test_limits import LARGE_GPU, named
+from tests.backends.opencl.test_requests import check_encoder
 from trinn.backends.opencl import OpenCLBackend, calls, list_devices
 from trinn.backends.opencl.tiles import GPU_TILES, SPARE_TILES, Tile, Tiling, fits
 from trinn.testing.cases import CASES
@@ -60,6 +61,17 @@ def test_every_tile_in_slices(watched, monkeypatch, tile, case):
     assert check(watched, case, gaps=True) is None
 
 
-@named("matmul-65x", "conv-pointwise", "attention-odd", "attention-triangle", "pool-average-whole")
+@named(
+    "matmul-65x",
+    "conv-pointwise",
+    "attention-odd",
+    "attention-triangle",
+    "normalize-rms",
+    "pool-average-whole",
+)
 def test_float16(watched, case):
     check_half(watched, case)
+
+
+async def test_tensors_that_share_an_arena(watched):
+    await check_encoder(OpenCLBackend(watched.backend.device, limits=LARGE_GPU))

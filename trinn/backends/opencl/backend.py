@@ -31,7 +31,7 @@ MOST_PINNED = 1 << 30
 """The system cannot page pinned memory out, so a larger arena is left in ordinary memory."""
 
 LONGEST_IN_PLACE = 1.5e-3
-"""A task whose last run took longer must not hold the event loop, whatever its estimate says."""
+"""A task whose last run took longer must not hold the event loop, and goes to the feeder."""
 
 
 class OpenCLKernel(Repeatable):

@@ -1,4 +1,4 @@
-"""What steps are made of: launches of kernels, and copies, each as the calls that enqueue it."""
+"""What steps are made of, and the commands that copy. `launches` makes those that run kernels."""
 
 from __future__ import annotations
 

@@ -88,8 +88,8 @@ class Tuner(OpenCLBackend):
     def _time(self, problem: Problem, tiling: Tiling) -> float:
         kernel, original = self._sites[problem]
         tensors = [*original.inputs, original.output, Tensor(ABSENT.type, Buffer(None, 0))]
-        *inputs, output, workspace = stand_ins(tensors)
-        # Other tensors have since taken the inputs' place, so an overflow means nothing.
+        *inputs, output, workspace = stand_ins(tensors)  # planning says how large the last must be
+        # Other tensors have since taken the inputs' place, so an overflow would mean nothing.
         site = Site(self.limits, inputs, output, workspace, {problem: tiling}, NO_CHECK)
         launches = self.launches(kernel.plan(site))
         buffer = tensors[-1].buffer = self.allocate(site.scratch_bytes)

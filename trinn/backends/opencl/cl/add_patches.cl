@@ -24,7 +24,7 @@ KERNEL add_patches(Pixels pixels, INPUT(real, patches), EPILOGUE_PARAMETERS) {
             const int pixel = input_pixel(place.image, row, column, pixels);
             const int channel = pixel * pixels.channels + place.channel;
             const int tap = i * pixels.across.taps.value + j;
-            sums += load_quad_or(0, patches + channel * taps + tap, taps, place.count);
+            sums += load_spaced_quad(patches + channel * taps + tap, taps, place.count);
         }
     }
     finish(sums, place.pixel, place.channel, place.count, EPILOGUE_ARGUMENTS);

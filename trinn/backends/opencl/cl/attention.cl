@@ -78,7 +78,8 @@ KERNEL attention(HEAD_PARAMETERS) {
     for (int i = 0; i < HEAD_QUADS / LANES; i++) mixture[i] = 0;
 
     for (int first_key = 0; first_key < keys; first_key += KEYS) {
-        fetch_rows(key_rows, KEYS, k + first_key * heads.k.pitch, heads.k.pitch, keys - first_key, heads.depth);
+        const int existing = keys - first_key;
+        fetch_rows(key_rows, KEYS, k + first_key * heads.k.pitch, heads.k.pitch, existing, heads.depth);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         float sums[4][KEYS_EACH] = {{0}};
@@ -88,11 +89,12 @@ KERNEL attention(HEAD_PARAMETERS) {
             const int row = down + i / KEYS_EACH * THREADS_DOWN;
             const int column = across + i % KEYS_EACH * THREADS_ACROSS;
             const float bias = bias_of(first_query + row, first_key + column, heads, mask, is_masked);
-            ((local float *)scores[row])[column] = sums[i / KEYS_EACH][i % KEYS_EACH] * heads.scale + bias;
+            const float sum = sums[i / KEYS_EACH][i % KEYS_EACH];
+            ((local float *)scores[row])[column] = sum * heads.scale + bias;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        fetch_rows(key_rows, KEYS, v + first_key * heads.v.pitch, heads.v.pitch, keys - first_key, heads.width);
+        fetch_rows(key_rows, KEYS, v + first_key * heads.v.pitch, heads.v.pitch, existing, heads.width);
         float4 largest = peak;
 #pragma unroll
         for (int i = 0; i < KEY_QUADS; i += LANES) largest = fmax(largest, scores[team][i + lane]);
@@ -133,6 +135,7 @@ KERNEL attention(HEAD_PARAMETERS) {
 #pragma unroll
     for (int i = 0; i < HEAD_QUADS / LANES; i++) {
         const int column = 4 * (i * LANES + lane);
-        store_quad(mixture[i] * factor, y + column, first_query + team < queries ? heads.width - column : 0);
+        const int count = first_query + team < queries ? heads.width - column : 0;
+        store_quad(mixture[i] * factor, y + column, count);
     }
 }

@@ -1,4 +1,4 @@
-// What every program starts with. The structs mirror what calls.py packs.
+// What every program starts with. The structs mirror what calls.py and launches.py pack.
 // PTX says that the device is a recent one of NVIDIA's, whose own instructions can be written inline.
 
 #ifdef cl_khr_fp64
@@ -85,7 +85,7 @@ HELPER int offset_of(Position position, Strides strides) {
     return sums.x + sums.y + sums.z + sums.w;
 }
 
-// A batch of matrices, `offset` bytes into a buffer. `pitch` leads to the next row, `step` to the next column.
+// A batch of matrices, `offset` bytes into a buffer. Rows are `pitch` apart, and columns `step`.
 typedef struct {
     ulong offset;
     Strides strides;

@@ -20,7 +20,7 @@ KERNEL depthwise(Pixels pixels, INPUT(real, x), int x_pitch,
             const int tap = i * pixels.across.taps.value + j;
             const int pixel = input_pixel(place.image, row, column, pixels);
             const float4 values = load_quad(x + pixel * x_pitch, place.count);
-            sums += values * load_quad_or(0, weights + tap * tap_step, channel_step, place.count);
+            sums += values * load_spaced_quad(weights + tap * tap_step, channel_step, place.count);
         }
     }
     finish(sums, place.pixel, place.channel, place.count, EPILOGUE_ARGUMENTS);

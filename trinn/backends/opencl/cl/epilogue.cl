@@ -17,8 +17,9 @@ typedef struct {
 
 #define OPERAND_PARAMETER(type, name, load) , global const type *name
 #define OPERAND_ARGUMENT(type, name, load) , name
-#define EPILOGUE_PARAMETERS \
-    Epilogue epilogue, global real *y, global const real *bias, global Report *report OPERANDS(OPERAND_PARAMETER)
+#define EPILOGUE_PARAMETERS                                                           \
+    Epilogue epilogue, global real *y, global const real *bias, global Report *report \
+    OPERANDS(OPERAND_PARAMETER)
 #define EPILOGUE_ARGUMENTS epilogue, y, bias, report OPERANDS(OPERAND_ARGUMENT)
 
 #define SEEK_OPERAND(type, name, load)    \

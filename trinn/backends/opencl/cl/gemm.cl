@@ -86,7 +86,7 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
         for (int i = 0; i < B_FETCHES; i++) {
             const int term = next + b_term + i * B_ROWS_AT_ONCE;
             const int count = term < end ? product.columns - b_column : 0;
-            b_fetched[i] = load_quad_or(0, b + term * product.b.pitch, product.b.step, count);
+            b_fetched[i] = load_spaced_quad(b + term * product.b.pitch, product.b.step, count);
         }
 
         if (next > start) multiply(&stages[filling ^ 1], down, across, sums);

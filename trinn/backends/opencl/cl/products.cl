@@ -156,8 +156,8 @@ HELPER void finish_block(const float4 *sums, int top, int spacing, int left, Pro
     for (int i = 0; i < 4; i++)
         rows[i] = min(top + i * spacing, product.rows - 1) + offset_of(tile, product.row_shifts);
     const int existing = (product.rows - top + spacing - 1) / spacing;
-    finish_rows(sums, rows, 4, existing, left + offset_of(tile, product.column_shifts), product.columns - left,
-                EPILOGUE_ARGUMENTS);
+    const int column = left + offset_of(tile, product.column_shifts);
+    finish_rows(sums, rows, 4, existing, column, product.columns - left, EPILOGUE_ARGUMENTS);
 }
 
 // Has the epilogue's operands on their way into the cache while the tile is multiplied.

@@ -59,9 +59,9 @@ typedef float4 RealQuad;
 #define HAS_PART(count) ((count) > 0)
 #endif
 
-// The reals are `step` apart, and those that do not exist read as `absent`.
-HELPER float4 load_quad_or(float absent, global const real *start, int step, int count) {
-    float4 quad = absent;
+// The reals are `step` apart, and those that do not exist read as 0.
+HELPER float4 load_spaced_quad(global const real *start, int step, int count) {
+    float4 quad = 0;
     if (IS_VECTOR(start, step, count)) {
         quad = READ_QUAD(start);
     } else if (HAS_PART(count)) {
@@ -78,7 +78,7 @@ HELPER float4 load_quad(global const real *start, int count) {
     // With nothing but the load behind the condition, several loads can be on their way at once.
     return widen_quad(count > 0 ? *(global const RealQuad *)start : (RealQuad)0);
 #else
-    return load_quad_or(0, start, 1, count);
+    return load_spaced_quad(start, 1, count);
 #endif
 }
 

@@ -4,10 +4,11 @@
 // Where that costs no checks, a thread takes several quads in a turn, so that their loads overlap.
 // The later ones may start past `length`.
 #define QUADS_AT_ONCE (WHOLE_QUADS ? 4 : 1)
-#define FOR_EACH_QUAD(column)                                                                               \
-    for (int first = 4 * (get_local_id(0) & (lanes - 1)); first < length; first += 4 * lanes * QUADS_AT_ONCE) \
-        _Pragma("unroll")                                                                                   \
-        for (int turn = 0, column = first; turn < QUADS_AT_ONCE; turn++, column += 4 * lanes)
+#define FIRST_COLUMN (4 * (get_local_id(0) & (lanes - 1)))
+#define FOR_EACH_QUAD(column)                                                          \
+    for (int first = FIRST_COLUMN; first < length; first += 4 * lanes * QUADS_AT_ONCE) \
+        _Pragma("unroll")                                                              \
+        for (int i = 0, column = first; i < QUADS_AT_ONCE; i++, column += 4 * lanes)
 
 // The largest of the team's quads' elements, or their sum. Every thread of the group must call it.
 HELPER float across_team(float4 quad, bool largest, int lanes, local float *shared) {

@@ -4,7 +4,7 @@ HELPER float4 load_scores(global const real *x, float scale, global const real *
                           int column, int length) {
     const int count = length - column;
     float4 scores = load_quad(x + column, count) * scale;
-    if (mask) scores += load_quad_or(0, mask + column * mask_step, mask_step, count);
+    if (mask) scores += load_spaced_quad(mask + column * mask_step, mask_step, count);
     return (int4)(0, 1, 2, 3) < count ? scores : -INFINITY;
 }
 

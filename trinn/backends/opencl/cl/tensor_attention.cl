@@ -87,7 +87,8 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
         for (int i = 0; i < ROWS / 8; i++) {
             const int key = first_key + 8 * i + 2 * (lane % 4);
 #define BIAS(query, key) bias_of(query, key, heads, mask, is_masked)
-            biases[i] = (float4)(BIAS(upper, key), BIAS(upper, key + 1), BIAS(lower, key), BIAS(lower, key + 1));
+            biases[i] = (float4)(BIAS(upper, key), BIAS(upper, key + 1),
+                                 BIAS(lower, key), BIAS(lower, key + 1));
             scores[i] = 0;
         }
         asm volatile("cp.async.wait_all;" ::: "memory");

@@ -1,0 +1,69 @@
+"""Whole requests, whose tensors share an arena and whose layers share their plans."""
+
+import math
+
+import numpy as np
+import pytest
+import trio
+
+import trinn
+from trinn import graph
+from trinn.backends.opencl import OpenCLBackend, backend
+from trinn.graph import ops
+from trinn.graph.ir import apply
+from trinn.testing.case import sample
+
+TOKENS, HEADS, WIDTH = 5, 2, 16
+
+
+def encoder():
+    """Three layers that differ only in their weights."""
+    rng = np.random.default_rng(0)
+
+    def learnt(*shape):
+        return graph.constant(rng.normal(0, 0.3, shape).astype(np.float32))
+
+    def dense(x):
+        return apply(ops.MatMul(), x, learnt(WIDTH, WIDTH), learnt(WIDTH))
+
+    x = tokens = graph.placeholder("x", np.float32, (1, TOKENS, WIDTH))
+    for _ in range(3):
+        parts = [graph.reshape(dense(x), (1, TOKENS, HEADS, WIDTH // HEADS)) for _ in "qkv"]
+        attended = graph.reshape(apply(ops.Attention(0.3), *parts), (1, TOKENS, WIDTH))
+        x = apply(ops.Normalize(1e-5), dense(attended) + x, learnt(WIDTH), learnt(WIDTH))
+    return graph.Graph([tokens], {"y": x})
+
+
+async def check_encoder(device):
+    feed = sample(1, TOKENS, WIDTH)
+    async with trinn.open_runtime(backends=[device, "reference"]) as runtime:
+        model = await runtime.load(encoder(), fallback=False)
+        plain = await runtime.load(encoder(), backends=["reference"])
+        np.testing.assert_allclose((await model.run(feed))["y"], (await plain.run(feed))["y"], atol=1e-5)
+
+
+async def test_repeated_layers_keep_their_own_tensors(opencl_device):
+    await check_encoder(OpenCLBackend(opencl_device))
+
+
+class Counting(OpenCLBackend):
+    runs_in_place = 0
+
+    def run_in_place(self, task):
+        self.runs_in_place += 1
+        return super().run_in_place(task)
+
+
+@pytest.mark.parametrize(("longest", "expected"), [(math.inf, 2), (0, 0)], ids=["short", "long"])
+async def test_only_a_lone_short_request_runs_on_the_loop(opencl_device, monkeypatch, longest, expected):
+    monkeypatch.setattr(backend, "LONGEST_IN_PLACE", longest)
+    device, x, feed = Counting(opencl_device), graph.placeholder("x", np.float32, (3,)), sample(3)
+    async with trinn.open_runtime(backends=[device]) as runtime:
+        model = await runtime.load(graph.Graph([x], {"y": -x}))
+        for scale in range(3):  # the first is bound and timed by the actors
+            np.testing.assert_array_equal((await model.run(scale * feed))["y"], -scale * feed)
+        assert device.runs_in_place == expected
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(model.run, feed)
+        assert device.runs_in_place == expected
