@@ -1,19 +1,22 @@
-"""Convolutions that skip the zeros which a ReLU leaves."""
+"""Products that skip the zeros which a ReLU leaves."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 
+import trinn
 from tests.backends.cpu.support import around, assert_close, built, noise, run, with_epilogue
 from trinn import graph
-from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL
-from trinn.backends.cpu.kernels.sparse import BLOCK_DEPTH, GROUP, may_skip_zeros, sparse_tiling
+from trinn.backends.cpu.kernels.gemm import PANEL
+from trinn.backends.cpu.kernels.sparse import BLOCK_DEPTH, FEWEST_ROWS, may_skip_zeros, sparse_tiling
 from trinn.graph import Node, relu
 from trinn.graph.passes.fusion import fuse_maps
 
+OUTPUTS = 3 * PANEL + 16
 
-def sparse(*shape, density=0.25):
+
+def sparse(*shape, density=0.1):
     return noise(*shape) * (np.random.default_rng(0).random(shape) < density)
 
 
@@ -37,9 +40,9 @@ def skips_zeros(node):
 
 
 @pytest.mark.parametrize("channels", [32, 33, 39, *around(2 * BLOCK_DEPTH), 300])
-@pytest.mark.parametrize("outputs", [GROUP, GROUP + 1, 2 * GROUP - 1, 5 * GROUP + PANEL])
+@pytest.mark.parametrize("outputs", [*around(5 * PANEL), 6 * PANEL - 3, 7 * PANEL, OUTPUTS, 300])
 def test_edges(cpu, channels, outputs):
-    for width in (2, 7, 101):
+    for width in (FEWEST_ROWS, FEWEST_ROWS + 1, 101):
         x = sparse(1, 1, width, channels)
         node = fed_by(relu, convolution(x, outputs))
         assert skips_zeros(node)
@@ -51,13 +54,21 @@ def test_answers_are_those_of_the_dense_kernel(cpu, density):
     x = sparse(2, 13, 11, 140, density=density)
     x[0, :2] = noise(2, 11, 140)
     x[1, 4, 4, 69] = np.nan
-    node = convolution(x, 4 * GROUP + 2, (3, 2), groups=2, strides=2, padding=1)
+    node = convolution(x, 4 * OUTPUTS + 2, (3, 2), groups=2, strides=2, padding=1)
     node = with_epilogue(node, lambda y, other: relu(y + other) * other, noise(*node.outputs[0].shape))
     np.testing.assert_array_equal(run(cpu, fed_by(relu, node), x)[0], run(cpu, node, x)[0])
 
 
+@pytest.mark.parametrize("weights", [(200, OUTPUTS), (2, 200, OUTPUTS)])
+def test_matmul(cpu, weights):
+    x = sparse(2, 101, 200)
+    node = fed_by(relu, built(partial(graph.matmul, b=noise(*weights), bias=noise(OUTPUTS)), x))
+    assert may_skip_zeros(node, 200, OUTPUTS)
+    assert_close(cpu, node, x)
+
+
 def test_a_weight_that_is_not_finite_meets_the_zeros(cpu):
-    x, weights = np.zeros((1, 3, 3, 32), np.float32), noise(GROUP, 1, 1, 32)
+    x, weights = np.zeros((1, 5, 5, 32), np.float32), noise(OUTPUTS, 1, 1, 32)
     weights[5, 0, 0, 7] = np.inf
     node = fed_by(relu, built(partial(graph.conv, weights=weights), x))
     assert np.isnan(cpu.run(node, {"x0": x})[0][..., 5]).all()
@@ -75,11 +86,27 @@ def test_a_weight_that_is_not_finite_meets_the_zeros(cpu):
     ],
 )
 def test_zeros_are_looked_for_only_after_a_relu(activation, expected):
-    assert skips_zeros(fed_by(activation, convolution(noise(1, 3, 3, 32), GROUP))) == expected
+    assert skips_zeros(fed_by(activation, convolution(noise(1, 3, 3, 32), OUTPUTS))) == expected
 
 
 @pytest.mark.parametrize("threads", [2, 16])
-@pytest.mark.parametrize(("rows", "columns"), [(49, 512), (196, 256), (3136, GROUP)])
+@pytest.mark.parametrize(("rows", "columns"), [(49, 512), (196, 256), (3136, OUTPUTS)])
 def test_every_worker_gets_a_tile(rows, columns, threads):
-    tiles = sparse_tiling(1, rows, columns, threads, most_rows=MAX_TILE_ROWS)
+    tiles = sparse_tiling(
+        1,
+        rows,
+        columns,
+        threads,
+    )
     assert tiles.down * tiles.across >= threads
+
+
+async def test_a_layer_does_not_skip_zeros_because_its_twin_may():
+    x, weights = graph.placeholder("x", np.float32, (2 * FEWEST_ROWS, 64)), noise(2, 64, OUTPUTS)
+    weights[1, 5, 7] = np.inf
+    twins = {name: graph.matmul(relu(x), matrix) for name, matrix in zip("ab", weights, strict=True)}
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        model = await runtime.load(graph.Graph([x], twins), executor="linear")
+        outputs = await model.run(np.zeros(x.shape, np.float32))
+    assert not outputs["a"].any()
+    assert np.isnan(outputs["b"][:, 7]).all()

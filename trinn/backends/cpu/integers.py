@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, types
 
 from trinn.backends.cpu.simd import copy_few
 from trinn.backends.cpu.staging import (
@@ -246,8 +247,24 @@ def round_twice(sums: Vector, multipliers: Vector, shifts: Vector) -> Vector:
 
 
 @staged
+def are_under_a_half(multipliers: Vector, shifts: Vector) -> Scalar:
+    """Whether every lane's scale is from 0 to just under 1/2."""
+
+    def is_outside(multiplier: Any, shift: Any) -> Any:
+        multiplier, shift = (code().bitcast(x, INTEGER_REGISTER) for x in (multiplier, shift))
+        is_large = code().icmp_signed(">=", shift, _filled(0))
+        is_negative = code().icmp_signed("<", multiplier, _filled(0))
+        return code().or_(
+            is_negative, code().and_(is_large, code().icmp_signed("!=", multiplier, _filled(0)))
+        )
+
+    outside = reduce(code().or_, each(is_outside, multipliers, shifts).registers)
+    return Scalar(types.boolean, cgutils.is_null(code(), code().bitcast(outside, ir.IntType(LANES))))
+
+
+@staged
 def round_twice_down(sums: Vector, multipliers: Vector, shifts: Vector, keeps_negatives: Scalar) -> Vector:
-    """The same in a third of the time, for scales from 0 to just under 1/2.
+    """The same in a third of the time, for scales that `are_under_a_half`.
 
     Both roundings become one addition to the 64-bit product. For a negative sum it is less by 2**31, which
     is that sum's sign bit. Without `keeps_negatives` a result under 0 may be too great by one.

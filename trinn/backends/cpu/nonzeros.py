@@ -1,7 +1,9 @@
-"""Finds the numbers that are not 0, eight at a time whatever the width of a register. A NaN is one."""
+"""Finds where any of several rows is not 0, eight places at a time whatever the width of a register."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -25,8 +27,14 @@ def _at(place: Pointer, kind: Any) -> Any:
     return code().bitcast(place.value, kind.as_pointer())
 
 
-def _mask(numbers: Any) -> Any:
-    return code().zext(code().bitcast(code().fcmp_unordered("!=", numbers, _FLOATS(None)), _BYTE), INT64)
+def _octet(source: Pointer) -> Any:
+    return code().load(_at(source, _FLOATS), align=4)
+
+
+def _mask(octets: Sequence[Any]) -> Any:
+    """A NaN is not 0."""
+    is_nonzero = reduce(code().or_, [code().fcmp_unordered("!=", octet, _FLOATS(None)) for octet in octets])
+    return code().zext(code().bitcast(is_nonzero, _BYTE), INT64)
 
 
 def _set_bits(mask: Any) -> Any:
@@ -46,23 +54,24 @@ def _permuted(numbers: Any, lanes: Any) -> Any:
 
 
 @staged
-def count_nonzeros(source: Pointer) -> Any:
-    return Integer(code().ctpop(_mask(code().load(_at(source, _FLOATS), align=4))))
+def count_nonzeros(rows: tuple[Pointer, ...]) -> Any:
+    return Integer(code().ctpop(_mask([_octet(row) for row in rows])))
 
 
 @staged
 def list_nonzeros(
-    source: Pointer, start: Integer, count: Integer, values: Pointer, positions: Pointer
+    rows: tuple[Pointer, ...], start: Integer, count: Integer, values: tuple[Pointer, ...], positions: Pointer
 ) -> Any:
-    """Of the octet at `start`, or of its first `count` numbers. Gives how many, but always stores eight.
+    """Among the eight places from `start` on, or the first `count` of them. Gives how many there are.
 
-    Positions are bytes, and count from `source`.
+    It always stores eight `positions`, which are bytes, and eight `values` for each row.
     """
-    numbers = code().load(_at(source + start, _FLOATS), align=4)
+    octets = [_octet(row + start) for row in rows]
     wanted = code().select(code().icmp_signed("<", count.value, INT64(OCTET)), count.value, INT64(OCTET))
-    mask = code().and_(_mask(numbers), code().sub(code().shl(INT64(1), wanted), INT64(1)))
+    mask = code().and_(_mask(octets), code().sub(code().shl(INT64(1), wanted), INT64(1)))
     bits = _set_bits(mask)
     lanes = code().zext(code().bitcast(bits, _BYTES), _LANES)
-    code().store(_permuted(numbers, lanes), _at(values, _FLOATS), align=4)
+    for octet, target in zip(octets, values, strict=True):
+        code().store(_permuted(octet, lanes), _at(target, _FLOATS), align=4)
     code().store(code().add(bits, (start * 0x0101_0101_0101_0101).value), _at(positions, INT64), align=1)
     return Integer(code().ctpop(mask))

@@ -157,13 +157,13 @@ def _store_partial(placed: Sequence[tuple[Pointer, Vector]], count: Integer | in
 
 def _pieces(count: Integer | int, limit: int) -> Iterator[tuple[int, Integer]]:
     """Cuts a `count` under `limit` into powers of two. What the caller emits runs for each size and start."""
-    for size in (1 << bit for bit in range(limit.bit_length() - 1)):
+    for size in (1 << bit for bit in range((limit - 1).bit_length())):
         with code().if_then(cgutils.is_not_null(code(), code().and_(word(count), INT64(size)))):
             yield size, Integer(code().and_(word(count), INT64(-2 * size)))
 
 
 def copy_few(target: Pointer, source: Pointer, count: Integer, limit: int) -> None:
-    """Fewer bytes than `limit`, a power of two. A call to `memcpy` would cost a loop its registers."""
+    """Fewer bytes than `limit`. A call to `memcpy` would cost a loop its registers."""
     for size, first in _pieces(count, limit):
         copy_bytes(target + first, source + first, size)
 
@@ -181,7 +181,9 @@ def store_part(target: Pointer, row: Vector, count: Integer | int) -> None:
 
 
 @staged
-def load_rows(source: Pointer, pitch: Integer, shape: Shape, rows: Integer, columns: Integer) -> Vector:
+def load_rows(
+    source: Pointer, pitch: Integer | int, shape: Shape, rows: Integer | int, columns: Integer | int
+) -> Vector:
     """A tile of which only `rows` by `columns` exist in memory."""
     with code().if_else(_all_at_least((rows, shape.rows), (columns, span(shape))), likely=True) as (
         whole,

@@ -19,7 +19,6 @@ from trinn.backends.cpu.kernels.gemm import (
     Tiling,
     multiply,
     tiling,
-    without_columns,
 )
 from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
 from trinn.backends.cpu.kernels.images import (
@@ -33,7 +32,13 @@ from trinn.backends.cpu.kernels.images import (
 )
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
-from trinn.backends.cpu.kernels.sparse import may_skip_zeros, multiply_sparse, sparse_tiling
+from trinn.backends.cpu.kernels.sparse import (
+    FEWEST_ROWS,
+    may_skip_zeros,
+    multiply_either_way,
+    multiply_sparse,
+    sparse_tiling,
+)
 from trinn.backends.cpu.kernels.tiling import ceil_div, walk
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import (
@@ -156,9 +161,7 @@ def convolve(arguments: int, tile: int, scratch: int) -> int:
     product = Product(
         table, offsets, taps, depth, weights, panel_size, job.output, row, 1, rows, column, columns
     )
-    done = invoke(job.multiply_sparse, product, scratch) if job.multiply_sparse else 0
-    if done < columns:
-        invoke(job.multiply, without_columns(product, done), scratch)
+    multiply_either_way(job.multiply, job.multiply_sparse, product, scratch)
     complete(job.remainder, row, rows, column, columns, scratch)
     return 0
 
@@ -258,7 +261,7 @@ class Convolution(CpuKernel[Filter]):
         matrices, tiles = self._tiling(source, pixels)
         arguments = Arguments(
             self._multiply_row if pixels == 1 else self._multiply,
-            0 if pixels == 1 else self._multiply_sparse,
+            self._multiply_sparse if pixels >= FEWEST_ROWS else 0,
             source,
             tables.add(self._zeros),
             self._in_runs,
@@ -281,7 +284,7 @@ class Convolution(CpuKernel[Filter]):
             matrices, rows = matrices * pixels // source.x.output, ceil_div(source.x.output, source.x.stride)
         row_size = self._channels * min(self._taps, 2 * source.x.stride)  # neighbouring windows overlap
         most_rows = min(MAX_TILE_ROWS, _TABLE_ENTRIES // self._taps)
-        if self._multiply_sparse:
+        if self._multiply_sparse and pixels >= FEWEST_ROWS:
             return matrices, sparse_tiling(matrices, rows, self._columns, self.threads, most_rows=most_rows)
         if self._in_runs:
             most_rows = min(most_rows, _PATCH_FLOATS // max(self._depth, 1))

@@ -78,25 +78,6 @@ class Product(NamedTuple):
     columns: int
 
 
-@inline
-def without_columns(product: Product, count: int) -> Product:
-    """What is left once its first `count` columns, which are whole panels, are done."""
-    return Product(
-        product.table,
-        product.offsets,
-        product.taps,
-        product.depth,
-        product.panels + count // PANEL * product.panel_size,
-        product.panel_size,
-        product.output,
-        product.row,
-        product.row_step,
-        product.rows,
-        product.column + count,
-        product.columns - count,
-    )
-
-
 @staged
 def row_pointers(table: Pointer, shape: Shape) -> tuple[Pointer, ...]:
     return tuple(table[row] for row in range(shape.rows))
@@ -172,6 +153,25 @@ def multiply(arguments: int, scratch: int) -> int:
 
 
 @inline
+def matrix_product(
+    left: Floats,
+    pitch: int,
+    depth: int,
+    panels: Floats,
+    panel_size: int,
+    output: Output,
+    block: tuple[int, int, int, int],
+    scratch: int,
+) -> Product:
+    """A product whose rows lie `pitch` apart. It uses the first `MATRIX_SCRATCH` bytes of scratch memory."""
+    row, rows, column, columns = block
+    offsets, table = pointer(scratch, WORDS), pointer(scratch + 8, TABLE)
+    offsets[0] = 0
+    point_along(table, 0, rows, left, pitch)
+    return Product(table, offsets, 1, depth, panels, panel_size, output, row, 1, rows, column, columns)
+
+
+@inline
 def multiply_matrix(
     kernel: int,
     left: Floats,
@@ -183,13 +183,7 @@ def multiply_matrix(
     block: tuple[int, int, int, int],
     scratch: int,
 ) -> None:
-    """A product whose rows lie `pitch` apart. It uses the first `MATRIX_SCRATCH` bytes of scratch memory."""
-    row, rows, column, columns = block
-    offsets, table = pointer(scratch, WORDS), pointer(scratch + 8, TABLE)
-    offsets[0] = 0
-    point_along(table, 0, rows, left, pitch)
-    product = Product(table, offsets, 1, depth, panels, panel_size, output, row, 1, rows, column, columns)
-    invoke(kernel, product, scratch)
+    invoke(kernel, matrix_product(left, pitch, depth, panels, panel_size, output, block, scratch), scratch)
 
 
 class Tiling(NamedTuple):

@@ -19,7 +19,7 @@ from trinn.backends.cpu.kernels.images import ByteImages, images
 from trinn.backends.cpu.kernels.integer_products import IntegerProduct, flip_of
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import panels
-from trinn.backends.cpu.kernels.requantization import Requantization, Scaling, Sums, requantize
+from trinn.backends.cpu.kernels.requantization import Scaling, Sums, requantize, scaling
 from trinn.backends.cpu.kernels.sliding import (
     PIXELS,
     TABLE_BYTES,
@@ -123,7 +123,7 @@ class IntegerDepthwise(CpuKernel[ops.IntegerProduct]):
         weights, zeros = node.inputs[1].type.array, node.inputs[3].type.array
         taps = np.subtract(weights.reshape(len(weights), -1).T, zeros, dtype=np.float32)
         self.packed = {1: panels(np.vstack([taps, -taps.sum(0)]), LANES)}
-        self._requantization, self._epilogue = Requantization(self.op, node), Epilogue(node)
+        self._epilogue = Epilogue(node)
         self._kernel, self._requantize = integer_depthwise.address, requantize.address
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
@@ -140,7 +140,7 @@ class IntegerDepthwise(CpuKernel[ops.IntegerProduct]):
             bias.address,
             conv.groups,
             size,
-            self._requantization.bind(inputs),
+            scaling(self.op, inputs),
             *self._epilogue.bind(inputs, outputs[0], tables),
         )
         return [call(self._kernel, arguments, tiles, tables)]

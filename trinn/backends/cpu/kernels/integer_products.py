@@ -23,7 +23,7 @@ from trinn.backends.cpu.kernels.integer_gemm import (
     pack_pairs,
 )
 from trinn.backends.cpu.kernels.packing import packed_floats, panels
-from trinn.backends.cpu.kernels.requantization import Requantization, requantize
+from trinn.backends.cpu.kernels.requantization import requantize, scaling
 from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, walk
 from trinn.backends.cpu.native import Call
 from trinn.backends.cpu.patterns import Relocatable
@@ -91,7 +91,7 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct], Relocatable):
             self._pack = pack_pairs.address
         else:
             self.packed = {1: self._packed(weights, zeros)}
-        self._requantization, self._epilogue = Requantization(self.op, node), Epilogue(node)
+        self._epilogue = Epilogue(node)
         self._kernel, self._requantize = integer_product.address, requantize.address
 
     def _packed(self, weights: Array, zeros: Array) -> Array:
@@ -134,7 +134,7 @@ class IntegerProduct(CpuKernel[ops.IntegerProduct], Relocatable):
             *((0, columns) if self._conv else (stack.rows, 0)),
             tiles,
             bias.address,
-            self._requantization.bind(inputs),
+            scaling(self.op, inputs),
             *self._epilogue.bind(inputs, outputs[0], tables),
         )
         multiplying = call(self._kernel, arguments, matrices * tiles.down * tiles.across, tables)

@@ -10,13 +10,21 @@ from typing import NamedTuple
 from trinn.backends.cpu.kernels import epilogue
 from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.epilogue import Epilogue, Output, Remainder, complete
-from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, Tiling, multiply, multiply_matrix, tiling
+from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, Tiling, matrix_product, multiply, tiling
 from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
+from trinn.backends.cpu.kernels.sparse import (
+    FEWEST_ROWS,
+    may_skip_zeros,
+    multiply_either_way,
+    multiply_sparse,
+    sparse_tiling,
+)
 from trinn.backends.cpu.kernels.tiling import Walk, offset, walk
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import Floats, Tables, call, read
+from trinn.backends.interface import Pattern
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
@@ -25,6 +33,7 @@ from trinn.graph.ops.views import broadcast_strides
 
 class Arguments(NamedTuple):
     multiply: int
+    multiply_sparse: int
     left: Floats
     left_outer: Walk
     pitch: int
@@ -48,9 +57,8 @@ def matmul(arguments: int, tile: int, scratch: int) -> int:
     left = job.left + (offset(job.left_outer, matrix) + row * job.pitch)
     right = job.panels + (offset(job.panels_outer, matrix) + column * job.depth)
     block = matrix * job.rows + row, rows, column, columns
-    multiply_matrix(
-        job.multiply, left, job.pitch, job.depth, right, job.depth * PANEL, job.output, block, scratch
-    )
+    product = matrix_product(left, job.pitch, job.depth, right, job.depth * PANEL, job.output, block, scratch)
+    multiply_either_way(job.multiply, job.multiply_sparse, product, scratch)
     complete(job.remainder, block[0], rows, column, columns, scratch)
     return 0
 
@@ -84,6 +92,14 @@ class MatMul(CpuKernel[ops.MatMul], Relocatable):
         self._epilogue = Epilogue(node)
         self._kernel = matmul.address
         self._multiply, self._multiply_row = multiply.address, multiply_row.address
+        skips_zeros = right.is_constant and may_skip_zeros(node, *right.type.sizes[-2:])
+        self._multiply_sparse = multiply_sparse.address if skips_zeros else 0
+
+    def pattern(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor
+    ) -> Pattern | None:
+        """Whether zeros may be skipped depends on the weights, which a twin does not share."""
+        return None if self._multiply_sparse else super().pattern(inputs, outputs, workspace)
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
         *outer, depth, columns = inputs[1].sizes
@@ -100,9 +116,14 @@ class MatMul(CpuKernel[ops.MatMul], Relocatable):
         if right_matrices == 1:
             outer, rows = [], math.prod(outer) * rows
         matrices = math.prod(outer)
-        tiles = _tiles(matrices, rows, columns, depth, self.threads)
+        sparse = self._multiply_sparse if rows >= FEWEST_ROWS else 0
+        if sparse:
+            tiles = sparse_tiling(matrices, rows, columns, self.threads)
+        else:
+            tiles = _tiles(matrices, rows, columns, depth, self.threads)
         arguments = Arguments(
             self._multiply_row if rows == 1 else self._multiply,
+            sparse,
             left.address,
             _stack(left.shape[:-2], outer, rows * left.pitch, tables) if outer else Walk(),
             left.pitch,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trinn.backends.cpu.integers import (
+    are_under_a_half,
     round_once,
     round_twice,
     round_twice_down,
@@ -16,11 +17,10 @@ from trinn.backends.cpu.integers import (
 from trinn.backends.cpu.kernels.epilogue import Output, finish
 from trinn.backends.cpu.native import Native
 from trinn.backends.cpu.records import BYTES, Floats, pointer, read
-from trinn.backends.cpu.simd import clamp, lanewise, load, load_part, stay_rolled
-from trinn.backends.cpu.staging import LANES, Shape, Vector, inline, staged
+from trinn.backends.cpu.simd import clamp, keep, lanewise, load, load_part, stay_rolled
+from trinn.backends.cpu.staging import LANES, Scalar, Shape, Vector, inline, staged
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
-from trinn.graph.ir import Node
 
 _KINDS = "sums", "scaled", "even", "once", "twice"
 _SUMS, _SCALED, _EVEN, _ONCE, _TWICE, _TWICE_DOWN = range(len(_KINDS) + 1)
@@ -54,24 +54,12 @@ class Sums(NamedTuple):
     columns: int
 
 
-class Requantization:
-    """How an IntegerProduct node scales its sums."""
-
-    def __init__(self, op: ops.IntegerProduct, node: Node) -> None:
-        self._bounds: tuple[int, ...] = ()
-        if not isinstance(op.result, ops.Requantization):
-            self._kind = _KINDS.index(op.result)
-            return
-        _, zero, low, high, rounding = op.result
-        self._kind, self._bounds = _KINDS.index(rounding), (low - zero, high - zero, zero)
-        if self._kind == _TWICE and all(vector.is_constant for vector in node.inputs[5:7]):
-            multipliers, shifts = (vector.type.array for vector in node.inputs[5:7])
-            if (((shifts < 0) & (multipliers > 0)) | (multipliers == 0)).all():
-                self._kind = _TWICE_DOWN
-
-    def bind(self, inputs: Sequence[Tensor]) -> Scaling:
-        scales, shifts = [*(tensor.address for tensor in inputs[5:]), 0, 0][:2]
-        return Scaling(self._kind, scales, shifts, *self._bounds)
+def scaling(op: ops.IntegerProduct, inputs: Sequence[Tensor]) -> Scaling:
+    scales, shifts = [*(tensor.address for tensor in inputs[5:]), 0, 0][:2]
+    if not isinstance(op.result, ops.Requantization):
+        return Scaling(_KINDS.index(op.result), scales, shifts)
+    _, zero, low, high, rounding = op.result
+    return Scaling(_KINDS.index(rounding), scales, shifts, low - zero, high - zero, zero)
 
 
 @staged
@@ -111,18 +99,25 @@ def _store_levels(job: Sums, start: int, kind: int, keeps_negatives: bool) -> No
         store_levels(target + row * pitch, result, how.low, how.high, how.zero, count)
 
 
+@inline
+def _scales_down(job: Sums, start: int) -> Scalar:
+    how, column, count = job.scaling, job.column + start, job.columns - start
+    multipliers = keep(load_part(how.scales + column, count, _PAIR), count, 0.0)
+    return are_under_a_half(multipliers, load_part(how.shifts + column, count, _PAIR))
+
+
 @Native
 def requantize(arguments: int, scratch: int) -> int:
     """Store a block of `Sums`."""
     job = read(Sums, arguments, 0)
     kind = job.scaling.kind
     for start in range(0, job.columns, STEP):
-        if kind == _TWICE_DOWN and job.scaling.low >= 0:
-            _store_levels(job, start, _TWICE_DOWN, False)
-        elif kind == _TWICE_DOWN:
+        if kind == _TWICE and not _scales_down(job, start):
+            _store_levels(job, start, _TWICE, True)
+        elif kind == _TWICE and job.scaling.low < 0:
             _store_levels(job, start, _TWICE_DOWN, True)
         elif kind == _TWICE:
-            _store_levels(job, start, _TWICE, True)
+            _store_levels(job, start, _TWICE_DOWN, False)
         elif kind == _ONCE:
             _store_levels(job, start, _ONCE, True)
         elif kind == _EVEN:

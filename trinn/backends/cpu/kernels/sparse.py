@@ -1,8 +1,8 @@
 """The matrix product again, for a left side that is mostly zeros, as what comes out of a ReLU is.
 
-The depth is taken a block at a time. The rows' nonzero numbers in that block are listed, and each then
-meets its row of a group of panels, which stay in L1 meanwhile. Every multiplication needs a load of its
-own, so this is slower than `gemm` for each number, and pays only by those that it skips.
+Rows go in pairs, since neighbouring pixels have most of their zeros in common and a pair shares its loads.
+The depth is taken a block at a time. The places in that block where either row of a pair is not zero are
+listed, and each then meets its row of a group of two or three panels, which stay in L1 meanwhile.
 
 The weights are the same panels, and the terms are added in the same order. So long as the weights are
 finite, it therefore does not matter to the answer which of the two kernels takes a tile.
@@ -19,19 +19,22 @@ import numpy as np
 from trinn.backends.cpu.kernels import expressions
 from trinn.backends.cpu.kernels.epilogue import finish, initial_sums, prefetch_output
 from trinn.backends.cpu.kernels.expressions import Expression
-from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROW_STEP, ROWS, Product, Tiling
+from trinn.backends.cpu.kernels.gemm import PANEL, ROW_STEP, ROWS, Product, Tiling
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.tiling import TILES_PER_THREAD, ceil_div, fair_block, round_up
 from trinn.backends.cpu.native import SCRATCH_BYTES, Native
 from trinn.backends.cpu.nonzeros import OCTET, count_nonzeros, list_nonzeros
-from trinn.backends.cpu.records import BYTES, FLOATS, WORDS, Bytes, Floats, Words, pointer, read
+from trinn.backends.cpu.records import BYTES, FLOATS, WORDS, Bytes, Floats, Words, invoke, pointer, read
 from trinn.backends.cpu.simd import (
     LINE,
     flush_subnormals,
     fma,
     load,
+    load_rows,
     prefetch,
     restore_subnormals,
+    span,
+    stack,
     stay_rolled,
     store,
 )
@@ -39,157 +42,205 @@ from trinn.backends.cpu.staging import LANES, Integer, Pointer, Shape, Vector, i
 from trinn.graph import ops
 from trinn.graph.ir import Node, Value
 
-_SUMS = Shape(1, 8)
-"""Two units that take four cycles over a multiplication need eight sums to keep busy."""
+_WIDE, _NARROW = Shape(2, 3 * PANEL // LANES), Shape(2, 2 * PANEL // LANES)
+"""The first fills three quarters of the registers. Together they cover any number of panels from two on."""
 
-GROUP = _SUMS.width * LANES
-_PANEL_ROW = Shape(1, PANEL // LANES)
+BLOCK_DEPTH = min((24 << 10) // (4 * 3 * PANEL), 128)
+"""So many rows of a group fill three quarters of a 32 KB L1 cache."""
 
-BLOCK_DEPTH = min((16 << 10) // (4 * GROUP), 128)
-"""So many rows of a group fill half of a 32 KB L1 cache."""
+_PACE = 0.82 if LANES == 8 else 0.65
+"""Its speed over that of `gemm`, on the work that it does: measured with AVX2, and a cautious guess else."""
 
-_DENSEST = 0.62 if LANES == 8 else 0.4
-"""The share of nonzero numbers up to which skipping pays: measured with AVX2, and a cautious guess else."""
+_LISTING = 1.25 * LANES
+"""To list a row takes as long as to multiply it by so many columns."""
 
 _SAMPLES = 48
-"""Octets. They give that share to within a few hundredths."""
+"""Octets. They give the share of zeros to within a few hundredths."""
 
-_SHALLOWEST = 32
+_SMALLEST = 32
+"""With less depth, or fewer columns, it never pays."""
+
 _TILE_ROWS, _TILE_COLUMNS = 16 * ROWS, 256
 """Enough rows to pay for bringing weights into L1, and enough columns to pay for listing the rows."""
 
-_ROWS_AHEAD = 3
+FEWEST_ROWS = 2 * ROWS
+"""With fewer, a product waits for its weights, skipped or not."""
+
+_NARROWEST_TILE = max(64, 2 * PANEL)
+_ROWS_AHEAD = 4
 
 # The interpreter's part of scratch memory is free while a product runs.
-_MOST_TERMS = MAX_TILE_ROWS * BLOCK_DEPTH + 8 * LINE
-_VALUES_START = FREE_SCRATCH + round_up(8 * (MAX_TILE_ROWS + 1), 4 * LINE)
-_POSITIONS_START = _VALUES_START + 4 * _MOST_TERMS
+_MOST_TERMS = _TILE_ROWS // 2 * BLOCK_DEPTH + LINE
+_VALUES_START = FREE_SCRATCH + round_up(8 * _TILE_ROWS, 4 * LINE)
+_POSITIONS_START = _VALUES_START + 2 * 4 * _MOST_TERMS
 _SUMS_START = round_up(_POSITIONS_START + _MOST_TERMS, 4 * LINE)
-_MOST_SUMS = (SCRATCH_BYTES - _SUMS_START) // 4
+assert _SUMS_START + 4 * _TILE_ROWS * _TILE_COLUMNS <= SCRATCH_BYTES
 
 
 class _Terms(NamedTuple):
-    """The nonzero numbers of a block, and their places in it. Row `i` has those from `starts[i]` on."""
+    """The listed places of a block, and each row's numbers there. Pair `i` has those from `starts[i]` on."""
 
     starts: Words
-    values: Floats
     positions: Bytes
+    upper: Floats
+    lower: Floats
+
+
+class _Block(NamedTuple):
+    """A stretch of the depth, and whether it is the first and whether the last."""
+
+    terms: _Terms
+    depth: int
+    is_first: bool
+    is_last: bool
 
 
 @inline
-def _is_sparse(product: Product) -> bool:
-    """Going by a sample that strides through the rows, the taps and the depth by primes."""
-    entries, places, found = product.taps * product.rows, product.depth - OCTET + 1, 0
+def _pair(product: Product, tap: int, row: int, start: int) -> tuple[Floats, Floats]:
+    """An odd row at the end pairs with itself."""
+    table = product.table + tap * product.rows
+    return table[row] + start, table[min(row + 1, product.rows - 1)] + start
+
+
+@inline
+def _pays(product: Product) -> bool:
+    """Going by a sample that strides through the taps, the rows and the depth by primes."""
+    found = 0
     for sample in range(_SAMPLES):
-        found += count_nonzeros(product.table[sample * 7919 % entries] + sample * 7907 % places)
-    return found <= _DENSEST * _SAMPLES * OCTET
+        tap, row = divmod(sample * 7919 % (product.taps * product.rows), product.rows)
+        found += count_nonzeros(_pair(product, tap, row & -2, sample * 7907 % (product.depth - OCTET + 1)))
+    padded = ceil_div(product.columns, PANEL) * PANEL
+    return padded > PANEL and found / (_SAMPLES * OCTET) * padded + _LISTING <= _PACE * product.columns
 
 
 @inline
 def _list_terms(product: Product, tap: int, start: int, depth: int, terms: _Terms) -> None:
-    count, table = 0, product.table + tap * product.rows
-    starts, values, positions = terms
-    for row in range(product.rows):
-        starts[row] = count
-        source = table[row] + start
-        for line in range(0, depth, LINE):
+    (starts, positions, upper, lower), count = terms, 0
+    for row in range(0, product.rows, 2):
+        starts[row // 2] = count
+        pair = _pair(product, tap, row, start)
+        for line in range(depth, 2 * depth, LINE):
             stay_rolled()
-            prefetch(source + (depth + line))
+            prefetch(pair[0] + line)
+            prefetch(pair[1] + line)
         for index in range(0, depth, OCTET):
-            count += list_nonzeros(source, index, depth - index, values + count, positions + count)
-    starts[product.rows] = count
+            count += list_nonzeros(
+                pair, index, depth - index, (upper + count, lower + count), positions + count
+            )
+    starts[ceil_div(product.rows, 2)] = count
+
+
+def _panels(weights: Pointer, panel_size: Integer, shape: Shape) -> list[Pointer]:
+    return [weights + panel_size * panel for panel in range(span(shape) // PANEL)]
 
 
 @staged
 def _add_term(
-    sums: Vector, value: Vector, weights: Pointer, panel_size: Integer, position: Integer
+    sums: Vector, values: tuple[Vector, ...], weights: Pointer, panel_size: Integer, position: Integer
 ) -> Vector:
-    panels = [weights + panel_size * panel for panel in range(GROUP // PANEL)]
-    rows = [load(panel + position * PANEL, _PANEL_ROW) for panel in panels]
-    return fma(Vector([register for row in rows for register in row.registers], sums.width), value, sums)
+    places = [panel + position * PANEL for panel in _panels(weights, panel_size, sums.shape)]
+    columns = []
+    for column, upper, lower in zip(range(sums.width), *(row.registers for row in sums.rows), strict=True):
+        panel, part = divmod(column * LANES, PANEL)
+        columns.append(fma(stack(values), load(places[panel] + part), Vector([upper, lower])).registers)
+    return Vector([register for row in zip(*columns, strict=True) for register in row], sums.width)
 
 
 @staged
 def _prefetch_row(weights: Pointer, panel_size: Integer) -> None:
-    for panel in range(GROUP // PANEL):
+    for panel in _panels(weights, panel_size, _WIDE):
         for line in range(0, PANEL, LINE):
-            prefetch(weights + (panel_size * panel + line))
+            prefetch(panel + line)
 
 
 @inline
 def _add_block(
+    shape: Shape,
     product: Product,
-    terms: _Terms,
+    block: _Block,
     weights: Floats,
     upcoming: Floats,
-    depth: int,
-    column: int,
+    first: int,
     saved: Floats,
-    ends: tuple[bool, bool],
 ) -> None:
-    """For one group, whose sums wait in `saved` between blocks. Meanwhile fetches the `upcoming` weights."""
-    output, panel_size, pace = product.output, product.panel_size, ceil_div(depth, product.rows)
-    (is_first, is_last), (starts, values, positions) = ends, terms
-    for row in range(product.rows):
-        for ahead in range(row * pace, min((row + 1) * pace, depth)):
+    """For the group from column `first` on, whose sums wait in `saved`. Fetches `upcoming` weights too."""
+    output, panel_size, pace = product.output, product.panel_size, ceil_div(block.depth, product.rows)
+    starts, positions, upper, lower = block.terms
+    column, columns, step = product.column + first, product.columns - first, product.row_step
+    for row in range(0, product.rows, 2):
+        for ahead in range(row * pace, min((row + 2) * pace, block.depth)):
             stay_rolled()
             _prefetch_row(upcoming + ahead * PANEL, panel_size)
-        if is_last:
-            prefetch_output(output, _SUMS, product.row + (row + _ROWS_AHEAD) * product.row_step, 1, column)
-        sums = initial_sums(_SUMS, output, column, GROUP) if is_first else load(saved + row * GROUP, _SUMS)
-        term, stop = starts[row], starts[row + 1]
+        if block.is_last:
+            prefetch_output(output, shape, product.row + (row + _ROWS_AHEAD) * step, step, column)
+        if block.is_first:
+            sums = initial_sums(shape, output, column, columns)
+        else:
+            sums = load_rows(saved + row * span(shape), span(shape), shape, 2, span(shape))
+        term, stop = starts[row // 2], starts[row // 2 + 1]
         while term < stop:  # `range` would keep a second counter
             stay_rolled()
-            sums = _add_term(sums, values[term], weights, panel_size, positions[term])
+            sums = _add_term(sums, (upper[term], lower[term]), weights, panel_size, positions[term])
             term += 1
-        if is_last:
-            finish(sums, _SUMS, output, product.row + row * product.row_step, 1, 1, column, GROUP)
+        if block.is_last:
+            finish(sums, shape, output, product.row + row * step, step, product.rows - row, column, columns)
         else:
-            store(saved + row * GROUP, sums)
+            store(saved + row * span(shape), sums)
 
 
 @inline
-def _multiply_groups(product: Product, first: int, stop: int, scratch: int) -> None:
-    """The columns from `first` to `stop`, all of whose sums fit in scratch memory."""
-    terms = _Terms(
-        pointer(scratch + FREE_SCRATCH, WORDS),
-        pointer(scratch + _VALUES_START, FLOATS),
-        pointer(scratch + _POSITIONS_START, BYTES),
-    )
-    block = ceil_div(ceil_div(product.depth, ceil_div(product.depth, BLOCK_DEPTH)), OCTET) * OCTET
-    group_size = GROUP // PANEL * product.panel_size
-    for tap in range(product.taps):
-        for start in range(0, product.depth, block):
-            depth = min(block, product.depth - start)
-            _list_terms(product, tap, start, depth, terms)
-            ends = tap + start == 0, tap == product.taps - 1 and start + depth == product.depth
-            top = product.panels + (product.offsets[tap] + start) * PANEL
-            following = top + (first // GROUP * group_size + depth * PANEL)
-            if ends[1]:
-                following = product.panels + stop // GROUP * group_size
-            for column in range(first, stop, GROUP):
-                weights = top + column // GROUP * group_size
-                upcoming = weights + group_size if column + GROUP < stop else following
-                saved = pointer(scratch + _SUMS_START, FLOATS) + (column - first) * product.rows
-                _add_block(product, terms, weights, upcoming, depth, product.column + column, saved, ends)
+def _add_to_groups(
+    product: Product, block: _Block, weights: Floats, following: Floats, saved: Floats
+) -> None:
+    """`weights` are the block's in the first panel, and `following` are those that come after the last's."""
+    panel, panels, room = 0, ceil_div(product.columns, PANEL), ceil_div(product.rows, 2) * 2 * PANEL
+    while panel < panels:
+        count = 2 if panels - panel in (2, 4) else 3
+        group = weights + panel * product.panel_size
+        upcoming = group + count * product.panel_size if panel + count < panels else following
+        if count == 3:
+            _add_block(_WIDE, product, block, group, upcoming, panel * PANEL, saved + panel * room)
+        else:
+            _add_block(_NARROW, product, block, group, upcoming, panel * PANEL, saved + panel * room)
+        panel += count
 
 
 @Native
 def multiply_sparse(arguments: int, scratch: int) -> int:
-    """Compute the whole groups of a `Product`, if it has zeros enough. Gives the number of columns done."""
+    """Compute a `Product` that `sparse_tiling` has cut, and give 1; or give 0 if it has too few zeros."""
     product, mode = read(Product, arguments, 0), flush_subnormals()
-    columns = product.columns // GROUP * GROUP if _is_sparse(product) else 0
-    sweep = _MOST_SUMS // (product.rows * GROUP) * GROUP
-    for first in range(0, columns, sweep):
-        _multiply_groups(product, first, min(first + sweep, columns), scratch)
+    if not _pays(product):
+        restore_subnormals(mode)
+        return 0
+    starts, values = pointer(scratch + FREE_SCRATCH, WORDS), pointer(scratch + _VALUES_START, FLOATS)
+    terms = _Terms(starts, pointer(scratch + _POSITIONS_START, BYTES), values, values + _MOST_TERMS)
+    usual = ceil_div(ceil_div(product.depth, ceil_div(product.depth, BLOCK_DEPTH)), OCTET) * OCTET
+    next_tile = product.panels + ceil_div(product.columns, PANEL) * product.panel_size
+    for tap in range(product.taps):
+        for start in range(0, product.depth, usual):
+            depth = min(usual, product.depth - start)
+            _list_terms(product, tap, start, depth, terms)
+            block = _Block(
+                terms, depth, tap + start == 0, tap == product.taps - 1 and start + depth == product.depth
+            )
+            weights = product.panels + (product.offsets[tap] + start) * PANEL
+            following = next_tile if block.is_last else weights + depth * PANEL
+            _add_to_groups(product, block, weights, following, pointer(scratch + _SUMS_START, FLOATS))
     restore_subnormals(mode)
-    return int(columns)
+    return 1
+
+
+@inline
+def multiply_either_way(dense: int, sparse: int, product: Product, scratch: int) -> None:
+    """By the addresses of the two kernels. `sparse` is 0 where it is not worth a try."""
+    if not (sparse and invoke(sparse, product, scratch)):
+        invoke(dense, product, scratch)
 
 
 def may_skip_zeros(node: Node, depth: int, columns: int) -> bool:
     """Whether a product's input is likely to have many, and it is right to skip them: 0 * inf is NaN."""
     x, weights = node.inputs[:2]
-    if depth < _SHALLOWEST or columns < GROUP or not weights.is_constant or not _is_rectified(x):
+    if min(depth, columns) < _SMALLEST or not weights.is_constant or not _is_rectified(x):
         return False
     with np.errstate(all="ignore"):
         return bool(np.isfinite(np.einsum("i->", weights.type.array.ravel("K"))))
@@ -209,14 +260,16 @@ def _is_rectified(value: Value) -> bool:
 
 
 @lru_cache(maxsize=256)
-def sparse_tiling(matrices: int, rows: int, columns: int, threads: int, *, most_rows: int) -> Tiling:
-    """Tiles of whole groups. Where there are too few to go round, they get narrower before they get lower."""
+def sparse_tiling(
+    matrices: int, rows: int, columns: int, threads: int, most_rows: int = _TILE_ROWS
+) -> Tiling:
+    """Where there are too few tiles to go round, they get narrower before they get lower."""
     wanted = ceil_div(threads * TILES_PER_THREAD, matrices) if threads > 1 else 1
     tile_rows = min(fair_block(rows, min(_TILE_ROWS, most_rows), ROW_STEP, threads), most_rows)
     across = max(ceil_div(columns, _TILE_COLUMNS), ceil_div(wanted, ceil_div(rows, tile_rows)))
-    tile_columns = round_up(ceil_div(columns, across), GROUP)
+    tile_columns = max(round_up(ceil_div(columns, across), PANEL), _NARROWEST_TILE)
     down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
     if matrices * down * across < threads * TILES_PER_THREAD:
         down = round_up(down, threads // math.gcd(threads, matrices * across))
-        tile_rows = min(tile_rows, ceil_div(rows, down))
+        tile_rows = min(tile_rows, round_up(ceil_div(rows, down), ROW_STEP))
     return Tiling(tile_rows, tile_columns, ceil_div(rows, tile_rows), across)
