@@ -7,6 +7,7 @@ from tests.compiler.plans import accesses, assert_right, convolution, loaded, op
 from tests.doubles import Eager, dense, sample
 from tests.support import OPENCL
 from trinn import graph as g
+from trinn.compiler.subtensors import MOST_NESTED
 
 
 def inception(x, seed, widths):
@@ -78,3 +79,16 @@ async def test_what_must_copy_says_why(config, build, reason):
         said = reasons(model)
         assert reason in said.get("Concat", said.get("Slice"))
         await assert_right(model, graph, {"x": sample(2, 3, 4)})
+
+
+async def test_a_long_chain_of_concats_is_copied_now_and_then():
+    """Or planning each link would walk through all those before it."""
+    x = g.placeholder("x", np.float32, [2, 4])
+    y = g.softmax(x, 1)
+    for link in range(2 * MOST_NESTED + 5):
+        y = g.concat([y, x + (link + 1)], 1)
+    graph = g.Graph([x], {"y": y})
+    async with loaded(graph, ["cpu"]) as model:
+        assert ops_of(model).count("Concat") == 2
+        assert f"over {MOST_NESTED} deep" in reasons(model)["Concat"]
+        await assert_right(model, graph, {"x": sample(2, 4)})

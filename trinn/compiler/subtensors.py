@@ -7,14 +7,18 @@ gaps between its rows, which every kernel that touches it must allow. Both must 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from trinn.backends.interface import Backend
 from trinn.compiler.plan import Instruction, Within
 from trinn.compiler.transfers import Located
 from trinn.graph import ops
 from trinn.graph.dims import Symbol, normalize_axis
 from trinn.graph.ir import Node, Value
+
+MOST_NESTED, MOST_PARTS = 64, 256
+"""Beyond these a tensor is copied, which keeps planning linear. A DenseNet nests up to 48 deep."""
 
 
 class _MustCopy(Exception):
@@ -31,6 +35,8 @@ class Sharing:
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         self._conditional: set[Value] = set()
         self._parts: dict[Value, list[Value]] = defaultdict(list)
+        self._nesting = Counter[Value]()
+        self._neighbourhoods: dict[Value, tuple[set[Backend], set[Value]]] = {}
 
         for node in stage.nodes:
             if isinstance(node.op, ops.Switch) or self._conditional.intersection(node.inputs):
@@ -60,12 +66,15 @@ class Sharing:
         roots = [part if has_gaps else self._unaliased(part) for part in node.inputs]
         if len(set(roots)) < len(roots):
             raise _MustCopy("an input appears twice")
-        for part, root in zip(node.inputs, roots, strict=True):
+        for root in roots:
             if root in self.within or root.producer not in self._instructions:
                 raise _MustCopy(f"{_name(root)} is an input, a constant or part of another tensor")
-            self._require_aligned(node, part, axis, part.shape[axis] if part.type.dims else 1)
+        nesting, backends = self._nested(roots), self._backends_of_parts(node)
+        for part, root in zip(node.inputs, roots, strict=True):
+            _require_aligned(backends, part, axis, part.shape[axis] if part.type.dims else 1)
             if has_gaps:
                 self._require_gaps_allowed(root, parent=node)
+        self._nesting[whole] = nesting
         for position, root in enumerate(roots):
             self.within[root] = Within(whole, axis, preceding=node.inputs[:position])
             self._parts[whole].append(root)
@@ -87,11 +96,20 @@ class Sharing:
         start = min(max(start + size if start < 0 else start, 0), size)
         inherits_gaps = whole in self.within and self.within[whole].has_gaps
         has_gaps = self._parts_have_gaps(node, whole, axis) or inherits_gaps
-        self._require_aligned(node, whole, axis, start)
+        nesting, backends = self._nested([self._unaliased(whole)]), self._backends_of_parts(node)
+        _require_aligned(backends, whole, axis, start)
         if has_gaps:
-            self._require_aligned(node, whole, whole.rank - 1, whole.shape[-1])
+            _require_aligned(backends, whole, whole.rank - 1, whole.shape[-1])
             self._require_readers_allow_gaps(part, parent=None)
         self.within[part] = Within(whole, axis, start, has_gaps=has_gaps)
+        self._nesting[part] = nesting
+
+    def _nested(self, values: list[Value]) -> int:
+        """How deep the nest becomes if one more level joins these values."""
+        nesting = 1 + max(self._nesting[value] for value in values)
+        if nesting > MOST_NESTED or len(values) > MOST_PARTS:
+            raise _MustCopy(f"it has over {MOST_PARTS} parts, or would nest them over {MOST_NESTED} deep")
+        return nesting
 
     def _rank(self, value: Value) -> int:
         if value.type.dims is None:
@@ -107,32 +125,29 @@ class Sharing:
             raise _MustCopy(f"parts along axis {axis} are scattered")
         return True
 
-    def _require_aligned(self, node: Node, value: Value, axis: int, extent: int | Symbol) -> None:
-        """`extent` positions along `axis` must be a whole number of each backend's alignment."""
-        sizes = (extent, *value.shape[axis + 1 :]) if value.type.dims else ()
-        known = math.prod(size.scale if isinstance(size, Symbol) else size for size in sizes)
-        for instruction in self._users_of_parts(node):
-            backend, alignment = instruction.backend, instruction.backend.config.subtensor_alignment
-            if alignment is None:
-                raise _MustCopy(f"{backend.id} has no sub-tensors")
-            if known * value.dtype.itemsize % alignment:
-                raise _MustCopy(f"{backend.id} needs parts aligned to {alignment} bytes")
-
-    def _users_of_parts(self, node: Node) -> list[Instruction]:
-        """`node` itself, and the instructions that would write or read its parts."""
-        found, values = [node], list(node.inputs if isinstance(node.op, ops.Concat) else node.outputs)
-        seen = set(values)
+    def _backends_of_parts(self, node: Node) -> list[Backend]:
+        """That of `node` itself, and those that would write or read its parts."""
+        values = list(node.inputs if isinstance(node.op, ops.Concat) else node.outputs)
+        found, seen = {self._instructions[node].backend}, set(values)
         while values:
             value = values.pop()
-            neighbours = [*self._readers[value], *([value.producer] if value.producer else [])]
-            found += neighbours
-            related = set(self._parts[value])
-            for other in neighbours:
-                if isinstance(other.op, ops.Alias):
-                    related.update([other.inputs[0], *other.outputs])
-            values += related - seen
+            backends, aliases = self._neighbourhood(value)
+            found |= backends
+            related = aliases.union(self._parts[value]) - seen
+            values += related
             seen |= related
-        return [self._instructions[other] for other in found if other in self._instructions]
+        return sorted(found, key=lambda backend: backend.id)
+
+    def _neighbourhood(self, value: Value) -> tuple[set[Backend], set[Value]]:
+        """The backends that touch `value`, and the values that are one reshaping away from it."""
+        if value not in self._neighbourhoods:
+            nodes = [*self._readers[value], *([value.producer] if value.producer else [])]
+            aliases = [node for node in nodes if isinstance(node.op, ops.Alias)]
+            self._neighbourhoods[value] = (
+                {self._instructions[node].backend for node in nodes if node in self._instructions},
+                {end for alias in aliases for end in (alias.inputs[0], *alias.outputs)},
+            )
+        return self._neighbourhoods[value]
 
     def _unaliased(self, value: Value) -> Value:
         while value in self.within and self.within[value].axis is None:
@@ -164,6 +179,18 @@ class Sharing:
             value = pending.pop()
             self.within[value] = self.within[value]._replace(has_gaps=True)
             pending += self._parts[value]
+
+
+def _require_aligned(backends: list[Backend], value: Value, axis: int, extent: int | Symbol) -> None:
+    """`extent` positions along `axis` must be a whole number of each backend's alignment."""
+    sizes = (extent, *value.shape[axis + 1 :]) if value.type.dims else ()
+    known = math.prod(size.scale if isinstance(size, Symbol) else size for size in sizes)
+    for backend in backends:
+        alignment = backend.config.subtensor_alignment
+        if alignment is None:
+            raise _MustCopy(f"{backend.id} has no sub-tensors")
+        if known * value.dtype.itemsize % alignment:
+            raise _MustCopy(f"{backend.id} needs parts aligned to {alignment} bytes")
 
 
 def _name(value: Value) -> str:
