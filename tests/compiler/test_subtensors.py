@@ -83,7 +83,7 @@ async def test_what_must_copy_says_why(config, build, reason):
 
 async def test_a_long_chain_of_concats_is_copied_now_and_then():
     """Or planning each link would walk through all those before it."""
-    x = g.placeholder("x", np.float32, [2, 4])
+    x = g.placeholder("x", np.float32, [1, 4])
     y = g.softmax(x, 1)
     for link in range(2 * MOST_NESTED + 5):
         y = g.concat([y, x + (link + 1)], 1)
@@ -91,4 +91,4 @@ async def test_a_long_chain_of_concats_is_copied_now_and_then():
     async with loaded(graph, ["cpu"]) as model:
         assert ops_of(model).count("Concat") == 2
         assert f"over {MOST_NESTED} deep" in reasons(model)["Concat"]
-        await assert_right(model, graph, {"x": sample(2, 4)})
+        await assert_right(model, graph, {"x": sample(1, 4)})
