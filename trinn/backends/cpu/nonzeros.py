@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from trinn.backends.cpu.staging import INT32, INT64, Integer, Pointer, code, staged
+from trinn.backends.cpu.staging import INT32, INT64, Integer, Pointer, code, staged, word
 
 OCTET = 8
 
@@ -60,18 +60,21 @@ def count_nonzeros(rows: tuple[Pointer, ...]) -> Any:
 
 @staged
 def list_nonzeros(
-    rows: tuple[Pointer, ...], start: Integer, count: Integer, values: tuple[Pointer, ...], positions: Pointer
+    rows: tuple[Pointer, ...],
+    start: Integer | int,
+    count: Integer | int,
+    values: tuple[Pointer, ...],
+    positions: Pointer,
 ) -> Any:
-    """Among the eight places from `start` on, or the first `count` of them. Gives how many there are.
+    """Among `count` places from `start` on, which are eight at most. Gives how many there are.
 
     It always stores eight `positions`, which are bytes, and eight `values` for each row.
     """
     octets = [_octet(row + start) for row in rows]
-    wanted = code().select(code().icmp_signed("<", count.value, INT64(OCTET)), count.value, INT64(OCTET))
-    mask = code().and_(_mask(octets), code().sub(code().shl(INT64(1), wanted), INT64(1)))
+    mask = code().and_(_mask(octets), code().sub(code().shl(INT64(1), word(count)), INT64(1)))
     bits = _set_bits(mask)
     lanes = code().zext(code().bitcast(bits, _BYTES), _LANES)
     for octet, target in zip(octets, values, strict=True):
         code().store(_permuted(octet, lanes), _at(target, _FLOATS), align=4)
-    code().store(code().add(bits, (start * 0x0101_0101_0101_0101).value), _at(positions, INT64), align=1)
+    code().store(code().add(bits, word(start * 0x0101_0101_0101_0101)), _at(positions, INT64), align=1)
     return Integer(code().ctpop(mask))

@@ -123,7 +123,12 @@ def _list_terms(product: Product, tap: int, start: int, depth: int, terms: _Term
             stay_rolled()
             prefetch(pair[0] + line)
             prefetch(pair[1] + line)
-        for index in range(0, depth, OCTET):
+        index = 0
+        while index <= depth - OCTET:
+            stay_rolled()
+            count += list_nonzeros(pair, index, OCTET, (upper + count, lower + count), positions + count)
+            index += OCTET
+        if index < depth:
             count += list_nonzeros(
                 pair, index, depth - index, (upper + count, lower + count), positions + count
             )
