@@ -106,7 +106,7 @@ def test_transposed_convolution_of_long_rows(cpu, shape):
 
 
 @pytest.mark.parametrize("channels", around(2, LANES, 2 * LANES))
-@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (4, 3)])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (4, 3)])
 def test_depthwise(cpu, channels, kernel, stride):
     weights, bias = noise(channels, kernel, kernel, 1), noise(channels)
     build = partial(
@@ -208,6 +208,15 @@ def test_appending_channels(cpu, channels):
     for extra in around(2, LANES):
         node = built(partial(graph.pad, widths=[(0, 0)] * 3 + [(0, extra)], fill=7), x)
         np.testing.assert_array_equal(*run(cpu, node, x), strict=True)
+
+
+@pytest.mark.parametrize("channels", around(2, LANES, 2 * LANES))
+def test_bilinear_resizing(cpu, channels):
+    resize = ops.Resize((1, 2), mode="linear")
+    for scales in np.float32([[2, 2], [0.6, 3.3]]):
+        check(
+            cpu, lambda x, scales=scales: apply(resize, x, graph.constant(scales)), noise(2, 5, 7, channels)
+        )
 
 
 def test_products_leave_subnormal_numbers_working_for_other_kernels(cpu):

@@ -49,7 +49,7 @@ def test_convolution(cpu, channels, window, stride, dilation):
 
 @pytest.mark.parametrize("channels", [1, *around(LANES, 64), STEP + 1])
 @pytest.mark.parametrize(
-    ("kernel", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (2, 3, 2)]
+    ("kernel", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (7, 1, 1), (2, 3, 2)]
 )
 def test_depthwise(cpu, channels, kernel, stride, dilation):
     product = conv(stride=stride, dilation=dilation, groups=channels)

@@ -59,6 +59,25 @@ def _blend(job: Arguments, image: Floats, y: int, x: int, target: Floats) -> Non
 
 
 @inline
+def _blend_four(job: Arguments, image: Floats, y: int, target: Floats) -> None:
+    """A row of bilinear samples."""
+    down, across, pitch = job.y, job.x, job.source_pitch
+    upper = image + down.indices[2 * y] * across.size * pitch
+    lower = image + down.indices[2 * y + 1] * across.size * pitch
+    upper_share, lower_share = down.weights[2 * y], down.weights[2 * y + 1]
+    for x in range(across.output):
+        left, right = across.indices[2 * x] * pitch, across.indices[2 * x + 1] * pitch
+        left_share, right_share = across.weights[2 * x], across.weights[2 * x + 1]
+        for channel in range(0, job.inner, LANES):
+            stay_rolled()
+            result = load(upper + (left + channel)) * (upper_share * left_share)
+            result = fma(load(upper + (right + channel)), upper_share * right_share, result)
+            result = fma(load(lower + (left + channel)), lower_share * left_share, result)
+            result = fma(load(lower + (right + channel)), lower_share * right_share, result)
+            store_part(target + (x * job.target_pitch + channel), result, job.inner - channel)
+
+
+@inline
 def _pick(job: Arguments, line: Floats, target: Floats) -> None:
     """A row of nearest neighbours."""
     inner, indices, source_pitch, target_pitch = job.inner, job.x.indices, job.source_pitch, job.target_pitch
@@ -81,6 +100,8 @@ def resize(arguments: int, tile: int, scratch: int) -> int:
         target = job.target + row * job.x.output * job.target_pitch
         if job.y.taps * job.x.taps == 1:
             _pick(job, image + job.y.indices[y] * job.x.size * job.source_pitch, target)
+        elif job.y.taps == job.x.taps == 2:
+            _blend_four(job, image, y, target)
         else:
             for x in range(job.x.output):
                 _blend(job, image, y, x, target + x * job.target_pitch)

@@ -19,7 +19,7 @@ from trinn.backends.cpu.staging import LANES, Integer, Pointer, Shape, Vector, i
 from trinn.graph import ops
 
 PIXELS = 8
-"""With five weights and one input, eight sums fit in sixteen registers."""
+"""With seven weights and one input, eight sums fit in sixteen registers."""
 
 TILE = Shape(PIXELS, 1)
 TABLE_BYTES = 1 << 18
@@ -87,6 +87,9 @@ def add_windows(
     elif (width, stride, dilation) == (5, 2, 1):
         for y in range(height):
             sums = _slide(sums, table + y * row_step, channel, flip, weights + y * 5 * LANES, 5, 2)
+    elif (width, stride, dilation) == (7, 1, 1):
+        for y in range(height):
+            sums = _slide(sums, table + y * row_step, channel, flip, weights + y * 7 * LANES, 7, 1)
     else:
         for y in range(height):
             for x in range(width):
