@@ -69,6 +69,9 @@ FEWEST_ROWS = 2 * ROWS
 _NARROWEST_TILE = max(64, 2 * PANEL)
 _ROWS_AHEAD = 4
 
+_MOST_MOVES = 4
+"""How far back to look for a ReLU. With no bound, a long chain would take quadratic time to load."""
+
 # The interpreter's part of scratch memory is free while a product runs.
 _MOST_TERMS = _TILE_ROWS // 2 * BLOCK_DEPTH + LINE
 _VALUES_START = FREE_SCRATCH + round_up(8 * _TILE_ROWS, 4 * LINE)
@@ -253,8 +256,9 @@ def may_skip_zeros(node: Node, depth: int, columns: int) -> bool:
 
 def _is_rectified(value: Value) -> bool:
     """Whether it comes from a ReLU, bounded or not. Of the parts of a Concat, the last speaks for all."""
-    while value.producer and isinstance(value.producer.op, ops.Alias | ops.Concat):
-        value = value.producer.operands[-1]
+    for _ in range(_MOST_MOVES):
+        if value.producer and isinstance(value.producer.op, ops.Alias | ops.Concat):
+            value = value.producer.operands[-1]
     op = value.producer.op if value.producer else None
     last = op.epilogue if isinstance(op, ops.Fused) else op
     if not isinstance(last, ops.Map) or expressions.refusal(last):
