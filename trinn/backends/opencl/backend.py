@@ -89,7 +89,7 @@ class OpenCLBackend(Backend):
             self.tunings = load_tunings(tunings_path(self.device), self.limits)
             timing = cl.command_queue_properties.PROFILING_ENABLE if self.traced else 0
             self._queues = [cl.CommandQueue(self._context, properties=timing) for _ in Lane]  # type: ignore[arg-type]
-            self._reports = Reports(self._side_queue)
+            self._reports = Reports(self._queues[Lane.KERNELS], self._side_queue)
             self._feeder = Feeder(f"trinn-{self.id}", self._queues, self._reports, doorbell)
 
     def close(self) -> None:

@@ -32,6 +32,8 @@ class Check(NamedTuple):
     """Stands for a kernel's `CHECK`: the error for what it may report, with `{}` for the detail."""
 
     message: str
+    counts_arrivals: bool = False
+    """If so, it gets the report even without a message."""
 
 
 NO_CHECK = Check("")
@@ -45,10 +47,10 @@ class Beside(NamedTuple):
     result: Tensor
 
 
-Argument: TypeAlias = Tensor | Beside | Check | int | bytes | np.generic | Array | None
+Argument: TypeAlias = Tensor | Beside | Check | int | bytes | np.generic | Array
 """A tensor becomes a buffer and an offset, an int has 32 bits, and an array becomes a buffer of its own.
 
-Bytes are a struct of 32-bit fields. None is a null buffer.
+Bytes are a struct of 32-bit fields.
 """
 
 

@@ -12,10 +12,9 @@ import pyopencl as cl
 from trinn.backends.interface import Span, Token
 from trinn.backends.opencl.commands import Lane
 from trinn.backends.opencl.devices import translating_errors
-from trinn.backends.opencl.reports import Reports
+from trinn.backends.opencl.reports import Reports, Slot
 from trinn.backends.opencl.tasks import Stretch, Task
 from trinn.errors import DeviceError, KernelError
-from trinn.graph.types import Array
 
 
 class Mark(NamedTuple):
@@ -30,7 +29,7 @@ class _Enqueued(NamedTuple):
 
     stretch: Stretch
     began: float
-    slot: Array | None
+    slot: Slot | None
     events: list[tuple[int, cl.Event]]
 
 
@@ -71,7 +70,7 @@ class Job(Token):
         except (DeviceError, MemoryError) as error:
             self._fail(error, stretch.failed_step)
         finally:  # whatever happens, the job must outlast what the device is doing for it
-            slot = reports.fetch(queue) if stretch.complaints else None
+            slot = reports.fetch() if stretch.complaints else None
             self.frontier = [Mark(stretch.lane, cl.enqueue_marker(queue))]
             self._enqueued.append(_Enqueued(stretch, began, slot, stretch.take_events()))
             queue.flush()

@@ -122,11 +122,11 @@ class Launch:
                 self._blanks.append(_Blank(place, value_place, position, start, None))
             case Beside(Tensor(buffer=Buffer(position), offset=start), Tensor(buffer=Buffer(beside))):
                 self._blanks.append(_Blank(place, value_place, position, start, beside))
-            case Check(message) if message:
-                self._check = value_place, message
+            case Check(message, counts_arrivals) if message or counts_arrivals:
+                self._check = (value_place, message) if message else None
                 _HANDLE.pack_into(self._block, place, self._reports.buffer.int_ptr)
             case np.ndarray():
-                flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+                flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
                 self._tables.append(cl.Buffer(self._context, flags, hostbuf=np.ascontiguousarray(argument)))
                 _HANDLE.pack_into(self._block, place, self._tables[-1].int_ptr)
         return range(place, place + _HANDLE.size)

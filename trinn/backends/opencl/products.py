@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from trinn.backends.opencl.calls import (
     Argument,
     Beside,
     Call,
+    Check,
     Matrices,
     Site,
     Sizes,
@@ -118,9 +119,9 @@ def multiply(site: Site, product: Product, epilogue: Epilogue) -> Iterator[Call]
     for duty in _duties(site.limits, slices):
         grid = (*batch, 1 if duty == Duty.COLLECT else slices, *plane)
         slice_depth = 0 if duty == Duty.COLLECT else ceil_div(product.depth, slices * tile.depth) * tile.depth
-        arrivals = np.zeros(tiles, np.int32) if duty == Duty.LEAVE_OR_COLLECT else None
+        ending = replace(epilogue, overflow=Check(epilogue.overflow.message, duty == Duty.LEAVE_OR_COLLECT))
         fields = Struct([*common, slice_depth, duty, pack_shape(grid)])
-        yield Call(source, tile.kernel, math.prod(grid), [fields, arrivals, epilogue.argument])
+        yield Call(source, tile.kernel, math.prod(grid), [fields, ending.argument])
 
 
 def _duties(limits: Limits, slices: int) -> list[Duty]:

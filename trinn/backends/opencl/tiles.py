@@ -136,6 +136,9 @@ SLICE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 MOST_PARTIALS = 48 * 1024
 """For each compute unit. So many keep it busy already, and more would only fill the workspace."""
 
+MOST_SLICED_TILES = 4096
+"""How many counts of arrivals a `Report` has. So many tiles fill any device without slices."""
+
 PLAIN_TILES = (Tile(32, 32, 16, 1, 1), Tile(16, 16, 8, 1, 1), Tile(4, 4, 4, 1, 1))
 """A CPU, or a GPU too small for the others, always gets the first that fits. That spares programs."""
 
@@ -154,8 +157,16 @@ def tilings(limits: Limits, problem: Problem, *, spares: bool = False) -> list[T
         for tile in tiles
         if isinstance(tile, kind) and fits(tile, limits)
         for slices in SLICE_COUNTS
-        if slices == 1 or slices <= min(most_slices, problem.depth // tile.depth)
+        if slices == 1
+        or (
+            slices <= min(most_slices, problem.depth // tile.depth)
+            and _count(problem, tile) <= MOST_SLICED_TILES
+        )
     ]
+
+
+def _count(problem: Problem, tile: Tile | TensorTile) -> int:
+    return problem.batch * ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -171,7 +182,7 @@ def choose_tiling(limits: Limits, problem: Problem) -> Tiling:
 def _nanoseconds(limits: Limits, problem: Problem, tiling: Tiling) -> float:
     tile, slices = tiling
     pace = (TENSOR_TILES if problem.tensor_cores else GPU_TILES)[tile]
-    tiles = problem.batch * ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns)
+    tiles = _count(problem, tile)
     terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth
     groups = ceil_div(tiles * slices, limits.compute_units)
     multiplying = terms * pace.latency + groups * (terms * pace.per_group + pace.epilogue)

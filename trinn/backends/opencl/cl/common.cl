@@ -24,10 +24,11 @@
 #define FIND_BESIDE_RESULT(type, name) name = name ? name : (global type *)y
 
 // A kernel that finds something wrong carries on, and leaves the number of its complaint and a detail.
-// The first to do so wins. A complaint of 0 asks for no check, and its report is null.
+// The first to do so wins. A complaint of 0 asks for no check, and its report may be null.
 typedef struct {
     int complaint;
     long detail;
+    int arrivals;  // the first of the counts of products.cl, which are here to spare a buffer
 } Report;
 
 #define CHECK global Report *report, int complaint

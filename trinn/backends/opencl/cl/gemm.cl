@@ -105,7 +105,7 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
-    if (!join_slices(sums, product, tile, partials, arrivals, (local int *)stages)) return;
+    if (!join_slices(sums, product, tile, partials, report, (local int *)stages)) return;
 #pragma unroll
     for (int block = 0; block < ROW_QUADS * COLUMN_QUADS; block++) {
         const int top = first_row + 4 * (down + block / COLUMN_QUADS * THREADS_DOWN);

@@ -92,7 +92,7 @@ typedef struct {
 
 #define PRODUCT_PARAMETERS                                                          \
     Product product, global const real *a, global const real *restrict b,           \
-    global float4 *partials, global int *arrivals, EPILOGUE_PARAMETERS
+    global float4 *partials, EPILOGUE_PARAMETERS
 
 // A small product fills the device by cutting its depth into slices, whose sums meet in `partials`.
 // OpenCL makes a group's writes visible only to later launches, so one launch leaves the sums and a
@@ -120,7 +120,7 @@ HELPER bool is_last_to_arrive(global int *count, int slices, local int *earlier)
 // They are added in the order of the slices, so the result does not depend on which group is last.
 // `spare` is local memory that is free again.
 HELPER bool join_slices(float4 *sums, Product product, Position position, global float4 *partials,
-                        global int *arrivals, local int *spare) {
+                        global Report *report, local int *spare) {
     const int duty = product.duty, slices = product.slices;
     if (!SLICED || duty == WHOLE) return true;
     const int tile = offset_of(position, product.tile_strides), slice = position.s2;
@@ -132,7 +132,7 @@ HELPER bool join_slices(float4 *sums, Product product, Position position, global
     }
     if (duty == LEAVE) return false;
 #if PTX
-    if (duty == LEAVE_OR_COLLECT && !is_last_to_arrive(arrivals + tile, slices, spare)) return false;
+    if (duty == LEAVE_OR_COLLECT && !is_last_to_arrive(&report->arrivals + tile, slices, spare)) return false;
 #endif
 #pragma unroll
     for (int i = 0; i < SUM_QUADS; i++) sums[i] = 0;

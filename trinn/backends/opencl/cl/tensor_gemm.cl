@@ -120,7 +120,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
         if (is_primed) multiply(stages + filling, warp_top, warp_left, lane, sums);
     }
 
-    if (!join_slices(sums, product, tile, partials, arrivals, (local int *)stages)) return;
+    if (!join_slices(sums, product, tile, partials, report, (local int *)stages)) return;
     const bool is_odd = lane % 2;
 #pragma unroll
     for (int block = 0; block < SUM_QUADS / 4; block++) {  // two squares, one above the other
