@@ -43,13 +43,12 @@ async def shapes(runtime: trinn.Runtime, folder: Path) -> None:
     """What a length that MiniLM has never seen costs, beside the same length a moment later."""
     model = await runtime.load(corpus.get("minilm_l6", folder))
     await model.run(_sentences(1, 256))
-    for shortest, longest in [(8, 63), (64, 127), (128, 255)]:
-        lengths = np.random.default_rng(0).permutation(np.arange(shortest, longest + 1))
-        unseen = seen = 0.0
-        for length in lengths:
-            request = partial(model.run, _sentences(1, length))
-            unseen += await timing.elapsed(request) / len(lengths)
-            seen += await timing.elapsed(request) / len(lengths)
+    samples = {}
+    for length in np.random.default_rng(0).permutation(np.arange(8, 256)):
+        request = partial(model.run, _sentences(1, length))
+        samples[length] = await timing.elapsed(request), await timing.elapsed(request)
+    for shortest, longest in [(8, 255), (8, 127), (8, 63), (64, 127), (128, 255)]:
+        unseen, seen = np.mean([samples[length] for length in range(shortest, longest + 1)], axis=0)
         means = f"{milliseconds(unseen)} ms unseen, {milliseconds(seen)} ms seen"
         print(f"  lengths {shortest} to {longest}, on average: {means}: {times(unseen / seen)}")
 

@@ -9,8 +9,8 @@ from typing import cast
 import llvmlite.binding
 
 from trinn.backends.cpu import kernels
-from trinn.backends.cpu.native import Call
-from trinn.backends.cpu.workers import HAS_CLOCK, Launched, Task, Workers
+from trinn.backends.cpu.tasks import Step, Task
+from trinn.backends.cpu.workers import HAS_CLOCK, Launched, Workers
 from trinn.backends.interface import Backend, Config, Kernel, Token
 from trinn.graph.ir import Node
 
@@ -47,7 +47,7 @@ class CpuBackend(Backend):
     def prepare(self, node: Node) -> Kernel:
         return kernels.prepare(node, self._threads)
 
-    def record(self, steps: Sequence[Sequence[Call]]) -> Task:
+    def record(self, steps: Sequence[Step]) -> Task:
         return Task(steps, self._threads if self.traced and HAS_CLOCK else 0)
 
     def launch(self, task: Task, after: Sequence[Token], *, report: bool) -> Token:

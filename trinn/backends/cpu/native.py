@@ -29,7 +29,7 @@ FAULTS = {1: "an index is out of range", RAISED: "a kernel was given impossible 
 
 
 class Call(NamedTuple):
-    """A kernel and its arguments. A step of this backend is a list of calls, which run one after another.
+    """A kernel and its arguments. Binding a node gives a list of calls, which run one after another.
 
     Workers call `kernel(arguments, tile, address of scratch)` for each of `tiles` tiles, in
     any order and several at once. `tables` keeps alive the arguments, and whatever they point to.

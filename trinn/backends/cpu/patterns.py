@@ -1,13 +1,15 @@
 """Binds a kernel once for all the layers that repeat it.
 
 The kernel is bound to stand-ins, whose addresses lie far above any memory and say which tensor they are.
-A step is then a copy of the packed arguments, with real addresses put in.
+A task then holds a copy of the packed arguments for each layer, with real addresses put in.
 """
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from trinn.backends.cpu.native import Call
@@ -33,42 +35,51 @@ class Relocatable(Repeatable):
             Tensor(tensor.type, Buffer(None, 0, number * _SPACING) if tensor.buffer else None, 0, tensor.gap)
             for number, tensor in enumerate((*inputs, *outputs, workspace), 1)
         ]
-        return _Relocation(self.bind(stand_ins[: len(inputs)], stand_ins[len(inputs) :], scratch)).step
+        calls = self.bind(stand_ins[: len(inputs)], stand_ins[len(inputs) :], scratch)
+        return partial(Relocated, Template(calls))
 
 
-class _Relocation:
+class Template:
     """All the records of some calls in one block of words, and those of the words that must move."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls, self._words = calls, array("q")
+        self.calls, self.words = [call for call in calls if call.tiles], array("q")
         self._starts: dict[int, int] = {}
         """Where in the block each record went, in bytes, by its address."""
         pointers: list[int] = []
         for call in calls:
             for table in call.tables:
                 if isinstance(table, Packed) and table.pointers and table.address not in self._starts:
-                    pointers += [len(self._words) + position for position in table.pointers]
-                    self._starts[table.address] = self._words.itemsize * len(self._words)
-                    self._words += table.words
+                    pointers += [len(self.words) + position for position in table.pointers]
+                    self._starts[table.address] = self.words.itemsize * len(self.words)
+                    self.words += table.words
 
         self._to_records: list[tuple[int, int]] = []
         self._to_tensors: list[tuple[int, int, int]] = []
         for position in pointers:
-            target = self._words[position]
+            target = self.words[position]
             if target in self._starts:
                 self._to_records.append((position, self._starts[target]))
             elif number := (target + _SPACING // 2) // _SPACING:
                 self._to_tensors.append((position, number - 1, target - number * _SPACING))
 
-    def step(self, tensors: Sequence[Any]) -> list[Call]:
-        """This runs for every layer at every new shape, so it even spares itself `Tensor.address`."""
-        words = self._words[:]
-        start, _ = words.buffer_info()
+    def move(self, block: array[int], first: int, tensors: Sequence[Any], rows: array[int]) -> None:
+        """Point the copy of `words` at `block[first]` to `tensors`, and add its calls to a task's `rows`.
+
+        This runs for every layer at every new shape, so it even spares itself `Tensor.address`.
+        """
+        start = block.buffer_info()[0] + first * block.itemsize
         for position, offset in self._to_records:
-            words[position] = start + offset
+            block[first + position] = start + offset
         for position, number, offset in self._to_tensors:
-            words[position] = tensors[number].buffer.address + tensors[number].offset + offset
-        calls, kept = [], (words, self._calls)
-        for kernel, arguments, tiles, _ in self._calls:
-            calls.append(Call(kernel, start + self._starts[arguments], tiles, kept))
-        return calls
+            block[first + position] = tensors[number].buffer.address + tensors[number].offset + offset
+        for kernel, arguments, tiles, _ in self.calls:
+            rows.extend((kernel, start + self._starts[arguments], tiles, 0))
+
+
+@dataclass(slots=True)
+class Relocated:
+    """A step that is a template's calls, on other tensors."""
+
+    template: Template
+    tensors: Sequence[Tensor]

@@ -1,4 +1,4 @@
-"""The event loop's side of the scheduler: worker threads, recorded tasks and their tokens."""
+"""The event loop's side of the scheduler: worker threads, and the tokens of their tasks."""
 
 from __future__ import annotations
 
@@ -8,62 +8,18 @@ import socket
 import sys
 import threading
 import time
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-
-import numpy as np
 
 from trinn.backends.cpu import scheduler as board
-from trinn.backends.cpu.native import FAULTS, SCRATCH_BYTES, Call, Native
+from trinn.backends.cpu.native import SCRATCH_BYTES, Native
 from trinn.backends.cpu.scheduler import LINE, WORD
-from trinn.backends.interface import Span, Token
+from trinn.backends.cpu.tasks import Task
+from trinn.backends.interface import Token
 from trinn.backends.tensor import host_buffer
-from trinn.errors import KernelError
 
 HAS_CLOCK = hasattr(time, "clock_gettime")
 """Whether workers can time their tiles; on Windows they cannot."""
-
-
-class Task:
-    """Steps, flattened into the table of calls that workers read. That many `timed_workers` leave times."""
-
-    def __init__(self, steps: Sequence[Sequence[Call]], timed_workers: int = 0) -> None:
-        self._steps, self._table = steps, array("q")
-        for calls in steps:
-            for kernel, arguments, tiles, _ in calls:
-                if tiles:
-                    self._table.extend((kernel, arguments, tiles, 0))
-        rows = len(self._table) * WORD // board.ROW_BYTES
-        if not rows:  # it still waits for its leaders and holds up its followers: it gets one idle tile
-            self._table.extend((0, 0, 1, 0))
-        self._table.extend((0, 0, 0, 0))
-        self.address = self._table.buffer_info()[0]
-        self._times = None
-        if timed_workers:
-            self._times = np.zeros((rows, timed_workers, LINE // WORD), np.int64)
-            for row, times in enumerate(self._times):
-                self._table[(row * board.ROW_BYTES + board.TIMES) // WORD] = times.ctypes.data
-
-    @cached_property
-    def _step_of_row(self) -> list[int]:
-        return [step for step, calls in enumerate(self._steps) for call in calls if call.tiles]
-
-    def take_spans(self) -> list[Span]:
-        if self._times is None:
-            return []
-        shift = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
-        moments = self._times[..., 0:4:2] + self._times[..., 1:4:2] * 1e-9 + shift
-        worked = np.argwhere(self._times[..., 0]).tolist()
-        self._times[...] = 0
-        return [
-            Span(self._step_of_row[row], worker, *moments[row, worker].tolist()) for row, worker in worked
-        ]
-
-    def blame(self, token: Token, fault: int, row: int) -> None:
-        token.error = KernelError(FAULTS[fault])
-        token.failed_step = self._step_of_row[(row - self.address) // board.ROW_BYTES]
 
 
 @dataclass(slots=True, eq=False)
