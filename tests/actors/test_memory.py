@@ -21,6 +21,13 @@ def held(runtime):
     return memory.live_bytes + memory.pooled_bytes
 
 
+async def lull(clock):
+    for _ in range(2):
+        await trio.testing.wait_all_tasks_blocked()
+        clock.jump(IDLE_SECONDS)
+    await trio.testing.wait_all_tasks_blocked()
+
+
 async def test_an_arena_is_used_again_and_statistics_match_the_backend():
     device = Eager()
     async with trinn.open_runtime(backends=[device]) as runtime:
@@ -111,10 +118,32 @@ async def test_pools_shrink_after_a_spike_that_nothing_follows(rows, kept, mock_
         await model.run_all([np.zeros((rows, 4), np.float32)] * 4)
         pool = model._networks[0].account.pool
         assert len(pool) > 1
-        for _ in range(2):
-            await trio.testing.wait_all_tasks_blocked()
-            mock_clock.jump(IDLE_SECONDS)
-        await trio.testing.wait_all_tasks_blocked()
+        await lull(mock_clock)
         assert len(pool) == kept
         assert trio.lowlevel.current_statistics().seconds_to_next_deadline == math.inf
         assert (await model.run(sample()))["y"].shape == sample().shape
+
+
+@pytest.mark.parametrize("ending", ["idling", "unloading"])
+async def test_no_actor_keeps_a_freed_arena_alive(ending, mock_clock):
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        model = await runtime.load(chain(2, shape=("rows", 4)), granularity="op")
+        await model.run(np.zeros((1 << 20, 4), np.float32))
+        await trio.testing.wait_all_tasks_blocked()
+        (buffer,) = model._networks[0].account.pool[0].buffers.values()
+        memory = weakref.ref(buffer.handle.base)
+        await (lull(mock_clock) if ending == "idling" else model.aclose())
+        await trio.testing.wait_all_tasks_blocked()
+        gc.collect()
+        assert memory() is None
+
+
+async def test_pools_shrink_after_a_request_that_ran_in_place(mock_clock):
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        model = await runtime.load(chain(2))
+        await model.run_all([sample()] * 4)
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(IDLE_SECONDS - 1)
+        await model.run_all([sample()] * 4)
+        await lull(mock_clock)
+        assert len(model._networks[0].account.pool) == 1

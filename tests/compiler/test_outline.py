@@ -5,7 +5,11 @@ import pytest
 
 from tests.compiler.plans import assert_right, loaded
 from trinn import graph as g
+from trinn.actors import network
+from trinn.backends import Kernel
 from trinn.backends.cpu.kernels.matmul import MatMul
+from trinn.backends.reference import ReferenceBackend
+from trinn.compiler.binding import Binder
 
 _generator = np.random.default_rng(0)
 
@@ -70,3 +74,36 @@ async def test_zeros_of_either_sign_are_different_constants():
     async with loaded(graph, ["cpu"]) as model:
         outputs = await model.run(dict.fromkeys("ab", np.ones(4, np.float32)))
     assert (outputs["plus"].tolist(), outputs["minus"].tolist()) == ([np.inf] * 4, [-np.inf] * 4)
+
+
+class Sparse(Kernel):
+    """Its workspace depends on its weights."""
+
+    def __init__(self, node):
+        self._needed = 64 * np.count_nonzero(node.inputs[1].type.array)
+
+    def workspace(self, inputs, outputs):
+        return self._needed
+
+    def bind(self, inputs, outputs, workspace):
+        assert workspace.size == self._needed
+        return lambda: np.matmul(inputs[0].array, inputs[1].array, out=outputs[0].array)
+
+
+async def test_a_kernel_that_does_not_say_that_it_repeats_gets_its_own_workspace(monkeypatch):
+    monkeypatch.setattr(ReferenceBackend, "prepare", lambda _, node: Sparse(node))
+    x = g.placeholder("x", np.float32, [4, 16])
+    graph = g.Graph([x], {"y": g.matmul(g.matmul(x, np.triu(noise(16, 16))), noise(16, 16))})
+    async with loaded(graph, ["reference"]) as model:
+        await assert_right(model, graph, {"x": noise(4, 16)})
+
+
+async def test_an_input_that_changes_while_a_thread_binds_it_misleads_no_later_request(monkeypatch):
+    x, end = g.placeholder("x", np.float32, [10, 4]), g.placeholder("end", np.int64, [1])
+    graph = g.Graph([x, end], {"y": g.slice_(x + 1, [0], end, [0])})
+    ends, bind = np.array([2]), Binder.bind
+    monkeypatch.setattr(network, "RULES_ON_THE_LOOP", 0)
+    monkeypatch.setattr(Binder, "bind", lambda *arguments: ends.fill(9) or bind(*arguments))
+    async with loaded(graph, ["reference"]) as model:
+        await model.run({"x": noise(10, 4), "end": ends})
+        await assert_right(model, graph, {"x": noise(10, 4), "end": np.array([2])})

@@ -134,6 +134,18 @@ async def test_an_overflow_is_an_error_of_its_own_request(opencl_device, build, 
         assert np.isnan((await model.run(np.full((4, 8), np.inf, np.float32)))["y"]).all()
 
 
+@pytest.mark.opencl
+async def test_a_cast_of_the_model_is_no_twin_of_a_checked_conversion(opencl_device):
+    a, x = (graph.placeholder(name, np.float32, (4, 8)) for name in "ax")
+    outputs = {"cast": graph.cast(a, np.float16), "y": graph.matmul(x, np.eye(8, dtype=np.float32))}
+    small, large = sample(4, 8), np.full((4, 8), 1e5, np.float32)
+    async with trinn.open_runtime(backends=["opencl"]) as runtime:
+        model = await runtime.load(graph.Graph([a, x], outputs), precision="float16")
+        assert np.isinf((await model.run({"a": large, "x": small}))["cast"]).all()
+        with pytest.raises(trinn.KernelError, match="float16 cannot hold"):
+            await model.run({"a": small, "x": large})
+
+
 async def test_an_unknown_precision_is_refused():
     async with trinn.open_runtime(backends=["reference"]) as runtime:
         with pytest.raises(ValueError, match="precision must be 'float32' or 'float16'"):

@@ -77,12 +77,15 @@ class DeviceActor:
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
         while True:
-            for message in await self._inbox.receive():
-                if isinstance(message, Submission):
-                    self.waiting.add(message)
-                else:
-                    self._cancel(message)
-            self.when_settled(self._fill_window)
+            self._handle(await self._inbox.receive())
+
+    def _handle(self, messages: list[Submission | Request]) -> None:
+        for message in messages:
+            if isinstance(message, Submission):
+                self.waiting.add(message)
+            else:
+                self._cancel(message)
+        self.when_settled(self._fill_window)
 
     @trio.lowlevel.enable_ki_protection
     async def listen(self) -> None:
@@ -155,6 +158,7 @@ class DeviceActor:
         if not self.window:
             self._unreported.clear()
         self._unreported.change(1, submission.recording.seconds)
+        # What is left of this request fits in the window with room to spare, so it needs no refill.
         is_last_batch = submission.operation.critical_path < WINDOW_SECONDS * 3 / 4 and not self.waiting
         wants_refill = self._unreported.is_full and not is_last_batch
         report = submission.awaited or wants_refill or self.tracer is not None

@@ -22,7 +22,10 @@ class Mailbox(Generic[Message]):
         self._sender.send_nowait(message)
 
     async def receive(self) -> list[Message]:
-        """All that has arrived, so that a burst costs one trip through trio's scheduler."""
+        """All that has arrived, so that a burst costs one trip through trio's scheduler.
+
+        Handle them in a function of their own: a loop's variable would keep a request's arena alive.
+        """
         messages = [await self._receiver.receive()]
         for _ in range(self._unread - 1):
             messages.append(self._receiver.receive_nowait())

@@ -20,7 +20,7 @@ MIN_REQUESTS = 4
 """A plan admits this many requests at once, or two for each lane of its widest backend if that is more."""
 
 RULES_ON_THE_LOOP = 500
-"""Binding takes about 10 µs a rule; a longer plan is bound in a thread."""
+"""Binding takes up to 50 µs a rule, where none repeats; a longer plan is bound in a thread."""
 
 
 class Network:
@@ -138,7 +138,8 @@ class Network:
         if binding := self._bindings.get(key):
             return binding
         if len(self._plan.rules) > RULES_ON_THE_LOOP:
-            return self._bindings.put(key, await trio.to_thread.run_sync(self._binder.bind, arrays))
+            binding = await trio.to_thread.run_sync(self._binder.bind, self._binder.snapshot(arrays))
+            return self._bindings.put(key, binding)
         return self._bindings.put(key, self._binder.bind(arrays))
 
     def _abandon(self, request: Request) -> None:

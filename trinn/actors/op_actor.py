@@ -38,9 +38,12 @@ class OpActor:
     async def serve(self) -> None:
         """Fire once per request, as soon as its last input arrives."""
         while True:
-            for delivery in await self.inbox.receive():
-                if inputs := self._match(delivery):
-                    await self._fire(delivery.request, inputs)
+            await self._handle(await self.inbox.receive())
+
+    async def _handle(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            if inputs := self._match(delivery):
+                await self._fire(delivery.request, inputs)
 
     def forget(self, request: Request) -> None:
         """Drop the inputs of a request that is over, if some have come and the rest never will."""

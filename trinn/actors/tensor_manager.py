@@ -44,8 +44,10 @@ class Lease:
             await trio.lowlevel.checkpoint_if_cancelled()
         else:
             await self.answered.wait()
-        if (arena := self.arena) is None:
-            raise self.error or AssertionError
+        if self.error is not None:
+            raise self.error
+        arena = self.arena
+        assert arena is not None
         return arena.frames.get(self.binding) or arena.frames.put(
             self.binding, Frame(self.binding, arena.buffers)
         )
@@ -82,10 +84,13 @@ class TensorManager:
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
         while True:
-            for message in await self._inbox.receive():
-                message()
-            self._room_changed.unpark_all()
-            self._admit()
+            self._handle(await self._inbox.receive())
+
+    def _handle(self, messages: list[Callable[[], None]]) -> None:
+        for message in messages:
+            message()
+        self._room_changed.unpark_all()
+        self._admit()
 
     @trio.lowlevel.enable_ki_protection
     async def tidy(self) -> None:
@@ -121,7 +126,8 @@ class TensorManager:
     def lease(self, account: Account, binding: Binding, ticket: Ticket) -> Lease:
         """Ask for an arena. The caller has the lease's first hold, and must drop it."""
         lease = Lease(account, binding, ticket, self._release)
-        if self._is_quiet and self._has_turn(lease) and account.best_fit(binding) and self._grant(lease):
+        is_at_hand = self._is_quiet and self._has_turn(lease) and account.best_fit(binding)
+        if is_at_hand and self._grant(lease):
             return lease
         self._ledger.refuse_if_hopeless(sum(binding.arena_bytes.values()), "this request")
         self._unanswered.add(lease)
@@ -133,6 +139,7 @@ class TensorManager:
         if (arena := account.best_fit(binding)) is None:
             return None
         self._ledger.note_use(account, arena)
+        self._note_surplus(account)
         return arena.frames.get(binding)
 
     async def allocate_dynamic(self, account: Account, memory: Backend, least: int, most: int) -> Buffer:
@@ -220,9 +227,12 @@ class TensorManager:
         if lease.arena is not None and lease in self._granted.get(lease.account, ()):
             self._granted[lease.account].remove(lease)
             self._ledger.give_back(lease.account, lease.arena)
-            if not self._has_surplus.is_set() and lease.account.surplus:
-                self._has_surplus.set()
+            self._note_surplus(lease.account)
             self._close_if_idle(lease.account)
+
+    def _note_surplus(self, account: Account) -> None:
+        if not self._has_surplus.is_set() and account.surplus:
+            self._has_surplus.set()
 
     def _close_if_idle(self, account: Account) -> None:
         if account.closing and not self._granted.get(account):

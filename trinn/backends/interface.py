@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -112,6 +112,9 @@ class Repeatable(Kernel):
 
     A network's repeated layers then need one binding between them, whatever their weights.
     """
+
+    variant: Hashable = None
+    """Whatever else its steps and its workspace depend on. Kernels that differ in it share nothing."""
 
     @abstractmethod
     def pattern(

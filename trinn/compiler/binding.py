@@ -37,11 +37,12 @@ class Binder:
 
     def key(self, arrays: Arrays) -> Hashable:
         """Inputs with the same key can share a binding."""
-        keys = [
-            None if array is None else (array.shape, array.dtype, array.tobytes()) if matters else array.shape
-            for array, matters in zip(arrays, self._plan.decisive, strict=True)
-        ]
-        return tuple(keys)
+        return tuple(map(_key, arrays, self._plan.decisive))
+
+    def snapshot(self, arrays: Arrays) -> Arrays:
+        """The same inputs, of which the caller can no longer change what a binding reads."""
+        pairs = zip(arrays, self._plan.decisive, strict=True)
+        return [array.copy() if is_decisive and array is not None else array for array, is_decisive in pairs]
 
     def bind(self, arrays: Arrays) -> Binding:
         """Raises `InputError` if the inputs break a shape rule."""
@@ -54,17 +55,23 @@ class Binder:
         return Binding(outline, arrays, self._inference)
 
 
+def _key(array: Array | None, is_decisive: bool) -> Hashable:
+    if array is None:
+        return None
+    return (array.shape, array.dtype, array.tobytes()) if is_decisive else array.shape
+
+
 class _Unlike(Exception):
     """Two types differ that were equal in the request that the outline was learnt from."""
 
 
 class Binding:
-    """`outcomes` are those of the outline's applications."""
+    """Made by a `Binder`. `outcomes` are those of the outline's applications."""
 
     def __init__(self, outline: Outline, arrays: Arrays, inference: Inference) -> None:
         self.outline = outline
         self._inference = inference
-        self._types = cast("list[TensorType]", outline.known.copy())
+        self._types = cast("list[TensorType]", outline.known.copy())  # the rules fill in the rest
         self.outcomes = self._apply_rules(arrays)
         self.arena_bytes: dict[Backend, int] = {}
         self._places = self._lay_out()

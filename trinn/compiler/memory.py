@@ -54,6 +54,10 @@ def root_of(value: Value, within: Mapping[Value, Within]) -> Value:
     return value
 
 
+def asks_for_workspace(kernel: Kernel) -> bool:
+    return type(kernel).workspace is not Kernel.workspace
+
+
 def plan_blocks(
     stage: Located, operations: list[Operation], fed: list[Value], within: Mapping[Value, Within]
 ) -> list[Block]:
@@ -121,7 +125,7 @@ def _lives(
 
 def _nominal_workspace(instruction: Instruction) -> int | None:
     """None if it never needs any, and 0 if only a request's sizes can tell."""
-    if type(instruction.kernel).workspace is Kernel.workspace:
+    if not asks_for_workspace(instruction.kernel):
         return None
     node = instruction.node
     if not all(value.type.is_static for value in node.inputs + node.outputs):

@@ -8,79 +8,80 @@ rule, place and tensor once, under a number, and holds for every request that ke
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from trinn.backends.interface import Backend, Repeatable
 from trinn.backends.tensor import Tensor
 from trinn.compiler.inference import Inference, Outcome
+from trinn.compiler.numbering import Numbering
 from trinn.compiler.plan import Instruction, Plan, Rule
 from trinn.graph.ir import Value
 from trinn.graph.types import Array, TensorType
 
-Item = TypeVar("Item", bound=Hashable)
-
-
-class Numbering(dict[Item, int]):
-    """Looking an item up gives its number, which is the next one if the item is new."""
-
-    def __missing__(self, item: Item) -> int:
-        number = self[item] = len(self)
-        return number
+TypeNumber: TypeAlias = int
+ShelfNumber: TypeAlias = int
+TensorNumber: TypeAlias = int
 
 
 class Application(NamedTuple):
-    """A rule, the types that it reads, and those that it gives: its outputs' and then its workspace's."""
+    """Stands for all the `Rule`s of one kind that meet the same types."""
 
     rule: Rule
-    inputs: list[int]
-    results: list[int]
+    inputs: list[TypeNumber]
+    results: list[TypeNumber]
+    """Those of its outputs, and then of its workspace."""
 
 
 class Shelf(NamedTuple):
-    """A range of an arena, as large as a `type`, which lies above the shelves `below`."""
+    """Stands for all the `Block`s of one type that lie above the same others, and so at one offset."""
 
     memory: Backend
-    type: int
-    below: frozenset[int]
+    type: TypeNumber
+    below: frozenset[ShelfNumber]
 
 
 class Part(NamedTuple):
-    """A `Within`, whose `parent` is a tensor, and whose `preceding` are types."""
+    """A `Within`, by numbers."""
 
-    parent: int
+    parent: TensorNumber
     axis: int | None
     start: int
-    preceding: tuple[int, ...]
+    preceding: tuple[TypeNumber, ...]
     has_gaps: bool
 
 
 class Spot(NamedTuple):
-    """A tensor: all of a shelf, a part of another tensor, or with neither an op's parameter."""
+    """Where a `Tensor` is: on a shelf, or in another tensor. An op's parameter is in neither."""
 
-    type: int
-    shelf: int | None = None
+    type: TypeNumber
+    shelf: ShelfNumber | None = None
     part: Part | None = None
     channels_first: bool = False
 
 
 class Use(NamedTuple):
-    """An instruction, its application, and its tensors: the inputs, the outputs and then the workspace."""
+    """An `Instruction`, by numbers."""
 
     instruction: Instruction
     application: int
-    tensors: list[int]
+    tensors: list[TensorNumber]
+    """Its inputs, its outputs and then its workspace."""
+
     has_gaps: bool
     is_repeated: bool
     """Whether its kernel is `Repeatable`, and has twins to share a pattern with."""
 
 
 class Outline:
-    """Tensors are numbered through the `constants`, and on through the `spots`."""
+    """Tensors are numbered through the `constants`, and on through the `spots`.
+
+    Raises `InputError` if the `arrays` that it learns from break a shape rule.
+    """
 
     def __init__(self, plan: Plan, constants: Mapping[Value, Tensor], arrays: Sequence[Array | None]) -> None:
         self.plan = plan
-        self.type_numbers: dict[Value | Instruction, int] = {}
+        self.type_numbers: dict[Value | Instruction, TypeNumber] = {}
         """An instruction's is that of its workspace."""
         self.tensor_numbers = {value: number for number, value in enumerate(constants)}
         self.constants = list(constants.values())
@@ -88,7 +89,7 @@ class Outline:
         self.shelves = Numbering[Shelf]()
         self.spots = Numbering[Spot]()
         self._types = Numbering[TensorType]()
-        self._shelf_numbers: dict[Value | Instruction, int] = {}
+        self._shelf_numbers: dict[Value | Instruction, ShelfNumber] = {}
 
         applied = self._apply_rules(arrays)
         self._stack_blocks()
@@ -97,10 +98,10 @@ class Outline:
         for value in (*plan.fed, *plan.outputs):
             self._tensor(value)
         varying = set(self.type_numbers.values()).union(*(each.results for each in self.applications))
-        self.known = [None if number in varying else tensor for tensor, number in self._types.items()]
+        self.known = [None if number in varying else known for known, number in self._types.items()]
         """The types that are the same for every request, by number."""
 
-    def _type(self, value: Value) -> int:
+    def _type(self, value: Value) -> TypeNumber:
         return self.type_numbers[value] if value in self.type_numbers else self._types[value.type]
 
     def _apply_rules(self, arrays: Sequence[Array | None]) -> dict[Instruction, int]:
@@ -142,7 +143,7 @@ class Outline:
 
         return [list(map(use, operation.instructions)) for operation in self.plan.operations]
 
-    def _tensors(self, instruction: Instruction) -> list[int]:
+    def _tensors(self, instruction: Instruction) -> list[TensorNumber]:
         node, size = instruction.node, self.type_numbers[instruction]
         inputs = [
             self._spot(Spot(self._type(value))) if position in node.op.parameters else self._tensor(value)
@@ -155,7 +156,7 @@ class Outline:
             workspace = Spot(size, part=Part(outputs[0], None, 0, (), False))
         return [*inputs, *outputs, self._spot(workspace)]
 
-    def _tensor(self, value: Value) -> int:
+    def _tensor(self, value: Value) -> TensorNumber:
         within, numbers = self.plan.within, self.tensor_numbers
         nested = [] if value in numbers else [value]  # no recursion, since Concats may nest very deep
         while nested and nested[-1] in within and within[nested[-1]].parent not in numbers:
@@ -170,5 +171,5 @@ class Outline:
             )
         return numbers[value]
 
-    def _spot(self, spot: Spot) -> int:
+    def _spot(self, spot: Spot) -> TensorNumber:
         return len(self.constants) + self.spots[spot]

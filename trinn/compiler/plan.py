@@ -84,7 +84,7 @@ class Block:
 class Rule(NamedTuple):
     """A node for binding to apply, and if `evaluated`, to work out on the host too.
 
-    Rules of one `kind` have the same op, kernel class and constants but for weights, as a network's repeated
+    Rules of one `kind` have the same op, kind of kernel and constants but for weights, as repeated
     layers do. Where their `varying` inputs have the same types, so has all that follows from them.
     """
 

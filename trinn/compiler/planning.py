@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from trinn.backends.interface import Backend
+from trinn.backends.interface import Backend, Repeatable
 from trinn.compiler.costs import estimate
-from trinn.compiler.memory import plan_blocks, root_of
-from trinn.compiler.outline import Numbering
+from trinn.compiler.memory import asks_for_workspace, plan_blocks, root_of
+from trinn.compiler.numbering import Numbering
 from trinn.compiler.placement import Placement
 from trinn.compiler.plan import Constant, Instruction, Plan, Rule
 from trinn.compiler.sequences import group
@@ -121,13 +121,23 @@ def _rules(stage: Located, instructions: Mapping[Node, Instruction]) -> list[Rul
     rules = []
     for node in stage.nodes:
         instruction, evaluated = instructions.get(node), node in stage.host
-        maker = instruction and (instruction.backend, type(instruction.kernel))
         inputs = [(value.dtype, _sizes(value.type), value.is_constant) for value in node.inputs]
         contents = [value.type.array.tobytes() for value in _read_by_rule(node, stage) if value.is_constant]
-        kind = kinds[(node.op, evaluated, maker, *inputs, *contents) if node.op.is_pure else node]
+        maker = instruction and _likeness(instruction)
+        likeness = node.op, node.is_narrowed, evaluated, maker, *inputs, *contents
+        kind = kinds[likeness if node.op.is_pure else node]
         varying = [position for position, value in enumerate(node.inputs) if not value.is_constant]
         rules.append(Rule(node, instruction, evaluated, kind, varying))
     return rules
+
+
+def _likeness(instruction: Instruction) -> Hashable:
+    """What its kernel must have in common with another's for the two to bind alike."""
+    kernel = instruction.kernel
+    if isinstance(kernel, Repeatable):
+        return instruction.backend, type(kernel), kernel.variant
+    # Any other kernel's workspace may depend on its weights.
+    return instruction if asks_for_workspace(kernel) else instruction.backend
 
 
 def _sizes(tensor: TensorType) -> Hashable:

@@ -66,7 +66,8 @@ class Template:
     def move(self, block: array[int], first: int, tensors: Sequence[Any], rows: array[int]) -> None:
         """Point the copy of `words` at `block[first]` to `tensors`, and add its calls to a task's `rows`.
 
-        This runs for every layer at every new shape, so it even spares itself `Tensor.address`.
+        This runs for every layer at every new shape, so it even spares itself `Tensor.address`,
+        and takes on trust that those tensors have buffers.
         """
         start = block.buffer_info()[0] + first * block.itemsize
         for position, offset in self._to_records:

@@ -54,8 +54,10 @@ class _Record(types.Type):  # type: ignore[misc]
         for name, hint in get_type_hints(layout, include_extras=True).items():
             field = _field_type(hint)
             self.fields[name] = self.size, field
-            inner = field.pointers if isinstance(field, _Record) else [0] * hasattr(hint, "__metadata__")
-            self.pointers += [self.size // 8 + position for position in inner]
+            if isinstance(field, _Record):
+                self.pointers += [self.size // 8 + position for position in field.pointers]
+            elif hint not in (int, float):
+                self.pointers.append(self.size // 8)
             self.format += field.format if isinstance(field, _Record) else "f4x" if hint is float else "q"
         records = [(position, field) for position, (_, field) in enumerate(self.fields.values())]
         self._nested = [(position, field) for position, field in records[::-1] if isinstance(field, _Record)]

@@ -41,6 +41,7 @@ from trinn.backends.cpu.kernels.sparse import (
 )
 from trinn.backends.cpu.kernels.tiling import ceil_div, walk
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import (
     FLOATS,
     TABLE,
@@ -208,7 +209,7 @@ def convolve_transposed(arguments: int, tile: int, scratch: int) -> int:
     return 0
 
 
-class Convolution(CpuKernel[Filter]):
+class Convolution(CpuKernel[Filter], Relocatable):
     writes_gaps = True
 
     @staticmethod
@@ -244,6 +245,7 @@ class Convolution(CpuKernel[Filter]):
         self._multiply, self._multiply_row = multiply.address, multiply_row.address
         skips_zeros = not self._is_transposed and may_skip_zeros(node, self._channels, self._columns)
         self._multiply_sparse = multiply_sparse.address if skips_zeros else 0
+        self.variant = skips_zeros
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
         return 4 * self.op.groups * packed_floats(self._depth, self._columns) if self._pack else 0

@@ -22,6 +22,7 @@ from trinn.backends.cpu.kernels.sliding import (
     unless_depthwise,
 )
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import TABLE, Floats, Tables, call, pointer, read
 from trinn.backends.cpu.simd import flush_subnormals, restore_subnormals
 from trinn.backends.cpu.staging import LANES
@@ -59,7 +60,7 @@ def depthwise(arguments: int, tile: int, scratch: int) -> int:
     return 0
 
 
-class Depthwise(CpuKernel[ops.Conv]):
+class Depthwise(CpuKernel[ops.Conv], Relocatable):
     reads_gaps = writes_gaps = True
 
     @staticmethod

@@ -24,7 +24,6 @@ from trinn.backends.cpu.kernels.tiling import Walk, offset, walk
 from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import Floats, Tables, call, read
-from trinn.backends.interface import Pattern
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
@@ -94,12 +93,7 @@ class MatMul(CpuKernel[ops.MatMul], Relocatable):
         self._multiply, self._multiply_row = multiply.address, multiply_row.address
         skips_zeros = right.is_constant and may_skip_zeros(node, *right.type.sizes[-2:])
         self._multiply_sparse = multiply_sparse.address if skips_zeros else 0
-
-    def pattern(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor
-    ) -> Pattern | None:
-        """Whether zeros may be skipped depends on the weights, which a twin does not share."""
-        return None if self._multiply_sparse else super().pattern(inputs, outputs, workspace)
+        self.variant = skips_zeros
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
         *outer, depth, columns = inputs[1].sizes

@@ -31,6 +31,7 @@ from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import panels
 from trinn.backends.cpu.kernels.tiling import TILES_PER_THREAD, ceil_div, even_block, round_up, rows_per_tile
 from trinn.backends.cpu.native import Call, Native
+from trinn.backends.cpu.patterns import Relocatable
 from trinn.backends.cpu.records import FLOATS, TABLE, Floats, Tables, call, exists, invoke, pointer, read
 from trinn.backends.cpu.simd import (
     LINE,
@@ -276,7 +277,7 @@ def _count_patches(shape: Sequence[int]) -> int:
     return shape[0] * ceil_div(shape[1], _OUTPUTS) * ceil_div(shape[2], _OUTPUTS)
 
 
-class Winograd(CpuKernel[ops.Conv]):
+class Winograd(CpuKernel[ops.Conv], Relocatable):
     reads_gaps = writes_gaps = True
 
     @staticmethod
