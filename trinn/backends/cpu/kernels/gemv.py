@@ -1,7 +1,8 @@
 """The product of a single row, as in a decoder's step or a classifier's head.
 
 Each weight is used once, so memory sets the pace, and one core fetches most from several streams at once.
-So a register tile here is one row of each of `STREAMS` panels.
+So a register tile here is one row of each of `STREAMS` panels. The processor's own prefetcher follows them:
+prefetch instructions on top of it cost a sixth of the bandwidth on Zen 3.
 """
 
 from __future__ import annotations
@@ -12,12 +13,10 @@ from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, tile_budget
 from trinn.backends.cpu.native import Native
 from trinn.backends.cpu.records import read
 from trinn.backends.cpu.simd import (
-    LINE,
     flush_subnormals,
     fma,
     full,
     load,
-    prefetch,
     restore_subnormals,
     stack,
 )
@@ -27,8 +26,6 @@ STREAMS = 4
 
 _PANEL_ROW = Shape(1, PANEL // LANES)
 _SUMS = Shape(STREAMS, PANEL // LANES)
-_AHEAD = 256
-"""Floats. With four streams, about as many cache lines as a core can wait for."""
 
 _TILE_WEIGHTS = 1 << 18
 """About 100 µs of reading."""
@@ -36,9 +33,6 @@ _TILE_WEIGHTS = 1 << 18
 
 @staged
 def _add_products(sums: Vector, factor: Vector, panels: tuple[Pointer, ...], start: Integer) -> Vector:
-    for panel in panels:
-        for line in range(0, PANEL, LINE):
-            prefetch(panel + (start + (_AHEAD + line)))
     return fma(stack([load(panel + start, _PANEL_ROW) for panel in panels]), factor, sums)
 
 
