@@ -60,6 +60,16 @@ def test_no_cache_is_needed(start, tmp_path):
     assert is_usable(start().get(SOURCE))
 
 
+def test_a_cache_that_has_become_read_only_is_still_read(start, announcements, monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError
+
+    start().get(SOURCE)
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    assert is_usable(start().get(SOURCE))
+    assert len(announcements()) == 1
+
+
 def test_threads_share_one_build(start, announcements):
     with ThreadPoolExecutor(4) as pool:
         assert len(set(map(id, pool.map(start().get, [SOURCE] * 4)))) == 1

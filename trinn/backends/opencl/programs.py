@@ -10,7 +10,6 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 from importlib import resources
-from pathlib import Path
 from typing import cast
 
 import pyopencl as cl
@@ -18,7 +17,7 @@ import pyopencl as cl
 # The public `Program` adds a cache that stalls on stale locks, and makes warnings of a driver's remarks.
 from pyopencl._cl import _Program
 
-from trinn.backends.caching import cache_folder, progress, read_entry, write_entry
+from trinn.backends.caching import cache_path, progress, read_entry, write_entry
 from trinn.backends.opencl.calls import Source
 from trinn.backends.opencl.devices import has_ptx
 from trinn.errors import DeviceError
@@ -58,7 +57,7 @@ class Programs:
         self.context = context
         self._device = context.devices[0]
         self._keep_binaries = keep_binaries
-        self._folder = cache_folder("opencl")
+        self._folder = cache_path("opencl")
         self._built: dict[Source, _Program] = {}
         self._kernels: dict[tuple[Source, str], cl.Kernel] = {}
         self._building: defaultdict[Source, threading.Lock] = defaultdict(threading.Lock)
@@ -84,8 +83,8 @@ class Programs:
         return kernel
 
     def _load_or_build(self, name: str, text: str) -> _Program:
-        path = self._path(name, text)
-        binary = read_entry(path) if path else None
+        path = self._folder / f"{name}-{digest(self._device, self._options, text)}.bin"
+        binary = read_entry(path)
         if binary:
             with suppress(cl.Error):  # a driver may reject what its forerunner made
                 program = _Program(self.context, [self._device], [binary])
@@ -95,7 +94,7 @@ class Programs:
         if not is_known:
             progress.info("compiling opencl kernel %s", name)
         program = self._build(name, text)
-        if path and not is_known:
+        if not is_known:
             write_entry(path, _binary_of(program) if self._keep_binaries else b"")
         return program
 
@@ -107,11 +106,6 @@ class Programs:
             log = program.get_build_info(self._device, cl.program_build_info.LOG)
             raise DeviceError(f"the OpenCL driver could not compile {name}: {error}\n{log}") from error
         return program
-
-    def _path(self, name: str, text: str) -> Path | None:
-        return (
-            self._folder / f"{name}-{digest(self._device, self._options, text)}.bin" if self._folder else None
-        )
 
 
 def digest(device: cl.Device, *more: str | bytes) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
+from trinn.backends.caching import cache_folder
 from trinn.backends.interface import Kernel, Pattern
 from trinn.backends.opencl.backend import OpenCLBackend, OpenCLKernel
 from trinn.backends.opencl.calls import ABSENT, NO_CHECK, Site
@@ -80,7 +81,7 @@ class Tuner(OpenCLBackend):
     def save(self, trials: Sequence[Trial]) -> Path:
         """Add the winners to the device's tunings, which backends read when they open."""
         path = tunings_path(self.device)
-        if path is None:
+        if cache_folder("opencl") is None:
             raise DeviceError("there is no writable cache folder to keep tunings in; set TRINN_CACHE")
         save_tunings(path, load_tunings(path, self.limits) | {trial.problem: trial.best for trial in trials})
         return path

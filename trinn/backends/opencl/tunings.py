@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from trinn.backends.caching import cache_folder, read_entry, write_entry
+from trinn.backends.caching import cache_path, read_entry, write_entry
 from trinn.backends.opencl.devices import Limits
 from trinn.backends.opencl.programs import digest, read_source
 from trinn.backends.opencl.tiles import Problem, Tiling, tilings
@@ -17,15 +17,12 @@ FORMAT = 1
 _FILES = ("common", "quads", "epilogue", "products", "gemm", "tensor_cores", "tensor_gemm")
 
 
-def tunings_path(device: cl.Device) -> Path | None:
-    folder = cache_folder("opencl")
-    return folder / f"tunings-{digest(device, *map(read_source, _FILES))}.dat" if folder else None
+def tunings_path(device: cl.Device) -> Path:
+    return cache_path("opencl", f"tunings-{digest(device, *map(read_source, _FILES))}.dat")
 
 
-def load_tunings(path: Path | None, limits: Limits) -> dict[Problem, Tiling]:
+def load_tunings(path: Path, limits: Limits) -> dict[Problem, Tiling]:
     """A file that is missing, damaged or of another format has none. Only a tuner's candidates are taken."""
-    if path is None:
-        return {}
     try:
         contents = json.loads(read_entry(path) or b"")
         if contents["format"] != FORMAT:
