@@ -5,9 +5,15 @@ import threading
 import numpy as np
 import pytest
 
+import trinn
+from trinn import graph
 from trinn.actors import copying
 
 NUMBERS = np.arange(7 * 11 * 13, dtype=np.float32).reshape(7, 11, 13)
+
+
+def helpers():
+    return [thread for thread in threading.enumerate() if thread.name == "trinn-copy"]
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +23,8 @@ def small_shares(monkeypatch):
     monkeypatch.setattr(copying, "MOST_THREADS", 3)
     monkeypatch.setattr(copying, "IDLE_SECONDS", 1e-4)
     yield
-    for thread in threading.enumerate():
-        if thread.name == "trinn-copy":
-            thread.join()
+    for thread in helpers():
+        thread.join()
 
 
 @pytest.mark.parametrize(
@@ -39,3 +44,12 @@ def test_every_element_arrives(array):
 def test_helpers_that_are_ending_lose_no_work():
     for number in range(500):
         np.testing.assert_array_equal(copying.copy_of(NUMBERS + number), NUMBERS + number)
+
+
+async def test_no_helper_outlives_a_runtime(monkeypatch):
+    monkeypatch.setattr(copying, "IDLE_SECONDS", 60)
+    x = graph.placeholder("x", np.float32, NUMBERS.shape)
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        await (await runtime.load(graph.Graph([x], {"y": -x}))).run(NUMBERS)
+        assert helpers()
+    assert not helpers()

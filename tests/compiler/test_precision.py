@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import trinn
+from tests.compiler.plans import placed
 from trinn import graph
 from trinn.backends.reference import ReferenceBackend
 from trinn.graph import ops
@@ -27,6 +28,11 @@ class Halving(ReferenceBackend):
     def supports(self, node):
         is_lacking = isinstance(node.op, self._lacking) and node.outputs[0].dtype == np.float16
         return "no float16" if is_lacking else super().supports(node)
+
+
+class WithoutSigmoid(Halving):
+    def supports(self, node):
+        return "no sigmoid" if "sigmoid" in node.op.name else super().supports(node)
 
 
 def dense(x, scale=1.0):
@@ -144,6 +150,26 @@ async def test_a_cast_of_the_model_is_no_twin_of_a_checked_conversion(opencl_dev
         assert np.isinf((await model.run({"a": large, "x": small}))["cast"]).all()
         with pytest.raises(trinn.KernelError, match="float16 cannot hold"):
             await model.run({"a": small, "x": large})
+
+
+@pytest.mark.opencl
+async def test_a_size_that_float16_cannot_hold_is_an_error_too(opencl_device):
+    x = graph.placeholder("x", np.float32, ("rows",))
+    size = graph.reshape(graph.cast(apply(ops.ShapeOf(), x), np.float32), (1, 1))
+    y = graph.matmul(size, np.full((1, 8), 0.01, np.float32))
+    async with trinn.open_runtime(backends=["opencl"]) as runtime:
+        model = await runtime.load(graph.Graph([x], {"y": y}), precision="float16")
+        np.testing.assert_allclose((await model.run(np.zeros(700, np.float32)))["y"], 7, rtol=2e-3)
+        with pytest.raises(trinn.KernelError, match="float16 cannot hold"):
+            await model.run(np.zeros(70_000, np.float32))
+
+
+async def test_an_expression_on_a_backend_without_float16_reads_float32():
+    x = graph.placeholder("x", np.float32, (4, 8))
+    source = graph.Graph([x], {"y": graph.elementwise("sigmoid", dense(x))})
+    async with trinn.open_runtime(backends=[WithoutSigmoid(), "cpu"]) as runtime:
+        model = await runtime.load(source, precision="float16")
+        assert ("Map(sigmoid)", "cpu") in placed(model)
 
 
 async def test_an_unknown_precision_is_refused():

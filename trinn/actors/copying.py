@@ -35,7 +35,8 @@ class _Helper:
     def __init__(self) -> None:
         self._jobs: list[tuple[Array, Array, threading.Lock]] = []
         self._has_job = _held_lock()
-        threading.Thread(target=self._serve, name="trinn-copy", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="trinn-copy", daemon=True)
+        self._thread.start()
 
     @classmethod
     def start(cls, target: Array, source: Array) -> threading.Lock:
@@ -49,9 +50,16 @@ class _Helper:
         helper._has_job.release()
         return ended
 
+    def dismiss(self) -> None:
+        if self.idle.pop(self, False):  # or else it is ending, or another runtime has just taken it
+            self._has_job.release()
+            self._thread.join()
+
     def _serve(self) -> None:
         while True:
             if self._has_job.acquire(timeout=IDLE_SECONDS):
+                if not self._jobs:
+                    return
                 self._copy(*self._jobs.pop())
             elif self.idle.pop(self, False):  # or else a caller has just taken it
                 return
@@ -66,6 +74,12 @@ class _Helper:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Helper.idle.clear)
+
+
+def end_helpers() -> None:
+    """Runtimes share them, and one that is still open starts others when it needs them. This blocks."""
+    for helper in list(_Helper.idle):
+        helper.dismiss()
 
 
 def _held_lock() -> threading.Lock:
@@ -84,8 +98,10 @@ def copy_into(target: Array, source: Array) -> None:
     target, source = target.reshape(-1), source.reshape(-1)
     share = shared // target.itemsize // count
     own = (count - 1) * share
-    ends = [_Helper.start(target[at : at + share], source[at : at + share]) for at in range(0, own, share)]
-    try:
+    ends = []
+    try:  # if a thread cannot start, those that have must still be waited for
+        for at in range(0, own, share):
+            ends.append(_Helper.start(target[at : at + share], source[at : at + share]))
         np.copyto(target[own:], source[own:])
     finally:
         for ended in ends:

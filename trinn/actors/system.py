@@ -10,6 +10,7 @@ from functools import partial
 
 import trio
 
+from trinn.actors.copying import end_helpers
 from trinn.actors.device import DeviceActor
 from trinn.actors.request import Policy
 from trinn.actors.simulation import SimulatedDevice
@@ -39,6 +40,7 @@ class ActorSystem:
 
     def open_backends(self) -> None:
         """This blocks. Whether or not it fails, `close_backends` must follow."""
+        self._opened.callback(end_helpers)
         self._sink = None if self._trace is None else self._opened.enter_context(event_sink(self._trace))
         for backend in self._backends:
             backend.traced = self._sink is not None

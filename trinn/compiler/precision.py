@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trinn.backends.interface import answer_of
+from trinn.backends.interface import Backend, answer_of
 from trinn.compiler.placement import Preferences
 from trinn.errors import UnsupportedError
 from trinn.graph import ops
@@ -37,7 +37,7 @@ def halve(graph: Graph, preferences: Preferences) -> Graph:
     wanted = _wanted_in_half(graph, able)
     versions = _Versions()
     for node in nodes(graph):
-        if isinstance(node.op, ops.Map):
+        if isinstance(node.op, ops.Map) and _half_backend(node, preferences):
             versions.add_map(node, half=node in able and node.outputs[0] in wanted)
         else:
             follows = any(versions.is_half(value) for value in _data(node)) or node.outputs[0] in wanted
@@ -60,15 +60,22 @@ def _can_be_halved(node: Node, preferences: Preferences) -> bool:
         return False
     if isinstance(op, ops.Alias):
         return True
-    try:
-        backend = preferences.places(node)[0].backend
-    except UnsupportedError:  # placement reports it, together with the others
+    if (backend := _half_backend(node, preferences)) is None:
         return False
     data = _data(node)
     inputs = [
         Value(TensorType(FLOAT16, value.type.dims)) if value in data else value for value in node.inputs
     ]
-    return backend.config.half_precision and answer_of(backend, _rebuilt(node, inputs, FLOAT16)) is True
+    return answer_of(backend, _rebuilt(node, inputs, FLOAT16)) is True
+
+
+def _half_backend(node: Node, preferences: Preferences) -> Backend | None:
+    """The backend that `node` goes to, if that gains by float16."""
+    try:
+        backend = preferences.places(node)[0].backend
+    except UnsupportedError:  # placement reports it, together with the others
+        return None
+    return backend if backend.config.half_precision else None
 
 
 def _meeting_huge_numbers(graph: Graph) -> set[Node]:

@@ -74,6 +74,8 @@ def _is_cheap(node: Node, known: set[Value]) -> bool:
         return True
     if isinstance(node.op, ops.Custom):  # binding happens on the event loop
         return False
+    if node.is_narrowed:  # only a kernel reports an overflow
+        return False
     is_small = all(value.type.is_small for value in node.outputs)
     return is_small and node.op.is_pure and all(value.is_constant or value in known for value in node.inputs)
 

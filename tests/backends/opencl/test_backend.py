@@ -223,3 +223,19 @@ def test_any_array_is_stored_in_row_major_order(opencl, array):
 def test_too_large_an_allocation_is_a_memory_error(opencl):
     with pytest.raises(MemoryError, match="at most"):
         opencl.backend.allocate(2**50)
+
+
+def test_a_task_whose_marker_fails_does_not_end_before_its_commands(opencl_device, monkeypatch):
+    def fail(*arguments, **options):
+        opening.start()
+        raise MemoryError("the driver has no room")
+
+    with opened(OpenCLBackend(opencl_device)) as bench:
+        lookup, queue = Lookup(bench.backend), bench.backend._queues[Lane.KERNELS]
+        gate = cl.UserEvent(queue.context)
+        opening = threading.Timer(0.05, gate.set_status, [cl.command_execution_status.COMPLETE])
+        cl.enqueue_marker(queue, [gate])
+        monkeypatch.setattr(cl, "enqueue_marker", fail)
+        assert bench.backend.run_in_place(lookup.task).error is not None
+        np.testing.assert_array_equal(lookup.rows.array, lookup.table[[1, 3]])
+        opening.join()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -58,8 +59,11 @@ class Job(Token):
                 for stretch in self._task.stretches:
                     if not self.cancelled and self.error is None:
                         self._enqueue(stretch, queues[stretch.lane], reports)
-        except Exception as error:
+        except Exception as error:  # no marker may follow its commands, so only a wait shows their end
             self._fail(error)
+            for queue in queues:
+                with suppress(cl.Error):
+                    queue.finish()
 
     def _enqueue(self, stretch: Stretch, queue: cl.CommandQueue, reports: Reports) -> None:
         if awaited := [mark.event for mark in self.frontier if mark.lane != stretch.lane]:
@@ -102,7 +106,7 @@ class Job(Token):
                     Span(step, stretch.lane, *(shift + tick * 1e-9 for tick in _ticks(event)))
                     for step, event in events
                 ]
-        if self._enqueued and not self.cancelled:
+        if self._enqueued and not self.cancelled and self.error is None:
             self._task.seconds = time.perf_counter() - self._enqueued[0].began
 
     def _fail(self, error: Exception, step: int | None = None) -> None:

@@ -5,7 +5,8 @@ The depth is taken a block at a time. The places in that block where either row 
 listed, and each then meets its row of a group of two or three panels, which stay in L1 meanwhile.
 
 The weights are the same panels, and the terms are added in the same order. So long as the weights are
-finite, it therefore does not matter to the answer which of the two kernels takes a tile.
+finite, it therefore does not matter to the answer which of the two kernels takes a tile, but for
+the sign of a sum that is zero.
 """
 
 from __future__ import annotations
