@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,3 +90,11 @@ class Tensor:
             return np.ndarray(self.shape, self.dtype, self.buffer.handle, self.offset)
         strides = [step * self.dtype.itemsize for step in row_major_strides((*self.shape[:-1], self.pitch))]
         return np.ndarray(self.shape, self.dtype, self.buffer.handle, self.offset, strides)
+
+
+def stand_ins(tensors: Sequence[Tensor], buffer_for: Callable[[int], Buffer]) -> list[Tensor]:
+    """Like `tensors`, but each at the start of a buffer that tells its position among them."""
+    return [
+        Tensor(tensor.type, buffer_for(position) if tensor.buffer else None, 0, tensor.gap)
+        for position, tensor in enumerate(tensors)
+    ]

@@ -15,7 +15,7 @@ from typing import Any
 from trinn.backends.cpu.native import Call
 from trinn.backends.cpu.records import Packed
 from trinn.backends.interface import Pattern, Repeatable
-from trinn.backends.tensor import Buffer, Tensor
+from trinn.backends.tensor import Buffer, Tensor, stand_ins
 
 _SPACING = 1 << 50
 """Between the stand-ins. A process's own addresses are below 2 ** 48."""
@@ -31,12 +31,13 @@ class Relocatable(Repeatable):
     ) -> Pattern | None:
         if len(inputs) + len(outputs) > _MOST_TENSORS:
             return None
-        *stand_ins, scratch = [
-            Tensor(tensor.type, Buffer(None, 0, number * _SPACING) if tensor.buffer else None, 0, tensor.gap)
-            for number, tensor in enumerate((*inputs, *outputs, workspace), 1)
-        ]
-        calls = self.bind(stand_ins[: len(inputs)], stand_ins[len(inputs) :], scratch)
+        *tensors, scratch = stand_ins([*inputs, *outputs, workspace], _far_buffer)
+        calls = self.bind(tensors[: len(inputs)], tensors[len(inputs) :], scratch)
         return partial(Relocated, Template(calls))
+
+
+def _far_buffer(position: int) -> Buffer:
+    return Buffer(None, 0, (position + 1) * _SPACING)
 
 
 class Template:

@@ -16,13 +16,13 @@ from trinn.backends.opencl.commands import Lane, Step
 from trinn.backends.opencl.devices import Limits, configure, pinned_bytes, translating_errors
 from trinn.backends.opencl.feeder import Feeder
 from trinn.backends.opencl.jobs import Job
-from trinn.backends.opencl.launches import Launch, stand_ins
+from trinn.backends.opencl.launches import Launch, numbered_buffer
 from trinn.backends.opencl.planning import objection, planner_for
 from trinn.backends.opencl.programs import Programs
 from trinn.backends.opencl.reports import Reports
 from trinn.backends.opencl.tasks import Task
 from trinn.backends.opencl.tunings import load_tunings, tunings_path
-from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer
+from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer, stand_ins
 from trinn.graph.ir import Node
 from trinn.graph.ops import Attention, Types
 from trinn.graph.types import Array
@@ -61,7 +61,7 @@ class OpenCLKernel(Repeatable):
         return step
 
     def pattern(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Pattern:
-        *tensors, scratch = stand_ins([*inputs, *outputs, workspace])
+        *tensors, scratch = stand_ins([*inputs, *outputs, workspace], numbered_buffer)
         calls = self.plan(self.site(tensors[: len(inputs)], tensors[len(inputs)], scratch))
         launches = self._backend.launches(calls)
         return lambda tensors: tuple(launch.command(tensors) for launch in launches)

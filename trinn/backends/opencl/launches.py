@@ -24,15 +24,12 @@ from trinn.backends.tensor import Buffer, Tensor
 _HANDLE, _OFFSET, _INT = struct.Struct("P"), struct.Struct("Q"), struct.Struct("i")
 
 
-def stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Like `tensors`, but each at the start of a buffer whose handle is its position among them.
+def numbered_buffer(position: int) -> Buffer:
+    """For `stand_ins`: its handle is the tensor's position.
 
     Real tensors start on a quad, which is all the alignment that a planner may ask about.
     """
-    return [
-        Tensor(tensor.type, Buffer(position, 0) if tensor.buffer else None, 0, tensor.gap)
-        for position, tensor in enumerate(tensors)
-    ]
+    return Buffer(position, 0)
 
 
 class _Blank(NamedTuple):

@@ -14,10 +14,10 @@ from trinn.backends.caching import cache_folder
 from trinn.backends.interface import Kernel, Pattern
 from trinn.backends.opencl.backend import OpenCLBackend, OpenCLKernel
 from trinn.backends.opencl.calls import ABSENT, NO_CHECK, Site
-from trinn.backends.opencl.launches import stand_ins
+from trinn.backends.opencl.launches import numbered_buffer
 from trinn.backends.opencl.tiles import Problem, Tiling, choose_tiling, tilings
 from trinn.backends.opencl.tunings import load_tunings, save_tunings, tunings_path
-from trinn.backends.tensor import Buffer, Tensor
+from trinn.backends.tensor import Buffer, Tensor, stand_ins
 from trinn.errors import DeviceError
 from trinn.graph.ir import Node
 
@@ -89,7 +89,8 @@ class Tuner(OpenCLBackend):
     def _time(self, problem: Problem, tiling: Tiling) -> float:
         kernel, original = self._sites[problem]
         tensors = [*original.inputs, original.output, Tensor(ABSENT.type, Buffer(None, 0))]
-        *inputs, output, workspace = stand_ins(tensors)  # planning says how large the last must be
+        # Planning says how large the workspace must be.
+        *inputs, output, workspace = stand_ins(tensors, numbered_buffer)
         # Other tensors have since taken the inputs' place, so an overflow would mean nothing.
         site = Site(self.limits, inputs, output, workspace, {problem: tiling}, NO_CHECK)
         launches = self.launches(kernel.plan(site))
