@@ -106,6 +106,8 @@ class Puppet(Backend):
         return StepKernel(node, self.gaps)
 
     def allocate(self, nbytes):
+        if nbytes > (self.config.largest_buffer or nbytes):
+            raise MemoryError
         buffer = super().allocate(nbytes)
         buffer.handle[:] = POISON
         self.buffers.add(buffer)

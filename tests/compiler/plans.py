@@ -49,7 +49,7 @@ class Accesses:
 
     def __init__(self, network, binding):
         plan = network.account.plan
-        buffers = {memory: host_buffer(nbytes) for memory, nbytes in binding.arena_bytes.items()}
+        buffers = {bank: host_buffer(nbytes) for bank, nbytes in binding.arena_bytes.items()}
         self.arena_bytes = sum(binding.arena_bytes.values())
         self._frame = frame = Frame(binding, buffers)
         self._arenas, self._within = set(buffers.values()), plan.within

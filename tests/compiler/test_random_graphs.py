@@ -1,5 +1,6 @@
 """Random graphs, placements and schedules against a plain loop over the reference ops."""
 
+import math
 import zlib
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.compiler.plans import accesses, assert_right, convolution
 from tests.doubles import POISON, Puppet, dense, sample, shuffle
 from trinn import graph as g
 from trinn.actors.ledger import Ledger
+from trinn.graph.ir import nodes
 
 
 def _cut(x, axis, seed):
@@ -125,6 +127,18 @@ def poison_returned_arenas(monkeypatch):
 @given(graph=graphs(), configs=st.lists(CONFIGS, max_size=2), options=OPTIONS, seed=st.integers(0, 999))
 def test_any_placement_and_schedule_gives_the_same_answers(monkeypatch, graph, configs, options, seed):
     puppets = [*(Picky(f"picky{index}", **config) for index, config in enumerate(configs)), Puppet(lanes=3)]
+    with monkeypatch.context() as patch:
+        poison_returned_arenas(patch)
+        trio.run(check, graph, puppets, options, puppets, seed)
+
+
+@settings(max_examples=60, **SEEDED)
+@given(graph=graphs(), config=CONFIGS, options=OPTIONS, seed=st.integers(0, 999))
+def test_buffers_that_only_just_hold_the_largest_tensor_are_enough(monkeypatch, graph, config, options, seed):
+    values = [value for node in nodes(graph) for value in (*node.operands, *node.outputs)]
+    counts = [math.prod(size if isinstance(size, int) else 3 for size in value.shape) for value in values]
+    largest = 4 * max(counts, default=3 * 48) + 63
+    puppets = [Picky("picky", largest_buffer=largest, **config), Puppet(lanes=3, largest_buffer=largest)]
     with monkeypatch.context() as patch:
         poison_returned_arenas(patch)
         trio.run(check, graph, puppets, options, puppets, seed)

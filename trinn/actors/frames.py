@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from trinn.actors.copying import copy_into, copy_of
-from trinn.backends.interface import Backend, Repeatable
+from trinn.backends.interface import Repeatable
 from trinn.backends.tensor import Buffer, Tensor
-from trinn.compiler.binding import SHAPES_KEPT, Arrays, Binding
+from trinn.compiler.binding import SHAPES_KEPT, Arrays, Bank, Binding
 from trinn.compiler.outline import Use
 from trinn.compiler.plan import Operation
 from trinn.graph.ir import Node, Value
@@ -41,9 +41,9 @@ class Recent(Generic[Item]):
 
 @dataclass(eq=False)
 class Arena:
-    """All the memory of one request: a buffer in each memory that its plan uses."""
+    """All the memory of one request: a buffer for each bank of each memory that its plan uses."""
 
-    buffers: dict[Backend, Buffer]
+    buffers: dict[Bank, Buffer]
     frames: Recent[Frame] = field(default_factory=Recent)
     last_lease: int = 0
 
@@ -52,7 +52,10 @@ class Arena:
         return sum(buffer.nbytes for buffer in self.buffers.values())
 
     def fits(self, binding: Binding) -> bool:
-        return all(self.buffers[memory].nbytes >= nbytes for memory, nbytes in binding.arena_bytes.items())
+        return all(
+            bank in self.buffers and self.buffers[bank].nbytes >= nbytes
+            for bank, nbytes in binding.arena_bytes.items()
+        )
 
 
 class Recording(NamedTuple):
@@ -68,7 +71,7 @@ class Recording(NamedTuple):
 class Frame:
     """A binding in an arena. It outlives its request, so the next one of its shape binds nothing."""
 
-    def __init__(self, binding: Binding, buffers: Mapping[Backend, Buffer]) -> None:
+    def __init__(self, binding: Binding, buffers: Mapping[Bank, Buffer]) -> None:
         self.binding = binding
         self.tensors = binding.tensors(buffers)
         self.recordings: dict[Operation, Recording] = {}

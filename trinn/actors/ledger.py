@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ import trio
 from trinn.actors.frames import Arena
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Buffer, Tensor
-from trinn.compiler.binding import Binding
+from trinn.compiler.binding import Bank, Binding
 from trinn.compiler.plan import Plan
 from trinn.errors import DeviceError, Error, MemoryLimitError
 from trinn.graph.ir import Value
@@ -144,7 +144,7 @@ class Ledger:
         if outgrown is not None:
             self._free_arena(account, outgrown)
             # Sizes that have grown once tend to grow again, as a decoder's cache does.
-            generous = {memory: nbytes + nbytes // 4 for memory, nbytes in sizes.items()}
+            generous = {bank: roomy(bank.memory, nbytes, nbytes // 4) for bank, nbytes in sizes.items()}
             sizes = generous if self.make_room(sum(generous.values())) else sizes
         if not self.make_room(sum(sizes.values())):
             return None
@@ -158,13 +158,13 @@ class Ledger:
         return arena
 
     def _count(self, arena: Arena, *, live: int = 0, pooled: int = 0) -> None:
-        for memory, buffer in arena.buffers.items():
+        for (memory, _), buffer in arena.buffers.items():
             self.usage[memory].change(live=live * buffer.nbytes, pooled=pooled * buffer.nbytes)
 
     def _free_arena(self, account: Account, arena: Arena) -> None:
         account.pool.remove(arena)
         self._count(arena, pooled=-1)
-        for memory, buffer in arena.buffers.items():
+        for (memory, _), buffer in arena.buffers.items():
             memory.free(buffer)
 
     def allocate_dynamic(self, account: Account, memory: Backend, nbytes: int) -> Buffer:
@@ -216,23 +216,29 @@ def store_constants(account: Account) -> None:
         account.constants[value] = Tensor(value.type, buffers[memory, id(array)])
 
 
-def _new_arena(sizes: Mapping[Backend, int]) -> Arena:
-    buffers: dict[Backend, Buffer] = {}
+def roomy(memory: Backend, nbytes: int, spare: int) -> int:
+    """`nbytes`, and as much of `spare` as one buffer can hold besides."""
+    largest = memory.config.largest_buffer
+    return nbytes + spare if largest is None else max(min(nbytes + spare, largest), nbytes)
+
+
+def _new_arena(sizes: Mapping[Bank, int]) -> Arena:
+    buffers: dict[Bank, Buffer] = {}
     try:
-        for memory, nbytes in sizes.items():
-            with _allocating(memory, nbytes):
-                buffers[memory] = _staging(memory, nbytes, sizes) or memory.allocate(nbytes)
+        for bank, nbytes in sizes.items():
+            with _allocating(bank.memory, nbytes):
+                buffers[bank] = _staging(bank.memory, nbytes, sizes) or bank.memory.allocate(nbytes)
     except Error:
-        for memory, buffer in buffers.items():
+        for (memory, _), buffer in buffers.items():
             memory.free(buffer)
         raise
     return Arena(buffers)
 
 
-def _staging(memory: Backend, nbytes: int, others: Mapping[Backend, int]) -> Buffer | None:
+def _staging(memory: Backend, nbytes: int, others: Iterable[Bank]) -> Buffer | None:
     """Where a plain host buffer would do, a device that copies from it may supply it."""
     if type(memory).allocate is Backend.allocate:
-        for device in others:
+        for device, _ in others:
             if not device.config.host_memory and (staging := device.allocate_staging(nbytes)):
                 return staging
     return None

@@ -13,6 +13,7 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
+from trinn.actors.ledger import roomy
 from trinn.actors.network import Network
 from trinn.actors.request import Detour, Ticket
 from trinn.actors.runner import Runner
@@ -102,7 +103,7 @@ class Recurrence:
                 return buffer
             resident.buffers.remove(buffer)
             self._manager.free_dynamic(self._network.account, buffer)
-            room += nbytes // 2  # it has grown, as a decoder's cache does on every step
+            room = roomy(resident.device, room, nbytes // 2)  # it has grown, as a decoder's cache does
         resident.buffers.append(
             await self._manager.allocate_dynamic(self._network.account, resident.device, nbytes, room)
         )

@@ -41,6 +41,9 @@ class Config:
     subtensor_alignment: int | None = None
     """The same for the offset and the pitch of a part of another tensor; None if there can be no parts."""
 
+    largest_buffer: int | None = None
+    """The most bytes that it can allocate at once. A larger arena is several buffers; a tensor never is."""
+
     lanes: int = 1
     """How many tasks can make progress at once."""
 
@@ -240,8 +243,11 @@ class Simulation(Backend):
 
 
 def answer_of(backend: Backend, node: Node) -> bool | str:
-    """That of `supports`, which is asked only if the config has the node's dtypes."""
+    """That of `supports`, which is asked only if the config allows the node's tensors."""
+    dtypes, largest = backend.config.dtypes, backend.config.largest_buffer
     for value in (*node.operands, *node.outputs):
-        if value.dtype not in backend.config.dtypes:
+        if value.dtype not in dtypes:
             return f"it has no {value.dtype} tensors"
+        if largest is not None and value.type.is_static and value.type.nbytes > largest:
+            return f"its buffers hold at most {largest:,} bytes, which is too few for {value.type}"
     return backend.supports(node)

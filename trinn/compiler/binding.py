@@ -7,13 +7,14 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.inference import Inference, Outcome
 from trinn.compiler.outline import Outline, Part
 from trinn.compiler.plan import Plan
+from trinn.errors import MemoryLimitError
 from trinn.graph.ir import Value
 from trinn.graph.types import Array, TensorType
 
@@ -22,6 +23,13 @@ Arrays: TypeAlias = Sequence[Array | None]
 
 SHAPES_KEPT = 64
 """How many bindings a plan remembers, and how many frames an arena does."""
+
+
+class Bank(NamedTuple):
+    """One buffer of an arena. A memory has more than one only where its `largest_buffer` is too small."""
+
+    memory: Backend
+    number: int = 0
 
 
 class Binder:
@@ -45,7 +53,7 @@ class Binder:
         return [array.copy() if is_decisive and array is not None else array for array, is_decisive in pairs]
 
     def bind(self, arrays: Arrays) -> Binding:
-        """Raises `InputError` if the inputs break a shape rule."""
+        """Raises `InputError` if the inputs break a shape rule, or `MemoryLimitError` if no buffer fits."""
         if not next(self._count) % SHAPES_KEPT:  # or it would grow with every shape
             self._inference = Inference()
         if self._outline is not None:
@@ -73,7 +81,7 @@ class Binding:
         self._inference = inference
         self._types = cast("list[TensorType]", outline.known.copy())  # the rules fill in the rest
         self.outcomes = self._apply_rules(arrays)
-        self.arena_bytes: dict[Backend, int] = {}
+        self.arena_bytes: dict[Bank, int] = {}
         self._places = self._lay_out()
 
     @cached_property
@@ -94,15 +102,15 @@ class Binding:
         """Of a value that the host works out."""
         return self._inference.contents(self.type_of(value))
 
-    def tensors(self, buffers: Mapping[Backend, Buffer]) -> list[Tensor]:
+    def tensors(self, buffers: Mapping[Bank, Buffer]) -> list[Tensor]:
         """The outline's tensors, in an arena of these buffers."""
         tensors = self.outline.constants.copy()
         for number, shelf, part, channels_first in self.outline.spots:
             tensor = Tensor(self._types[number])
             tensor.channels_first = channels_first and tensor.type not in self._inference.absent
             if shelf is not None:
-                memory, tensor.offset = self._places[shelf]
-                tensor.buffer = buffers[memory]
+                bank, tensor.offset = self._places[shelf]
+                tensor.buffer = buffers[bank]
             elif part is not None:
                 self._place_inside(tensor, tensors[part.parent], part)
             tensors.append(tensor)
@@ -134,17 +142,38 @@ class Binding:
             raise _Unlike
         self._types[number] = tensor
 
-    def _lay_out(self) -> list[tuple[Backend, int]]:
-        """The memory and the offset of each shelf. The order of stacking is safe whatever the sizes."""
-        places: list[tuple[Backend, int]] = []
+    def _lay_out(self) -> list[tuple[Bank, int]]:
+        """The bank and the offset of each shelf. The order of stacking is safe whatever the sizes.
+
+        Shelves are stacked as if a memory's banks lay end to end, each as long as a buffer can be.
+        """
+        places: list[tuple[Bank, int]] = []
         ends: list[int] = []
         for memory, number, below in self.outline.shelves:
             start, nbytes = 0, self._types[number].nbytes
             for lower in below:  # on this hot path, comparisons beat calls of `max`
                 if ends[lower] > start:
                     start = ends[lower]
-            places.append((memory, start))
-            ends.append(end := start + nbytes + -nbytes % memory.config.alignment)
-            if end >= self.arena_bytes.get(memory, 0):
-                self.arena_bytes[memory] = end
+            nbytes += -nbytes % memory.config.alignment
+            start, bank, offset = _settle(memory, start, nbytes)
+            places.append((bank, offset))
+            ends.append(start + nbytes)
+            if offset + nbytes >= self.arena_bytes.get(bank, 0):
+                self.arena_bytes[bank] = offset + nbytes
         return places
+
+
+def _settle(memory: Backend, start: int, nbytes: int) -> tuple[int, Bank, int]:
+    """The first place from `start` where `nbytes` lie within one bank, that bank, and the offset in it."""
+    if (largest := memory.config.largest_buffer) is None:
+        return start, Bank(memory), start
+    length = largest - largest % memory.config.alignment
+    if nbytes > length:
+        raise MemoryLimitError(
+            f"this request needs {nbytes:,} bytes in one piece, but {memory.id} allocates at most "
+            f"{largest:,} at once; send smaller inputs, or load the model on another backend"
+        )
+    number, offset = divmod(start, length)
+    if offset + nbytes > length:
+        number, offset = number + 1, 0
+    return number * length + offset, Bank(memory, number), offset

@@ -19,7 +19,13 @@ from trinn.testing.cases import CASES
 from trinn.testing.harness import opened
 
 LARGE_GPU = Limits(
-    is_gpu=True, compute_units=132, group_size=256, local_bytes=32768, parameter_bytes=1024, has_doubles=False
+    is_gpu=True,
+    compute_units=132,
+    group_size=256,
+    local_bytes=32768,
+    buffer_bytes=1 << 34,
+    parameter_bytes=1024,
+    has_doubles=False,
 )
 TINY_GPU = replace(LARGE_GPU, compute_units=1, group_size=24, local_bytes=2048)
 

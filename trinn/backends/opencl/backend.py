@@ -80,7 +80,7 @@ class OpenCLBackend(Backend):
 
     def open(self, doorbell: socket.socket) -> None:
         with translating_errors(f"open {self.device.name}"):
-            self.config = configure(self.device)
+            self.config = configure(self.device, self.limits)
             self._context = cl.Context([self.device])
             self._side_queue = cl.CommandQueue(self._context)
             # PoCL caches well by itself, and asking it for a binary compiles again with the GIL held.
@@ -129,7 +129,7 @@ class OpenCLBackend(Backend):
         return self._create(array.nbytes, np.ascontiguousarray(array))
 
     def _create(self, nbytes: int, start: Array) -> Buffer:
-        if nbytes > (most := self.device.max_mem_alloc_size):
+        if nbytes > (most := self.limits.buffer_bytes):
             raise MemoryError(f"{self.config.device} allocates at most {most} bytes at once, not {nbytes}")
         with translating_errors(f"allocate {nbytes} bytes"):
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))

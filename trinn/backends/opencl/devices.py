@@ -65,7 +65,7 @@ def _peak_flops(device: cl.Device) -> float:
     return 2e6 * width * device.max_compute_units * (device.max_clock_frequency or 1000)
 
 
-def configure(device: cl.Device) -> Config:
+def configure(device: cl.Device, limits: Limits) -> Config:
     """The rates are shares of the peak that these kernels reach on layers of middling size."""
     gpu, peak = is_gpu(device), _peak_flops(device)
     return Config(
@@ -73,6 +73,7 @@ def configure(device: cl.Device) -> Config:
         dtypes=ALL_DTYPES if Limits.of(device).has_doubles else ALL_DTYPES - {np.dtype(np.float64)},
         host_memory=False,
         subtensor_alignment=QUAD_BYTES,
+        largest_buffer=limits.buffer_bytes,
         shares_cores=not gpu,
         flops=peak / 3 if gpu else peak / 5,
         bandwidth=peak / 40,
@@ -92,6 +93,7 @@ class Limits:
     compute_units: int
     group_size: int
     local_bytes: int
+    buffer_bytes: int
     parameter_bytes: int
     has_doubles: bool
     has_ptx: bool = False
@@ -104,6 +106,7 @@ class Limits:
             compute_units=device.max_compute_units,
             group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
             local_bytes=device.local_mem_size,
+            buffer_bytes=device.max_mem_alloc_size,
             parameter_bytes=device.max_parameter_size,
             has_doubles="cl_khr_fp64" in device.extensions,
             has_ptx=has_ptx(device),
