@@ -1,17 +1,22 @@
 """The paths that other devices take, run on this one by giving the planners their limits."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.backends.test_cases import check
 from trinn import graph
-from trinn.backends.opencl import OpenCLBackend, calls
+from trinn.backends.opencl import OpenCLBackend, calls, list_devices
 from trinn.backends.opencl.calls import pack_divisor
 from trinn.backends.opencl.devices import Limits
+from trinn.backends.opencl.programs import Programs
 from trinn.backends.opencl.tiles import GPU_TILES, PLAIN_TILES, Problem, Tiling, choose_tiling
-from trinn.errors import UnsupportedError
+from trinn.errors import DeviceError, UnsupportedError
 from trinn.graph import ops
 from trinn.graph.types import TensorType
 from trinn.testing.case import Case, expression, integers, mapped, sample
@@ -35,6 +40,11 @@ BY_NAME = {case.name: case for case in CASES}
 def named(*prefixes):
     cases = [case for case in CASES if case.name.startswith(prefixes)]
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name.replace(" ", ""))
+
+
+def calls_of(bench, case):
+    kernel, types = bench.backend.prepare(case.node()), list(map(TensorType.of, case.arrays))
+    return kernel.build(kernel.bare_site(types, case.op.infer(types)))
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +77,52 @@ def test_a_tiny_device_gets_small_work_groups(opencl_device, limits):
         for name in ["matmul-65x33x67", "softmax-(5, 1001)"]:
             case = BY_NAME[name]
             check(bench, case, gaps=False)
-            node = case.node()
-            planned, _ = bench.backend.prepare(node).rehearse(node.input_types, [node.outputs[0].type])
-            assert max(call.source.threads for call in planned) <= limits.group_size
+            assert max(call.source.threads for call in calls_of(bench, case)) <= limits.group_size
+
+
+def limit_kernels(monkeypatch, allowed):
+    """The driver now allows a kernel that was written for some threads `allowed(threads)` of them."""
+    monkeypatch.setattr(Programs, "most_threads", lambda programs, source, entry: allowed(source.threads))
+
+
+@named("matmul-49x", "conv-3x3-wide", "attention-odd", "softmax-(5, 1001)", "map-gelu")
+def test_a_kernel_s_own_limit_gets_it_smaller_work_groups(large_gpu, monkeypatch, case):
+    limit_kernels(monkeypatch, lambda threads: max(threads * 3 // 4, 40))
+    assert max(call.source.threads for call in calls_of(large_gpu, case)) <= 40
+    check(large_gpu, case, gaps=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_limit_that_no_kernel_can_meet_is_an_error(large_gpu, monkeypatch, dtype):
+    limit_kernels(monkeypatch, lambda threads: 8)
+    case = Case("", ops.Attention(1.0), [sample(1, 2, 1, 8, dtype=dtype)] * 3)
+    with pytest.raises(DeviceError, match="only 8 threads"):
+        large_gpu.backend.prepare(case.node())
+
+
+def test_the_limit_is_the_driver_s(opencl_device):
+    """PoCL can be made to refuse the work-groups that the planners take this device to allow."""
+    script = """
+from tests.backends.opencl.test_limits import *
+(pocl, *_) = [device for device in list_devices() if "Portable" in device.platform.name]
+with opened(OpenCLBackend(pocl, limits=LARGE_GPU)) as bench:
+    check(bench, BY_NAME["matmul-65x33x67"], gaps=False)
+    assert [call.source.threads for call in calls_of(bench, BY_NAME["matmul-65x33x67"])] == [16]
+"""
+    if not any("Portable" in device.platform.name for device in list_devices()):
+        pytest.skip("needs PoCL")
+    environment = os.environ | {"POCL_MAX_WORK_GROUP_SIZE": "32"}
+    root = Path(__file__).parents[3]
+    done = subprocess.run([sys.executable, "-c", script], env=environment, cwd=root, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.parametrize(("local_bytes", "threads"), [(32768, 128), (16384, 64), (13000, 32)])
+def test_attention_stays_one_kernel_in_little_local_memory(opencl_device, local_bytes, threads):
+    case = Case("", ops.Attention(0.2), [sample(2, 70, 3, 24) for _ in "qkv"])
+    with opened(OpenCLBackend(opencl_device, limits=replace(LARGE_GPU, local_bytes=local_bytes))) as bench:
+        assert [call.source.threads for call in calls_of(bench, case)] == [threads]
+        check(bench, case, gaps=True)
 
 
 def test_only_small_deep_products_are_sliced():
@@ -100,6 +153,12 @@ def _sum_of_inputs(count):
 )
 def test_what_is_beyond_the_device_is_refused(large_gpu, case, reason):
     assert reason in large_gpu.backend.supports(case.node())
+
+
+def test_a_workspace_that_no_buffer_holds_is_refused(opencl_device):
+    case = Case("", ops.Attention(1.0), [sample(1, 600, 1, 130)] * 3)
+    backend = OpenCLBackend(opencl_device, limits=replace(LARGE_GPU, buffer_bytes=1 << 20))
+    assert "more than the device allocates at once" in backend.supports(case.node())
 
 
 def test_the_most_inputs_that_are_accepted_run(large_gpu):

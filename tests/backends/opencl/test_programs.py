@@ -11,6 +11,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from tests.backends.opencl.test_limits import calls_of
 from trinn import graph
 from trinn.backends.opencl.calls import Source
 from trinn.backends.opencl.programs import Programs
@@ -93,12 +94,7 @@ def test_a_failed_build_shows_the_log(start):
     ids=["map", "depthwise"],
 )
 def test_sizes_and_literals_share_a_program(opencl, cases):
-    sources = set()
-    for case in cases:
-        types = [graph.constant(array).type for array in case.arrays]
-        calls, _ = opencl.backend.prepare(case.node()).rehearse(types, case.op.infer(types))
-        sources.update(call.source for call in calls)
-    assert len(sources) == 1
+    assert len({call.source for case in cases for call in calls_of(opencl, case)}) == 1
 
 
 def test_kernels_run_where_the_home_folder_is_not_writable(opencl_device, tmp_path):

@@ -1,6 +1,7 @@
 """Whole requests, whose tensors share an arena and whose layers share their plans."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,14 +10,15 @@ import trio
 import trinn
 from trinn import graph
 from trinn.backends.opencl import OpenCLBackend, backend
+from trinn.backends.opencl.devices import Limits
 from trinn.graph import ops
 from trinn.graph.ir import apply
 from trinn.testing.case import sample
 
-TOKENS, HEADS, WIDTH = 5, 2, 16
+HEADS, WIDTH = 2, 16
 
 
-def encoder():
+def encoder(count):
     """Three layers that differ only in their weights."""
     rng = np.random.default_rng(0)
 
@@ -26,24 +28,32 @@ def encoder():
     def dense(x):
         return apply(ops.MatMul(), x, learnt(WIDTH, WIDTH), learnt(WIDTH))
 
-    x = tokens = graph.placeholder("x", np.float32, (1, TOKENS, WIDTH))
+    x = tokens = graph.placeholder("x", np.float32, (1, count, WIDTH))
     for _ in range(3):
-        parts = [graph.reshape(dense(x), (1, TOKENS, HEADS, WIDTH // HEADS)) for _ in "qkv"]
-        attended = graph.reshape(apply(ops.Attention(0.3), *parts), (1, TOKENS, WIDTH))
+        parts = [graph.reshape(dense(x), (1, count, HEADS, WIDTH // HEADS)) for _ in "qkv"]
+        attended = graph.reshape(apply(ops.Attention(0.3), *parts), (1, count, WIDTH))
         x = apply(ops.Normalize(1e-5), dense(attended) + x, learnt(WIDTH), learnt(WIDTH))
     return graph.Graph([tokens], {"y": x})
 
 
-async def check_encoder(device):
-    feed = sample(1, TOKENS, WIDTH)
+async def check_encoder(device, tokens=5):
+    feed = sample(1, tokens, WIDTH)
     async with trinn.open_runtime(backends=[device, "reference"]) as runtime:
-        model = await runtime.load(encoder(), fallback=False)
-        plain = await runtime.load(encoder(), backends=["reference"])
+        model = await runtime.load(encoder(tokens), fallback=False)
+        plain = await runtime.load(encoder(tokens), backends=["reference"])
         np.testing.assert_allclose((await model.run(feed))["y"], (await plain.run(feed))["y"], atol=1e-5)
+        return runtime.statistics().backends[device.id]
 
 
 async def test_repeated_layers_keep_their_own_tensors(opencl_device):
     await check_encoder(OpenCLBackend(opencl_device))
+
+
+async def test_an_arena_may_be_several_buffers(opencl_device):
+    largest = 3 * WIDTH * WIDTH * 4  # the weights of the three projections, once they are joined
+    limits = replace(Limits.of(opencl_device), buffer_bytes=largest)
+    memory = await check_encoder(OpenCLBackend(opencl_device, limits=limits), tokens=WIDTH)
+    assert memory.pooled_bytes + memory.live_bytes > largest
 
 
 class Counting(OpenCLBackend):

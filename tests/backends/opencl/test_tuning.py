@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.backends.opencl.test_limits import BY_NAME, LARGE_GPU
+import trinn
+from tests.backends.opencl.test_limits import BY_NAME, LARGE_GPU, calls_of
+from tests.doubles import chain
 from trinn.backends.caching import read_entry, write_entry
 from trinn.backends.opencl import OpenCLBackend, tuner
 from trinn.backends.opencl.tiles import PLAIN_TILES, Problem, Tile, Tiling
@@ -29,8 +31,7 @@ def test_a_backend_uses_the_saved_tiling(opencl_device, path):
     save_tunings(path, {PROBLEM: TILING})
     case = BY_NAME["matmul-65x33x67"]
     with opened(OpenCLBackend(opencl_device)) as bench:
-        node = case.node()
-        (call,), _ = bench.backend.prepare(node).rehearse(node.input_types, [node.outputs[0].type])
+        (call,) = calls_of(bench, case)
         assert TILING.tile.macros.items() <= dict(call.source.macros).items()
         assert check(bench, case, gaps=False) is None
 
@@ -72,6 +73,17 @@ def test_the_command_times_products_and_keeps_earlier_tunings(path, monkeypatch,
     assert "1 x 9 x 40 x 24" in capsys.readouterr().out
     saved = [Problem(**entry["problem"]) for entry in json.loads(read_entry(path))["tunings"]]
     assert saved == [PROBLEM, Problem(1, 9, 40, 24)]
+
+
+async def test_a_trial_needs_nothing_of_the_request_that_showed_its_sizes(opencl_device, monkeypatch):
+    monkeypatch.setattr(tuner, "tilings", lambda *problem, spares: [TILING, TILING._replace(slices=2)])
+    device = tuner.Tuner(opencl_device)
+    async with trinn.open_runtime(backends=[device]) as runtime:
+        model = await runtime.load(chain(1, shape=("rows", 40)))
+        await model.run(np.ones((9, 40), np.float32))
+        await model.aclose()
+        trial = device.trial(Problem(1, 9, 40, 40))
+    assert len(trial.seconds) == 3 and min(trial.seconds.values()) > 0
 
 
 def test_only_opencl_can_be_tuned(capsys):

@@ -25,28 +25,38 @@ from trinn.backends.opencl.elementwise import Epilogue
 from trinn.backends.opencl.products import CHUNK, Product, multiply
 from trinn.backends.opencl.reductions import softmax
 from trinn.backends.tensor import Tensor
+from trinn.errors import DeviceError
 from trinn.graph import ops
 from trinn.graph.types import FLOAT32, TensorType
 
-THREADS, QUERIES = 128, 32
-"""A work-group of `cl/attention.cl`, and how many queries it takes."""
+LANES = 4
+"""How many threads of `cl/attention.cl` share a query."""
 
-TENSOR_QUERIES = 64
-"""How many queries, and keys at a time, a work-group of `cl/tensor_attention.cl` takes."""
+TENSOR_THREADS, TENSOR_QUERIES = 128, 64
+"""A work-group of `cl/tensor_attention.cl`, and how many queries, and keys at a time, it takes."""
 
 
 class Block(NamedTuple):
-    """The longest head that a program takes, and how many keys it holds at once."""
+    """The longest head that a program takes, how many keys it holds at once, and its work-group."""
 
     head: int
     keys: int
+    threads: int
+
+    @property
+    def queries(self) -> int:
+        return self.threads // LANES
 
     @property
     def local_bytes(self) -> int:
-        return 4 * ((QUERIES + self.keys) * (self.head + 4) + QUERIES * (self.keys + 8))
+        return 4 * ((self.queries + self.keys) * (self.head + 4) + self.queries * (self.keys + 8))
 
 
-BLOCKS = (Block(32, 64), Block(64, 64), Block(64, 32), Block(128, 32))
+BLOCKS = [
+    Block(head, keys, threads)
+    for threads in (128, 64, 32)
+    for head, keys in ((32, 64), (64, 64), (64, 32), (128, 32))
+]
 
 
 def fused_block(limits: Limits, inputs: ops.Types) -> Block | None:
@@ -54,7 +64,7 @@ def fused_block(limits: Limits, inputs: ops.Types) -> Block | None:
     sizes = [tensor.dims[-1] if tensor.dims else None for tensor in inputs[:3]]
     for block in BLOCKS:
         is_long_enough = all(isinstance(size, int) and size <= block.head for size in sizes)
-        if is_long_enough and block.local_bytes <= limits.local_bytes and limits.group_size >= THREADS:
+        if is_long_enough and block.local_bytes <= limits.local_bytes and block.threads <= limits.group_size:
             return block
     return None
 
@@ -62,8 +72,12 @@ def fused_block(limits: Limits, inputs: ops.Types) -> Block | None:
 def plan_attention(op: ops.Attention, site: Site) -> Iterator[Call]:
     if block := fused_block(site.limits, site.types):
         yield _fused(op, site, block)
-    else:
+    elif site.output.dtype == FLOAT32:
         yield from _in_steps(op, site)
+    else:  # `objection` let it pass, so the driver has lowered the limit since
+        raise DeviceError(
+            f"the driver allows its kernel only {site.limits.group_size} threads in a work-group"
+        )
 
 
 def _fused(op: ops.Attention, site: Site, block: Block) -> Call:
@@ -78,11 +92,11 @@ def _fused(op: ops.Attention, site: Site, block: Block) -> Call:
     is_whole = site.limits.is_gpu and has_runs_of(4)
     macros = (storage_macro(q), ("HEAD", block.head), ("WHOLE_QUADS", int(is_whole)))
     if keys and _has_tensor_cores(site.limits, q, block) and has_runs_of(CHUNK):
-        source = Source(("heads", "tensor_cores", "tensor_attention"), THREADS, macros)
+        source = Source(("heads", "tensor_cores", "tensor_attention"), TENSOR_THREADS, macros)
         grid = (batch, heads, ceil_div(queries, TENSOR_QUERIES))
     else:
-        source = Source(("heads", "attention"), THREADS, (*macros, ("KEYS", block.keys)))
-        grid = (batch, heads, ceil_div(queries, QUERIES))
+        source = Source(("heads", "attention"), block.threads, (*macros, ("KEYS", block.keys)))
+        grid = (batch, heads, ceil_div(queries, block.queries))
     fields = [field for each in operands[:3] for field in each.fields(inner_axes=1, beside=site.output)]
     fields += operands[3].fields(inner_axes=1)
     fields += Matrices(mask, mask_strides[:2], *mask_strides[2:]).fields(inner_axes=1)
@@ -92,7 +106,8 @@ def _fused(op: ops.Attention, site: Site, block: Block) -> Call:
 
 def _has_tensor_cores(limits: Limits, q: Tensor, block: Block) -> bool:
     local_bytes = 3 * TENSOR_QUERIES * block.head * q.dtype.itemsize
-    return limits.has_ptx and q.dtype == np.float16 and local_bytes <= limits.local_bytes
+    fits = local_bytes <= limits.local_bytes and limits.group_size >= TENSOR_THREADS
+    return limits.has_ptx and q.dtype == np.float16 and fits
 
 
 def _in_steps(op: ops.Attention, site: Site) -> Iterator[Call]:

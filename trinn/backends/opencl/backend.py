@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
-from trinn.backends.interface import Backend, Kernel, Pattern, Repeatable, Token
+from trinn.backends.interface import Backend, Kernel, Token
 from trinn.backends.opencl import commands
-from trinn.backends.opencl.calls import ABSENT, NO_CHECK, OVERFLOW, Call, Site
 from trinn.backends.opencl.commands import Lane, Step
 from trinn.backends.opencl.devices import Limits, configure, pinned_bytes, translating_errors
 from trinn.backends.opencl.feeder import Feeder
 from trinn.backends.opencl.jobs import Job
-from trinn.backends.opencl.launches import Launch, numbered_buffer
-from trinn.backends.opencl.planning import objection, planner_for
+from trinn.backends.opencl.kernel import OpenCLKernel, Workshop
+from trinn.backends.opencl.planning import known_types, objection
 from trinn.backends.opencl.programs import Programs
 from trinn.backends.opencl.reports import Reports
 from trinn.backends.opencl.tasks import Task
 from trinn.backends.opencl.tunings import load_tunings, tunings_path
-from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer, stand_ins
+from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer
 from trinn.graph.ir import Node
-from trinn.graph.ops import Attention, Types
 from trinn.graph.types import Array
 
 MOST_PINNED = 1 << 30
@@ -32,39 +30,6 @@ MOST_PINNED = 1 << 30
 
 LONGEST_IN_PLACE = 1.5e-3
 """A task whose last run took longer must not hold the event loop, and goes to the feeder."""
-
-
-class OpenCLKernel(Repeatable):
-    def __init__(self, node: Node, backend: OpenCLBackend) -> None:
-        planner = planner_for(node)
-        self.packed = planner.packed
-        self.reads_gaps, self.writes_gaps = planner.reads_gaps, planner.writes_gaps
-        self.gapped_inputs = 3 if isinstance(node.op, Attention) else 1
-        self.plan = planner.plan
-        self._backend = backend
-        self._overflow = OVERFLOW if node.is_narrowed else NO_CHECK
-
-    def site(self, inputs: Sequence[Tensor], output: Tensor, workspace: Tensor = ABSENT) -> Site:
-        return Site(self._backend.limits, inputs, output, workspace, self._backend.tunings, self._overflow)
-
-    def rehearse(self, inputs: Types, outputs: Types) -> tuple[list[Call], int]:
-        """The calls and the bytes of workspace that tensors of these types would need."""
-        site = self.site([Tensor(tensor) for tensor in inputs], Tensor(outputs[0]))
-        calls = list(self.plan(site)) if site.output.size else []
-        return calls, site.scratch_bytes
-
-    def workspace(self, inputs: Types, outputs: Types) -> int:
-        return self.rehearse(inputs, outputs)[1]
-
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
-        step: Step = self.pattern(inputs, outputs, workspace)([*inputs, *outputs, workspace])
-        return step
-
-    def pattern(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Pattern:
-        *tensors, scratch = stand_ins([*inputs, *outputs, workspace], numbered_buffer)
-        calls = self.plan(self.site(tensors[: len(inputs)], tensors[len(inputs)], scratch))
-        launches = self._backend.launches(calls)
-        return lambda tensors: tuple(launch.command(tensors) for launch in launches)
 
 
 class OpenCLBackend(Backend):
@@ -85,12 +50,13 @@ class OpenCLBackend(Backend):
             self._side_queue = cl.CommandQueue(self._context)
             # PoCL caches well by itself, and asking it for a binary compiles again with the GIL held.
             is_pocl = "Portable Computing Language" in self.device.platform.name
-            self._programs = Programs(self._context, keep_binaries=not is_pocl)
-            self.tunings = load_tunings(tunings_path(self.device), self.limits)
+            programs = Programs(self._context, keep_binaries=not is_pocl)
+            tunings = load_tunings(tunings_path(self.device), self.limits)
             timing = cl.command_queue_properties.PROFILING_ENABLE if self.traced else 0
             self._queues = [cl.CommandQueue(self._context, properties=timing) for _ in Lane]  # type: ignore[arg-type]
-            self._reports = Reports(self._queues[Lane.KERNELS], self._side_queue)
-            self._feeder = Feeder(f"trinn-{self.id}", self._queues, self._reports, doorbell)
+            reports = Reports(self._queues[Lane.KERNELS], self._side_queue)
+            self._workshop = Workshop(self.limits, tunings, programs, reports)
+            self._feeder = Feeder(f"trinn-{self.id}", self._queues, reports, doorbell)
 
     def close(self) -> None:
         self._feeder.close()
@@ -100,18 +66,10 @@ class OpenCLBackend(Backend):
 
     def prepare(self, node: Node) -> Kernel:
         """Where sizes are still unknown, they decide the programs, and `bind` builds them."""
-        kernel = OpenCLKernel(node, self)
-        inputs, outputs = node.input_types, [value.type for value in node.outputs]
-        is_static = all(tensor.is_static for tensor in inputs + outputs)
-        if is_static and all(value.is_constant for value in node.parameters):
-            with translating_errors("build a program"):
-                for call in kernel.rehearse(inputs, outputs)[0]:
-                    self._programs.get(call.source)
+        kernel = OpenCLKernel(node, self._workshop)
+        if types := known_types(node):
+            kernel.build(kernel.bare_site(*types))
         return kernel
-
-    def launches(self, calls: Iterable[Call]) -> list[Launch]:
-        with translating_errors("set up a kernel"):
-            return [Launch(call, self._programs, self._reports) for call in calls]
 
     def allocate(self, nbytes: int) -> Buffer:
         # Drivers find the memory only at the first use, so a write makes a shortage show here.

@@ -98,6 +98,7 @@ class Site:
     overflow: Check = NO_CHECK
     """For the kernels whose results may be too large for float16."""
 
+    may_slice: bool = True
     scratch_bytes: int = 0
     problems: list[Problem] = field(default_factory=list)
     """The products that have been planned here, for a tuner."""
@@ -113,7 +114,13 @@ class Site:
 
     def tiling(self, problem: Problem) -> Tiling:
         self.problems.append(problem)
-        return self.tunings.get(problem) or choose_tiling(self.limits, problem)
+        tiling = self.tunings.get(problem) or choose_tiling(self.limits, problem)
+        return tiling if self.may_slice else tiling._replace(slices=1)
+
+    def with_smaller_groups(self, group_size: int) -> Site:
+        """For planning again. The workspace has its size by then, so products do without slices."""
+        limits = replace(self.limits, group_size=group_size)
+        return replace(self, limits=limits, tunings={}, may_slice=False, scratch_bytes=0, problems=[])
 
     def scratch(self, *sizes: int, dtype: DType = FLOAT32) -> Tensor:
         """A tensor in the workspace."""

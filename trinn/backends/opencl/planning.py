@@ -14,11 +14,16 @@ from trinn.backends.opencl.calls import ABSENT, MAX_INDEX, MAX_RANK, Call, Site
 from trinn.backends.opencl.devices import Limits
 from trinn.backends.opencl.elementwise import UNCHANGED, Epilogue, plan_map
 from trinn.backends.opencl.expressions import translate
+from trinn.backends.tensor import Tensor
+from trinn.errors import UnsupportedError
 from trinn.graph import ops
 from trinn.graph.ir import Node
 from trinn.graph.types import FLOAT32, Array, DType
 
 _ANCHORS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.IntegerProduct)
+
+_WITH_LARGE_SCRATCH = (ops.Attention, ops.ConvTranspose, ops.Resize)
+"""The ops whose workspace may be larger than any of their tensors."""
 
 # Each op's planner, whether its first input may have gaps, and whether its output may.
 _PLANNERS: dict[type[ops.Op], tuple[Callable[[Any, Site], Iterator[Call]], bool, bool]] = {
@@ -85,6 +90,13 @@ def _product(op: ops.Op) -> ops.Op:
     return op.product if isinstance(op, ops.IntegerProduct) else op
 
 
+def known_types(node: Node) -> tuple[ops.Types, ops.Types] | None:
+    """Those of its inputs and its outputs, if they are the same for every request."""
+    inputs, outputs = node.input_types, [value.type for value in node.outputs]
+    is_static = all(tensor.is_static for tensor in inputs + outputs)
+    return (inputs, outputs) if is_static and all(value.is_constant for value in node.parameters) else None
+
+
 def objection(node: Node, limits: Limits) -> str | None:
     """Why no kernel can run `node`, if none can."""
     op = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
@@ -102,6 +114,8 @@ def objection(node: Node, limits: Limits) -> str | None:
         if value.type.is_static and value.type.nominal_count > MAX_INDEX:
             return f"kernels count in 32 bits, which cannot span {value.type}"
     if isinstance(op, ops.Attention) and (reason := _attention_objection(node, limits)):
+        return reason
+    if isinstance(op, _WITH_LARGE_SCRATCH) and (reason := _scratch_objection(node, limits)):
         return reason
     expression = node.op.epilogue if isinstance(node.op, ops.Fused) else op
     return _expression_objection(expression, limits) if isinstance(expression, ops.Map) else None
@@ -123,6 +137,19 @@ def _attention_objection(node: Node, limits: Limits) -> str | None:
         return "a mask must be float32"
     if node.inputs[0].dtype != FLOAT32 and not attention.fused_block(limits, node.input_types):
         return "float16 attention needs heads that are known to fit local memory"
+    return None
+
+
+def _scratch_objection(node: Node, limits: Limits) -> str | None:
+    if (types := known_types(node)) is None or not types[1][0].nbytes:
+        return None
+    site = Site(limits, [Tensor(tensor) for tensor in types[0]], Tensor(types[1][0]), ABSENT, {})
+    try:
+        list(planner_for(node).plan(site))
+    except UnsupportedError as refusal:
+        return str(refusal)
+    if site.scratch_bytes > limits.buffer_bytes:
+        return f"its workspace of {site.scratch_bytes:,} bytes is more than the device allocates at once"
     return None
 
 

@@ -82,6 +82,11 @@ class Programs:
             kernel = self._kernels.setdefault((source, entry), cl.Kernel(self.get(source), entry))
         return kernel
 
+    def most_threads(self, source: Source, entry: str) -> int:
+        """The driver's limit on this kernel's work-groups, which its registers may put below the device's."""
+        kernel = self.kernel(source, entry)
+        return max(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device), 1)
+
     def _load_or_build(self, name: str, text: str) -> _Program:
         path = self._folder / f"{name}-{digest(self._device, self._options, text)}.bin"
         binary = read_entry(path)

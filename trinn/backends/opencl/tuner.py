@@ -1,31 +1,38 @@
-"""Times every tiling of a model's products, on the tensors that a request has left on the device."""
+"""Times every tiling of a model's products, at the sizes that a request has given them."""
 
 from __future__ import annotations
 
 import socket
 import statistics
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from trinn.backends.caching import cache_folder
 from trinn.backends.interface import Kernel, Pattern
-from trinn.backends.opencl.backend import OpenCLBackend, OpenCLKernel
+from trinn.backends.opencl.backend import OpenCLBackend
 from trinn.backends.opencl.calls import ABSENT, NO_CHECK, Site
+from trinn.backends.opencl.kernel import OpenCLKernel
 from trinn.backends.opencl.launches import numbered_buffer
 from trinn.backends.opencl.tiles import Problem, Tiling, choose_tiling, tilings
 from trinn.backends.opencl.tunings import load_tunings, save_tunings, tunings_path
-from trinn.backends.tensor import Buffer, Tensor, stand_ins
+from trinn.backends.tensor import Tensor, stand_ins
 from trinn.errors import DeviceError
 from trinn.graph.ir import Node
+from trinn.graph.types import Array
 
 RUNS = 5
 """The median of so many runs counts, after one to warm up."""
 
 LEAST_GAIN = 0.03
 """A smaller gain is noise, and not worth another program."""
+
+NOISE_PERIOD = 4099
 
 
 class Trial(NamedTuple):
@@ -47,8 +54,9 @@ class _WatchedKernel(OpenCLKernel):
     sites: dict[Problem, tuple[OpenCLKernel, Site]]
 
     def pattern(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Pattern:
-        site = self.site(inputs, outputs[0])
-        list(self.plan(site))
+        *operands, output, scratch = stand_ins([*inputs, outputs[0], workspace], numbered_buffer)
+        site = self.site(operands, output, scratch)
+        self.plan(site)
         self.sites.update(dict.fromkeys(site.problems, (self, site)))
         return super().pattern(inputs, outputs, workspace)
 
@@ -69,14 +77,23 @@ class Tuner(OpenCLBackend):
         super().open(doorbell)
 
     def prepare(self, node: Node) -> Kernel:
-        kernel = _WatchedKernel(node, self)
+        kernel = _WatchedKernel(node, self._workshop)
         kernel.sites = self._sites
         return kernel
 
     def trial(self, problem: Problem) -> Trial:
         default = choose_tiling(self.limits, problem)
         candidates = dict.fromkeys([default, *tilings(self.limits, problem, spares=True)])
-        return Trial(problem, default, {each: self._time(problem, each) for each in candidates})
+        kernel, site = self._sites[problem]
+        # The request's own tensors will not do: its arena is freed while the model stands idle.
+        with ExitStack() as buffers:
+            tensors = [self._held(buffers, tensor, _noise(tensor)) for tensor in (*site.inputs, site.output)]
+            # Noise may overflow, which would mean nothing.
+            sites = {
+                each: replace(site, tunings={problem: each}, overflow=NO_CHECK, scratch_bytes=0)
+                for each in candidates
+            }
+            return Trial(problem, default, {each: self._time(kernel, sites[each], tensors) for each in sites})
 
     def save(self, trials: Sequence[Trial]) -> Path:
         """Add the winners to the device's tunings, which backends read when they open."""
@@ -86,21 +103,25 @@ class Tuner(OpenCLBackend):
         save_tunings(path, load_tunings(path, self.limits) | {trial.problem: trial.best for trial in trials})
         return path
 
-    def _time(self, problem: Problem, tiling: Tiling) -> float:
-        kernel, original = self._sites[problem]
-        tensors = [*original.inputs, original.output, Tensor(ABSENT.type, Buffer(None, 0))]
-        # Planning says how large the workspace must be.
-        *inputs, output, workspace = stand_ins(tensors, numbered_buffer)
-        # Other tensors have since taken the inputs' place, so an overflow would mean nothing.
-        site = Site(self.limits, inputs, output, workspace, {problem: tiling}, NO_CHECK)
-        launches = self.launches(kernel.plan(site))
-        buffer = tensors[-1].buffer = self.allocate(site.scratch_bytes)
+    def _held(self, buffers: ExitStack, like: Tensor, contents: Array) -> Tensor:
+        buffers.callback(self.free, buffer := self.store(contents))
+        return replace(like, buffer=buffer)
+
+    def _time(self, kernel: OpenCLKernel, site: Site, tensors: Sequence[Tensor]) -> float:
+        launches = kernel.launches(site)
+        workspace = self.allocate(site.scratch_bytes)
         try:
-            step = tuple(launch.command(tensors) for launch in launches)
+            step = tuple(launch.command([*tensors, Tensor(ABSENT.type, workspace)]) for launch in launches)
             token = self.run_in_place(self.record([step] * (1 + RUNS)))
         finally:
-            self.free(buffer)
+            self.free(workspace)
         if token.error is not None:
             raise token.error
         runs = [[span for span in token.spans if span.step == run] for run in range(1, 1 + RUNS)]
         return statistics.median(spans[-1].end - spans[0].start for spans in runs)
+
+
+def _noise(tensor: Tensor) -> Array:
+    """Enough to fill it, gaps included. Zeros would flatter a device, whose clock depends on its power."""
+    period = np.random.default_rng(0).standard_normal(NOISE_PERIOD).astype(tensor.dtype)
+    return np.resize(period, (*tensor.shape[:-1], tensor.pitch))

@@ -1,0 +1,88 @@
+"""A node, prepared for a device: it is planned for each shape, in work-groups that the driver allows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from trinn.backends.interface import Pattern, Repeatable
+from trinn.backends.opencl.calls import ABSENT, NO_CHECK, OVERFLOW, Call, Site
+from trinn.backends.opencl.commands import Step
+from trinn.backends.opencl.devices import Limits, translating_errors
+from trinn.backends.opencl.launches import Launch, numbered_buffer
+from trinn.backends.opencl.planning import planner_for
+from trinn.backends.opencl.programs import Programs
+from trinn.backends.opencl.reports import Reports
+from trinn.backends.opencl.tiles import Problem, Tiling
+from trinn.backends.tensor import Tensor, stand_ins
+from trinn.errors import DeviceError
+from trinn.graph.ir import Node
+from trinn.graph.ops import Attention, Types
+
+
+class Workshop(NamedTuple):
+    """What the kernels of one open device share."""
+
+    limits: Limits
+    tunings: Mapping[Problem, Tiling]
+    programs: Programs
+    reports: Reports
+
+
+class OpenCLKernel(Repeatable):
+    def __init__(self, node: Node, workshop: Workshop) -> None:
+        planner = planner_for(node)
+        self.packed = planner.packed
+        self.reads_gaps, self.writes_gaps = planner.reads_gaps, planner.writes_gaps
+        self.gapped_inputs = 3 if isinstance(node.op, Attention) else 1
+        self._plan = planner.plan
+        self._workshop = workshop
+        self._overflow = OVERFLOW if node.is_narrowed else NO_CHECK
+
+    def workspace(self, inputs: Types, outputs: Types) -> int:
+        site = self.bare_site(inputs, outputs)
+        self.plan(site)
+        return site.scratch_bytes
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Step:
+        step: Step = self.pattern(inputs, outputs, workspace)([*inputs, *outputs, workspace])
+        return step
+
+    def pattern(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> Pattern:
+        *tensors, scratch = stand_ins([*inputs, *outputs, workspace], numbered_buffer)
+        launches = self.launches(self.site(tensors[: len(inputs)], tensors[len(inputs)], scratch))
+        return lambda tensors: tuple(launch.command(tensors) for launch in launches)
+
+    def site(self, inputs: Sequence[Tensor], output: Tensor, workspace: Tensor = ABSENT) -> Site:
+        return Site(self._workshop.limits, inputs, output, workspace, self._workshop.tunings, self._overflow)
+
+    def bare_site(self, inputs: Types, outputs: Types) -> Site:
+        """For tensors of these types that have no gaps, and lie nowhere."""
+        return self.site([Tensor(tensor) for tensor in inputs], Tensor(outputs[0]))
+
+    def plan(self, site: Site) -> list[Call]:
+        """Its calls, as far as the device's limits tell. This builds nothing."""
+        return list(self._plan(site)) if site.output.size else []
+
+    def build(self, site: Site) -> list[Call]:
+        """Its calls, with their programs built. Only then does a driver tell each kernel's own limit."""
+        calls = self.plan(site)
+        while group_size := self._lower_limit(calls):
+            smaller = site.with_smaller_groups(group_size)
+            calls = self.plan(smaller)
+            if smaller.scratch_bytes > site.scratch_bytes:
+                raise DeviceError(f"the driver allows its kernel only {group_size} threads in a work-group")
+        return calls
+
+    def launches(self, site: Site) -> list[Launch]:
+        calls = self.build(site)
+        with translating_errors("set up a kernel"):
+            return [Launch(call, self._workshop.programs, self._workshop.reports) for call in calls]
+
+    def _lower_limit(self, calls: Sequence[Call]) -> int | None:
+        """The limit of the first kernel that is not allowed the threads that it was written for."""
+        with translating_errors("build a program"):
+            for source, entry, *_ in calls:
+                if (allowed := self._workshop.programs.most_threads(source, entry)) < source.threads:
+                    return allowed
+        return None
