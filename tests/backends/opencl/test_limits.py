@@ -47,12 +47,6 @@ def calls_of(bench, case):
     return kernel.build(kernel.bare_site(types, case.op.infer(types)))
 
 
-@pytest.fixture(scope="module")
-def large_gpu(opencl_device):
-    with opened(OpenCLBackend(opencl_device, limits=LARGE_GPU)) as bench:
-        yield bench
-
-
 @named("softmax", "normalize", "reduce-mean", "reduce-argmax-float", "pool-average-whole", "attention-odd")
 def test_teams_of_threads_share_rows(large_gpu, case):
     check(large_gpu, case, gaps=True)

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.opencl.test_half import check_half
-from tests.backends.opencl.test_limits import LARGE_GPU, named
+from tests.backends.opencl.test_limits import LARGE_GPU, limit_kernels, named
+from tests.backends.opencl.test_quads import MAPS, REDUCTIONS, ROWS, SLICED, TRANSPOSES, each
 from tests.backends.opencl.test_requests import check_encoder
 from trinn.backends.opencl import OpenCLBackend, calls, list_devices
 from trinn.backends.opencl.tiles import GPU_TILES, SPARE_TILES, Tile, Tiling, fits
@@ -48,6 +49,19 @@ def watched(simulator, capfd):
 @pytest.mark.parametrize("case", list(filter(is_quick, CASES)), ids=lambda case: case.name.replace(" ", ""))
 def test_every_small_case(watched, case):
     assert check(watched, case, gaps=True) is None or case.refused_by
+
+
+@each([*ROWS, *REDUCTIONS, *SLICED, *TRANSPOSES, *MAPS])
+@pytest.mark.parametrize("gaps", [False, True], ids=["dense", "gaps"])
+def test_the_edges_of_quads(watched, case, gaps):
+    assert check(watched, case, gaps=gaps) is None
+
+
+@named("attention-odd")
+@pytest.mark.parametrize("group_size", [32, 64])
+def test_attention_in_smaller_work_groups(watched, monkeypatch, case, group_size):
+    limit_kernels(monkeypatch, lambda threads: group_size)
+    assert check(watched, case, gaps=True) is None
 
 
 @named("matmul-65x", "conv-pointwise-strided")

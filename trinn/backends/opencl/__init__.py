@@ -1,9 +1,9 @@
 """The backend for GPUs, and for any other device with an OpenCL 1.2 driver.
 
-`devices` finds the hardware. The planners (`elementwise`, `movement`, `reductions`, `products`, `windows`,
-`attention` and `integers`) turn a node and its tensors into `calls` of the kernels in `cl/`, and never touch
-a device. `tiles` and `tunings` say how products are cut up, and `programs` builds the kernels. A node's
-`kernel` brings these together.
+`devices` finds the hardware. The planners (`elementwise`, `movement`, `reductions`, `rows`, `products`,
+`windows`, `attention` and `integers`) turn a node and its tensors into `calls` of the kernels in `cl/`, and
+never touch a device. `tiles` and `tunings` say how products are cut up, and `programs` builds the kernels.
+A node's `kernel` brings these together.
 
 `launches` turns calls into `commands`, which are rows of a table of OpenCL's functions. `tasks` joins the
 rows, and `native` replays them. A run of a task is one of the `jobs`, which the `feeder` thread starts and

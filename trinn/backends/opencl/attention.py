@@ -23,7 +23,7 @@ from trinn.backends.opencl.calls import (
 from trinn.backends.opencl.devices import Limits, ceil_div
 from trinn.backends.opencl.elementwise import Epilogue
 from trinn.backends.opencl.products import CHUNK, Product, multiply
-from trinn.backends.opencl.reductions import softmax
+from trinn.backends.opencl.rows import softmax
 from trinn.backends.tensor import Tensor
 from trinn.errors import DeviceError
 from trinn.graph import ops

@@ -191,6 +191,11 @@ def merge_axes(shape: Sizes, *strides: Sizes) -> list[Sizes]:
     return list(zip(*axes or [(1, *[0] * len(strides))], strict=True))
 
 
+def with_unit_rows(shape: Sizes, *strides: Sizes) -> list[Sizes]:
+    """The same walk in rows of one element, for a kernel that cannot take its last axis a quad at a time."""
+    return [(*shape, 1), *((*steps, 0) for steps in strides)]
+
+
 @functools.lru_cache(maxsize=1024)
 def pack_divisor(size: int) -> bytes:
     """The multiplier is exact for every dividend under 2**31. Nothing is divided by a size of 0."""
@@ -204,6 +209,10 @@ def pack_shape(shape: Sizes) -> bytes:
         raise UnsupportedError(f"OpenCL kernels walk at most {MAX_RANK} axes, got {len(shape)}")
     sizes = b"".join(map(pack_divisor, reversed(shape)))
     return struct.pack(f"ii{12 * MAX_RANK}s", math.prod(shape), len(shape), sizes)
+
+
+def in_quads(shape: Sizes) -> Sizes:
+    return (*shape[:-1], ceil_div(shape[-1], 4))
 
 
 def pack_strides(strides: Sizes, rest: int = 0) -> bytes:

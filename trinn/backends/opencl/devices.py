@@ -114,8 +114,8 @@ class Limits:
 
     @property
     def threads(self) -> int:
-        """The size of a work-group outside matrix products: a power of two, with 16 local bytes each."""
-        most = min(256 if self.is_gpu else 64, self.group_size, self.local_bytes // 16)
+        """The size of a work-group outside matrix products: a power of two, with 64 local bytes each."""
+        most = min(256 if self.is_gpu else 64, self.group_size, self.local_bytes // 64)
         return 1 << (most.bit_length() - 1)
 
     @property

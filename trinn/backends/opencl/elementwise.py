@@ -19,11 +19,13 @@ from trinn.backends.opencl.calls import (
     Struct,
     broadcast_strides_of,
     has_whole_quads,
+    in_quads,
     merge_axes,
     pack_shape,
     pack_strides,
     storage_macro,
     strides_of,
+    with_unit_rows,
 )
 from trinn.backends.opencl.expressions import Expression, storage, translate
 from trinn.backends.tensor import Tensor
@@ -39,12 +41,16 @@ def plan_map(expression: Expression, site: Site) -> Iterator[Call]:
     operands = [site.inputs[position] for position in expression.operands]
     all_strides = [strides_of(y), *(broadcast_strides_of(x, len(y.shape)) for x in operands)]
     shape, *merged = merge_axes(y.shape, *all_strides)
-    arguments: list[Argument] = [pack_shape(shape)]
-    for tensor, strides in zip([y, *operands], merged, strict=True):
-        arguments += [tensor, pack_strides(strides)]
+    if merged[0][-1] != 1:  # a single column, with gaps
+        shape, *merged = with_unit_rows(shape, *merged)
+    quads = in_quads(shape)
+    fields: list[Argument] = [pack_shape(quads), shape[-1], site.overflow]
+    tensors: list[Argument] = [y, *(Beside(x, y) for x in operands)]
+    for tensor, strides in zip(tensors, merged, strict=True):
+        fields += [tensor, pack_strides(strides)]
     macros = (storage_macro(y), ("RESULT", storage(y.dtype)))
     source = Source(("map",), site.limits.threads, macros, expression.code)
-    yield Call.over(y.size, source, "map", [*arguments, *expression.literals, site.overflow])
+    yield Call.over(math.prod(quads), source, "map", [Struct([*fields, *expression.literals])])
 
 
 @dataclass(frozen=True, eq=False)

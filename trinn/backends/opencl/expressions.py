@@ -86,6 +86,11 @@ def storage(dtype: DType) -> str:
     return "ushort" if dtype == np.float16 else c_type(dtype)
 
 
+def widening(dtype: DType) -> str:
+    """What turns the one into the other."""
+    return "widen_half" if dtype == np.float16 else "AS_STORED"
+
+
 def translate(op: Map, *, anchored: bool = False) -> Expression:
     """With `anchored`, input 0 is the result of an anchor, and is in a register already."""
     operands: dict[int, tuple[str, DType]] = {}
@@ -135,10 +140,7 @@ def _literal(step: Step) -> Any:
 def _definitions(
     operands: list[tuple[str, DType]], literals: list[tuple[str, DType]], result: DType, lines: list[str]
 ) -> str:
-    loads = (
-        f" X({storage(dtype)}, {name}, {'LOAD_HALF' if dtype == np.float16 else 'LOAD'})"
-        for name, dtype in operands
-    )
+    loads = (f" X({storage(dtype)}, {name}, {widening(dtype)})" for name, dtype in operands)
     parameters = (f"{c_type(dtype)} {name}" for name, dtype in [("anchor", FLOAT32), *operands, *literals])
     return "\n".join(
         [

@@ -17,17 +17,27 @@ from trinn.backends.opencl.calls import (
     Sizes,
     Source,
     advanced,
+    in_quads,
     merge_axes,
     pack_shape,
     pack_strides,
     strides_of,
+    with_unit_rows,
 )
+from trinn.backends.opencl.devices import ceil_div
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.dims import normalize_axes, normalize_axis
 from trinn.graph.types import INT64, Array
 
-_UNIT_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
+_ELEMENT_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
+_UNIT_TYPES = _ELEMENT_TYPES | {8: "uint2", 16: "uint4"}
+
+PATCH_ROWS, PATCH_COLUMNS = 16, 32
+"""The elements of a patch of `cl/transpose.cl`."""
+
+SHORTEST_TURNED = 8
+"""A shorter side would leave most of a patch idle, and a plain copy finds its few streams in the cache."""
 
 
 class _Move(NamedTuple):
@@ -54,19 +64,38 @@ class _Move(NamedTuple):
         return _Move((*self.shape[:-1], self.shape[-1] // width), self.x, x_strides, self.y, y_strides, width)
 
     @property
-    def arguments(self) -> list[Argument]:
-        shape = pack_shape(self.shape)
-        return [shape, self.x, pack_strides(self.x_strides), self.y, pack_strides(self.y_strides)]
+    def tensors(self) -> list[Argument]:
+        return [self.x, pack_strides(self.x_strides), self.y, pack_strides(self.y_strides)]
 
     def call(self, site: Site, entry: str, *more: Argument) -> Call:
         unit = _UNIT_TYPES[self.width * self.y.dtype.itemsize]
         source = Source(("movement",), site.limits.threads, (("UNIT", unit),))
-        return Call.over(math.prod(self.shape), source, entry, [*self.arguments, *more])
+        return Call.over(math.prod(self.shape), source, entry, [pack_shape(self.shape), *self.tensors, *more])
 
 
 def _copy(site: Site, shape: Sizes, x: Tensor, x_strides: Sizes, y: Tensor) -> Call:
     shape, x_strides, y_strides = merge_axes(shape, x_strides, strides_of(y))
-    return _Move(shape, x, x_strides, y, y_strides).widened().call(site, "copy")
+    move = _Move(shape, x, x_strides, y, y_strides)
+    if y_strides[-1] == 1 and x_strides[-1] != 1 and 1 in x_strides:
+        down = x_strides.index(1)
+        if min(shape[down], shape[-1]) >= SHORTEST_TURNED:
+            return _transpose(site, move, down)
+    return move.widened().call(site, "copy")
+
+
+def _transpose(site: Site, move: _Move, down: int) -> Call:
+    """`x` is contiguous along the axis `down`, and `y` along the last."""
+    shape, x_strides, y_strides = (
+        (*sizes[:down], *sizes[down + 1 : -1], sizes[down], sizes[-1])
+        for sizes in (move.shape, move.x_strides, move.y_strides)
+    )
+    *outer, height, width = shape
+    patches = (*outer, ceil_div(height, PATCH_ROWS), ceil_div(width, PATCH_COLUMNS))
+    arguments: list[Argument] = [pack_shape(patches), width, height]
+    arguments += [move.x, pack_strides(x_strides), move.y, pack_strides(y_strides)]
+    element = _ELEMENT_TYPES[move.y.dtype.itemsize]
+    source = Source(("transpose",), site.limits.threads, (("ELEMENT", element),))
+    return Call.over(math.prod(patches) * PATCH_ROWS * PATCH_COLUMNS // 16, source, "transpose", arguments)
 
 
 def plan_view(op: ops.View, site: Site) -> Iterator[Call]:
@@ -146,13 +175,17 @@ def plan_resize(op: ops.Resize, site: Site) -> Iterator[Call]:
 
 def _interpolate(site: Site, x: Tensor, y: Tensor, axis: int, indices: Array, weights: Array) -> Call:
     taps = indices.shape[1]
-    shape, x_strides, y_strides, table_strides = merge_axes(
+    walk = merge_axes(
         y.shape, _with(strides_of(x), axis, 0), strides_of(y), _with([0] * len(y.shape), axis, taps)
     )
+    shares_taps = [strides[-1] for strides in walk[1:]] == [1, 1, 0]
+    shape, x_strides, y_strides, table_strides = walk if shares_taps else with_unit_rows(*walk)
+    quads = in_quads(shape)
     offsets = (indices * strides_of(x)[axis]).astype(np.int32)
-    tables: list[Argument] = [offsets, weights.astype(np.float32), pack_strides(table_strides), taps]
-    arguments = _Move(shape, x, x_strides, y, y_strides).arguments + tables
-    return Call.over(y.size, Source(("interpolate",), site.limits.threads), "interpolate", arguments)
+    arguments = [pack_shape(quads), shape[-1], *_Move(shape, x, x_strides, y, y_strides).tensors]
+    arguments += [offsets, weights.astype(np.float32), pack_strides(table_strides), taps]
+    source = Source(("interpolate",), site.limits.threads)
+    return Call.over(math.prod(quads), source, "interpolate", arguments)
 
 
 def _with(values: Sequence[int], axis: int, value: int) -> Sizes:

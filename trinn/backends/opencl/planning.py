@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trinn.backends.opencl import attention, integers, movement, products, reductions, windows
+from trinn.backends.opencl import attention, integers, movement, products, reductions, rows, windows
 from trinn.backends.opencl.calls import ABSENT, MAX_INDEX, MAX_RANK, Call, Site
 from trinn.backends.opencl.devices import Limits
 from trinn.backends.opencl.elementwise import UNCHANGED, Epilogue, plan_map
@@ -33,8 +33,8 @@ _PLANNERS: dict[type[ops.Op], tuple[Callable[[Any, Site], Iterator[Call]], bool,
     ops.Pad: (movement.plan_pad, True, True),
     ops.Resize: (movement.plan_resize, True, True),
     ops.Reduce: (reductions.plan_reduce, True, False),
-    ops.Softmax: (reductions.plan_softmax, True, True),
-    ops.Normalize: (reductions.plan_normalize, True, True),
+    ops.Softmax: (rows.plan_softmax, True, True),
+    ops.Normalize: (rows.plan_normalize, True, True),
     ops.Attention: (attention.plan_attention, True, False),
     ops.Pool: (windows.plan_pool, True, True),
 }

@@ -22,6 +22,9 @@ from trinn.backends.opencl.calls import Source
 from trinn.backends.opencl.devices import has_ptx
 from trinn.errors import DeviceError
 
+PRELUDE = ("common", "quads", "elements")
+"""The files that every program starts with."""
+
 
 @functools.cache
 def read_source(name: str) -> str:
@@ -32,9 +35,7 @@ def render(source: Source, *, ptx: bool) -> str:
     values = [("THREADS", source.threads), ("PTX", int(ptx)), *source.macros]
     macros = [f"#define {name} {value}" for name, value in values]
     expression = [read_source("scalars"), source.generated] if source.generated else []
-    return "\n".join(
-        [*macros, read_source("common"), read_source("quads"), *expression, *map(read_source, source.files)]
-    )
+    return "\n".join([*macros, *map(read_source, PRELUDE), *expression, *map(read_source, source.files)])
 
 
 @functools.cache

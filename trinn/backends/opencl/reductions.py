@@ -1,4 +1,4 @@
-"""Reduce, Softmax and Normalize, in which a team of threads shares each output or row."""
+"""Reduce, in which a team of threads shares each output: see `cl/reduce.cl`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trinn.backends.opencl.calls import (
-    ABSENT,
     Argument,
     Beside,
     Call,
@@ -16,52 +15,97 @@ from trinn.backends.opencl.calls import (
     Sizes,
     Source,
     Struct,
-    broadcast_strides_of,
-    has_whole_quads,
+    in_quads,
     merge_axes,
     pack_shape,
     pack_strides,
     storage_macro,
     strides_of,
 )
-from trinn.backends.opencl.devices import WARP, Limits
-from trinn.backends.opencl.expressions import c_type, storage
+from trinn.backends.opencl.devices import Limits, ceil_div
+from trinn.backends.opencl.expressions import c_type, storage, widening
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
+from trinn.graph.dims import row_major_strides
 from trinn.graph.ops.algebra import Reduction
-from trinn.graph.types import DType
+from trinn.graph.types import FLOAT32, DType
 
+LONGEST_RUN = 64
+"""Where each thread of a work-group would have more quads than this, idle groups take slices of the work."""
 
-def _team_size(limits: Limits, teams: int, length: int) -> int:
-    """Enough threads to fill the device and to keep each one's run short, but no idle ones.
-
-    On a GPU short runs keep a team's reads adjacent. Anywhere, they keep rounding errors small.
-    """
-    longest_run = 16 if limits.is_gpu else 4096
-    wanted = max(limits.busy_threads // teams, length // longest_run)
-    return 1 << (max(min(wanted, length // 4, limits.threads), 1).bit_length() - 1)
+NEIGHBOURING_TEAMS = 4
+"""A work-group that keeps rows has at least so many, whose quads fill 64 bytes between them."""
 
 
 def plan_reduce(op: ops.Reduce, site: Site) -> Iterator[Call]:
-    yield reduce(site, op.kind, op.axes(site.types))
+    return reduce(site, op.kind, op.axes(site.types))
 
 
-def reduce(site: Site, kind: Reduction, axes: Sequence[int]) -> Call:
+def reduce(site: Site, kind: Reduction, axes: Sequence[int]) -> Iterator[Call]:
     """Reduces the site's first input to its output, which has no gaps."""
     x, y = site.inputs[0], site.output
-    kept, kept_strides = _select_axes(x, [axis for axis in range(len(x.shape)) if axis not in axes])
-    reduced, reduced_strides = _select_axes(x, axes)
-    length = math.prod(reduced)
-    lanes = _team_size(site.limits, y.size, length)
-    spacing = site.limits.threads // lanes if kept_strides[-1] == 1 else 1
+    length = math.prod(x.shape[axis] for axis in axes)
     # A mean of nothing is NaN, or 0 where there is no NaN.
     divisor = max(length, x.dtype.kind != "f") if kind == "mean" else 1
-    source = Source(
-        ("reduce",), site.limits.threads, (storage_macro(x), *_reduction_macros(kind, x.dtype, y.dtype))
-    )
-    arguments: list[Argument] = [pack_shape(kept), pack_shape(reduced), lanes, spacing, divisor]
-    arguments += [x, pack_strides(kept_strides), pack_strides(reduced_strides), y]
-    return Call.over(y.size * lanes, source, "reduce", arguments)
+    can_slice = site.may_slice and x.dtype.kind == "f" and not kind.startswith("arg")
+    if can_slice and (slices := _slices(site.limits, y.size, length)) > 1:
+        partials = site.scratch(slices, y.size, dtype=np.promote_types(x.dtype, FLOAT32))
+        yield _call(site.limits, kind, x, axes, partials, slices=slices)
+        x, axes = partials, [0]
+    yield _call(site.limits, kind, x, axes, y, divisor=divisor)
+
+
+def _slices(limits: Limits, outputs: int, length: int) -> int:
+    """A second launch costs little beside a long run, so slices then make the runs short."""
+    quads = outputs * length // 4
+    groups = ceil_div(outputs, 4 * NEIGHBOURING_TEAMS)
+    if quads <= LONGEST_RUN * groups * limits.threads:
+        return 1
+    return min(limits.busy_threads, 8 * quads // LONGEST_RUN) // (groups * limits.threads)
+
+
+def _team_size(limits: Limits, teams: int, length: int) -> int:
+    """Enough threads to fill the device and to keep each one's run of quads short, but no idle ones.
+
+    On a GPU short runs keep a team's reads adjacent. Anywhere, they keep rounding errors small.
+    """
+    longest_run = 4 if limits.is_gpu else 1024
+    wanted = max(limits.busy_threads // teams, length // longest_run)
+    return 1 << (max(min(wanted, length // 2, limits.threads), 1).bit_length() - 1)
+
+
+def _call(
+    limits: Limits,
+    kind: Reduction,
+    x: Tensor,
+    axes: Sequence[int],
+    y: Tensor,
+    *,
+    slices: int = 1,
+    divisor: int = 1,
+) -> Call:
+    kept, kept_strides = _select_axes(x, [axis for axis in range(len(x.shape)) if axis not in axes])
+    reduced, reduced_strides = _select_axes(x, axes)
+    y_strides = row_major_strides(kept)
+    if keeps_rows := kept_strides[-1] == 1:
+        width, step = kept[-1], 1
+        kept, kept_strides, y_strides = in_quads(kept), _by_quads(kept_strides), _by_quads(y_strides)
+    else:
+        width, step = reduced[-1], reduced_strides[-1]
+        reduced, reduced_strides = in_quads(reduced), _by_quads(reduced_strides)
+    teams = math.prod(kept)
+    lanes = _team_size(limits, teams * slices, math.prod(reduced) // slices)
+    if keeps_rows and kept[-1] >= NEIGHBOURING_TEAMS:
+        lanes = min(lanes, ceil_div(limits.threads, NEIGHBOURING_TEAMS))
+    fields: list[Argument] = [Beside(x, y), y, pack_shape(kept), pack_shape(reduced)]
+    fields += map(pack_strides, (kept_strides, reduced_strides, y_strides))
+    fields += [keeps_rows, width, step, lanes, slices, y.size // slices, divisor]
+    source = Source(("reduce",), limits.threads, (storage_macro(y), *_macros(kind, x.dtype, y.dtype)))
+    return Call(source, "reduce", ceil_div(teams * lanes, limits.threads) * slices, [Struct(fields)])
+
+
+def _by_quads(strides: Sizes) -> Sizes:
+    return (*strides[:-1], 4 * strides[-1])
 
 
 def _select_axes(x: Tensor, axes: Sequence[int]) -> list[Sizes]:
@@ -69,7 +113,7 @@ def _select_axes(x: Tensor, axes: Sequence[int]) -> list[Sizes]:
     return merge_axes(tuple(x.shape[axis] for axis in axes), tuple(strides[axis] for axis in axes))
 
 
-def _reduction_macros(kind: Reduction, given: DType, result: DType) -> tuple[tuple[str, str], ...]:
+def _macros(kind: Reduction, given: DType, result: DType) -> tuple[tuple[str, str], ...]:
     element = c_type(given)
     lowest, highest = _extremes(given)
     action, function, identity = {
@@ -84,6 +128,7 @@ def _reduction_macros(kind: Reduction, given: DType, result: DType) -> tuple[tup
     wraps = given.kind != "f" and function in ("SUM", "PRODUCT")
     return (
         ("ELEMENT", storage(given)),
+        ("WIDEN", widening(given)),
         ("TOTAL", "ulong" if wraps else element),
         ("MEAN", "long" if given.kind == "i" else "TOTAL"),
         ("RESULT", storage(result)),
@@ -97,39 +142,3 @@ def _extremes(dtype: DType) -> tuple[str, str]:
         return "-INFINITY", "INFINITY"
     name = c_type(dtype).upper()
     return f"{name}_MIN" if dtype.kind == "i" else "0", "1" if dtype.kind == "b" else f"{name}_MAX"
-
-
-def _row_team_size(limits: Limits, rows: int, width: int) -> int:
-    """A team within one warp needs no barriers, which is worth a longer run for each thread."""
-    lanes = _team_size(limits, rows, width)
-    return min(lanes, WARP) if limits.has_ptx and width <= 32 * WARP else lanes
-
-
-def plan_softmax(op: ops.Softmax, site: Site) -> Iterator[Call]:
-    yield softmax(site.limits, site.inputs[0], site.output, log=op.log)
-
-
-def softmax(
-    limits: Limits, x: Tensor, y: Tensor, *, log: bool = False, scale: float = 1, mask: Tensor = ABSENT
-) -> Call:
-    """Of `x * scale + mask`. `y` may be `x`."""
-    *mask_strides, mask_step = broadcast_strides_of(mask, len(x.shape))
-    rows, row_strides = merge_axes(x.shape[:-1], tuple(mask_strides))
-    count, width = math.prod(rows), x.shape[-1]
-    lanes = _row_team_size(limits, count, width)
-    arguments: list[Argument] = [pack_shape(rows), width, lanes, log, np.float32(scale)]
-    arguments += [x, x.pitch, y, y.pitch, mask, pack_strides(row_strides), mask_step]
-    source = Source(("rows", "softmax"), limits.threads, (storage_macro(x),))
-    return Call.over(count * lanes, source, "softmax", arguments)
-
-
-def plan_normalize(op: ops.Normalize, site: Site) -> Iterator[Call]:
-    (x, scale, bias), y = site.inputs, site.output
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    lanes = _row_team_size(site.limits, rows, width)
-    fields: list[Argument] = [Beside(x, y), y, scale, bias, site.overflow, x.pitch, y.pitch]
-    fields += [rows, width, lanes, op.center, np.float32(op.epsilon)]
-    is_whole = site.limits.is_gpu and has_whole_quads([x, y, scale, bias], [width, x.pitch, y.pitch])
-    macros = (storage_macro(x), ("WHOLE_QUADS", int(is_whole)))
-    source = Source(("rows", "normalize"), site.limits.threads, macros)
-    yield Call.over(rows * lanes, source, "normalize_rows", [Struct(fields)])

@@ -10,11 +10,11 @@ import pyopencl as cl
 
 from trinn.backends.caching import cache_path, read_entry, write_entry
 from trinn.backends.opencl.devices import Limits
-from trinn.backends.opencl.programs import digest, read_source
+from trinn.backends.opencl.programs import PRELUDE, digest, read_source
 from trinn.backends.opencl.tiles import Problem, Tiling, tilings
 
 FORMAT = 1
-_FILES = ("common", "quads", "epilogue", "products", "gemm", "tensor_cores", "tensor_gemm")
+_FILES = (*PRELUDE, "epilogue", "products", "gemm", "tensor_cores", "tensor_gemm")
 
 
 def tunings_path(device: cl.Device) -> Path:

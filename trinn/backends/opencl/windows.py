@@ -97,7 +97,7 @@ def plan_pool(op: ops.Pool, site: Site) -> Iterator[Call]:
     axes = op.axes(site.types)
     is_global = all(axis.kernel == axis.size and axis.output == 1 and axis[4:] == (1, 0, 0) for axis in axes)
     if is_global and math.prod(op.kernel) >= LARGE_WINDOW and not y.gap:
-        yield reduce(site, "max" if op.kind == "max" else "mean", range(1, 1 + len(axes)))
+        yield from reduce(site, "max" if op.kind == "max" else "mean", range(1, 1 + len(axes)))
         return
     count, pixels = pack_pixels(y, axes)
     arguments: list[Argument] = [pixels, op.kind == "average", op.count_padding, x, x.pitch, y, y.pitch]

@@ -72,6 +72,7 @@ def row_cases() -> Iterator[Case]:
     yield attention("one-query", 2, 1, 9, 1, 8, 130)
     yield attention("no-keys", 1, 3, 0, 2, 4, 4)
     yield attention("padding-mask", 2, 9, 40, 3, 16, 16, spoilt(sample(2, 1, 1, 40), -np.inf))
+    yield attention("wide-masked", 2, 3, 10, 2, 132, 4, spoilt(sample(2, 1, 3, 10), -np.inf))
     yield attention("whole-mask", 2, 6, 7, 3, 8, 8, sample(2, 3, 6, 7))
     yield attention("mask-by-query", 1, 6, 7, 2, 8, 8, sample(6, 1))
     late_keys_only = np.triu(np.ones((70, 70))) == 0

@@ -44,14 +44,6 @@ HELPER void compare(local const HeadRow *queries, local const HeadRow *keys, flo
     }
 }
 
-HELPER float largest_of(float4 quad) {
-    return fmax(fmax(quad.x, quad.y), fmax(quad.z, quad.w));
-}
-
-HELPER float sum_of(float4 quad) {
-    return quad.x + quad.y + quad.z + quad.w;
-}
-
 KERNEL attention(HEAD_PARAMETERS) {
     local HeadRow query_rows[QUERIES];
     local HeadRow key_rows[KEYS];  // the keys, and then their values

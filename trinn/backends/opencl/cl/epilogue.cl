@@ -3,7 +3,7 @@
 // The result is seen as a matrix with one column for each position along its last axis. An operand
 // of the expression has the same shape, or is one row with a pitch of 0. The bias may be null.
 
-#define OPERAND_FIELDS(type, name, load) ulong name##_offset; int name##_pitch;
+#define OPERAND_FIELDS(type, name, widen) ulong name##_offset; int name##_pitch;
 #define LITERAL_FIELD(type, name) type name;
 
 typedef struct {
@@ -15,25 +15,25 @@ typedef struct {
     LITERALS(LITERAL_FIELD)
 } Epilogue;
 
-#define OPERAND_PARAMETER(type, name, load) , global const type *name
-#define OPERAND_ARGUMENT(type, name, load) , name
+#define OPERAND_PARAMETER(type, name, widen) , global const type *name
+#define OPERAND_ARGUMENT(type, name, widen) , name
 #define EPILOGUE_PARAMETERS                                                           \
     Epilogue epilogue, global real *y, global const real *bias, global Report *report \
     OPERANDS(OPERAND_PARAMETER)
 #define EPILOGUE_ARGUMENTS epilogue, y, bias, report OPERANDS(OPERAND_ARGUMENT)
 
-#define SEEK_OPERAND(type, name, load)    \
+#define SEEK_OPERAND(type, name, widen)   \
     FIND_BESIDE_RESULT(const type, name); \
     SEEK_BY(epilogue, name);
-#define LOAD_OPERAND(type, name, load)                 \
+#define LOAD_OPERAND(type, name, widen)                \
     float4 name##_quads[MOST_ROWS];                    \
     _Pragma("unroll") for (int i = 0; i < height; i++) \
         name##_quads[i] = load_quad(name + (rows[i] * epilogue.name##_pitch + column), count);
 #define LITERAL_ARGUMENT(type, name) , epilogue.name
-#define LANE_x(type, name, load) , name##_quads[i].x
-#define LANE_y(type, name, load) , name##_quads[i].y
-#define LANE_z(type, name, load) , name##_quads[i].z
-#define LANE_w(type, name, load) , name##_quads[i].w
+#define LANE_x(type, name, widen) , name##_quads[i].x
+#define LANE_y(type, name, widen) , name##_quads[i].y
+#define LANE_z(type, name, widen) , name##_quads[i].z
+#define LANE_w(type, name, widen) , name##_quads[i].w
 #define EVALUATE(lane) expression(anchors.lane OPERANDS(LANE_##lane) LITERALS(LITERAL_ARGUMENT))
 
 #define MOST_ROWS 4

@@ -1,5 +1,20 @@
-// Layer and RMS normalisation. The mean comes first, in a pass of its own: a sum of plain squares would
-// cancel where it is large.
+// Layer and RMS normalisation.
+
+// Of `count` numbers: the sums of their distances from `centre`, and of the squares of those. Plain squares
+// would cancel where the mean is large, so a thread's centre follows the mean of what it has read.
+typedef struct {
+    float count;
+    float centre;
+    float sum;
+    float squares;
+} Moments;
+
+HELPER Moments about(float centre, Moments moments) {
+    const float shift = moments.centre - centre;
+    const float sum = moments.sum + moments.count * shift;
+    const Moments moved = {moments.count, centre, sum, moments.squares + shift * (moments.sum + sum)};
+    return moved;
+}
 
 typedef struct {
     ulong x_offset;
@@ -22,6 +37,7 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
     local float totals[THREADS];
     local float square_totals[THREADS];
     const int lanes = rows.lanes;
+    const int lane = get_local_id(0) & (lanes - 1);
     const int row = (int)get_global_id(0) / lanes;
     const int length = row < rows.count ? rows.width : 0;
     FIND_BESIDE_RESULT(const real, x);
@@ -32,25 +48,47 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
     x += row * rows.x_pitch;
     y += row * rows.y_pitch;
 
-    float4 sums = 0;
-    FOR_EACH_QUAD(column) sums += load_quad(x + column, length - column);
-    const float total = across_team(sums, false, lanes, totals);
-    const float mean = rows.center ? total / rows.width : 0;
+    float4 held[HELD];
+    Moments own = {0, 0, 0, 0};
+    for (int start = 0; start < length; start += TURN) {
+        FOR_EACH_QUAD(i, column, start) held[i] = load_quad(x + column, length - column);
+        float4 sums = 0, squares = 0;
+        int added = 0;
+        FOR_EACH_QUAD(i, column, start) {
+            sums += held[i];
+            added += clamp(length - column, 0, 4);
+        }
+        const float count = own.count + added;
+        if (rows.center && added) own = about((own.count * own.centre + sum_of(sums)) / count, own);
 
-    float4 squares = 0;
-    FOR_EACH_QUAD(column) {
-        const float4 deviations = load_quad(x + column, length - column) - mean;
-        squares += (int4)(0, 1, 2, 3) < length - column ? deviations * deviations : 0;
+        sums = 0;
+        FOR_EACH_QUAD(i, column, start) {
+            const float4 distances = first_of(held[i] - own.centre, length - column, 0);
+            sums += distances;
+            squares += distances * distances;
+        }
+        own.count = count;
+        own.sum += sum_of(sums);
+        own.squares += sum_of(squares);
     }
-    const float factor = rsqrt(across_team(squares, false, lanes, square_totals) / rows.width + rows.epsilon);
+    const float total = across_team(own.count * own.centre + own.sum, false, lanes, totals);
+    if (rows.center) own = about(total / rows.width, own);
+    const float variance = across_team(own.squares, false, lanes, square_totals) / rows.width;
+    const float factor = rsqrt(MAXIMUM(variance, 0.0f) + rows.epsilon);  // rounding may leave it negative
 
     float4 largest = 0;
-    FOR_EACH_QUAD(column) {
-        const int count = length - column;
-        const float4 normal = (load_quad(x + column, count) - mean) * factor;
-        const float4 result = normal * load_quad(scale + column, count) + load_quad(bias + column, count);
-        store_quad(result, y + column, count);
-        largest = largest_finite(largest, result);
+    for (int start = last_turn(length, TURN); start >= 0; start -= TURN) {
+        if (start + TURN < length) {
+            FOR_EACH_QUAD(i, column, start) held[i] = load_quad(x + column, length - column);
+        }
+        FOR_EACH_QUAD(i, column, start) {
+            const int count = length - column;
+            if (count <= 0) continue;
+            const float4 normal = (held[i] - own.centre) * factor;
+            const float4 result = normal * load_quad(scale + column, count) + load_quad(bias + column, count);
+            store_quad(result, y + column, count);
+            largest = largest_finite(largest, result);
+        }
     }
     check_range(largest, 4, report, rows.complaint);
 }

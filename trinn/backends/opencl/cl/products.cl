@@ -169,7 +169,7 @@ HELPER void prefetch_operands(Product product, Position tile, EPILOGUE_PARAMETER
     if (top >= min(product.rows, (tile.s1 + 1) * TILE_ROWS) || left >= product.columns) return;
     const int row = top + offset_of(tile, product.row_shifts);
     const int column = left + offset_of(tile, product.column_shifts);
-#define PREFETCH(type, name, load) \
+#define PREFETCH(type, name, widen) \
     asm volatile("prefetch.global.L2 [%0];" :: "l"(name + (row * epilogue.name##_pitch + column)));
     OPERANDS(SEEK_OPERAND)
     OPERANDS(PREFETCH)

@@ -93,6 +93,19 @@ HELPER void store_quad(float4 quad, global real *start, int count) {
     }
 }
 
+HELPER float largest_of(float4 quad) {
+    return fmax(fmax(quad.x, quad.y), fmax(quad.z, quad.w));
+}
+
+HELPER float sum_of(float4 quad) {
+    return (quad.x + quad.y) + (quad.z + quad.w);
+}
+
+// The quad, with `rest` in place of all but its first `count`.
+HELPER float4 first_of(float4 quad, int count, float rest) {
+    return (int4)(0, 1, 2, 3) < count ? quad : rest;
+}
+
 // The least number that rounds to an infinite half.
 #define BEYOND_HALF 65520.0f
 
@@ -103,7 +116,6 @@ HELPER float4 largest_finite(float4 largest, float4 quad) {
 
 // Complains if one of the first `count` of those magnitudes is too large for a `real`.
 HELPER void check_range(float4 sizes, int count, CHECK) {
-    sizes = (int4)(0, 1, 2, 3) < count ? sizes : 0;
-    const float largest = fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w));
+    const float largest = largest_of(first_of(sizes, count, 0));
     if (HALF && largest >= BEYOND_HALF) complain(convert_long_sat(largest), report, complaint);
 }

@@ -1,13 +1,13 @@
-// Reductions over any axes. A team of `lanes` threads, a power of two, shares each output.
+// Reductions over any axes. The innermost axis of `x`, of `width`, is read a quad at a time. If it is kept,
+// a team of `lanes` threads, a power of two, shares a quad of outputs, and otherwise a single output.
 //
-// ELEMENT is the input's type, TOTAL the running result's and RESULT the output's. IDENTITY starts a
-// total. Either COMBINE merges two totals, or BEATS compares two elements and the result is a position.
+// ELEMENT is how the input is stored and WIDEN reads it. TOTAL is the running result's type, and RESULT the
+// output's. IDENTITY starts a total. Either COMBINE merges two totals, or BEATS compares two elements and
+// the result is a position.
 
 #if HALF
-#define READ_ELEMENT READ_REAL
 #define WRITE_RESULT WRITE_REAL
 #else
-#define READ_ELEMENT(pointer) (*(pointer))
 #define WRITE_RESULT(value, pointer) (*(pointer) = (value))
 #endif
 
@@ -30,38 +30,74 @@ HELPER Total merge(Total a, Total b) {
 #endif
 }
 
-// The lanes of a team are `spacing` threads apart, so that neighbouring threads read neighbouring
-// elements whether or not the innermost axis is reduced.
-KERNEL reduce(Shape kept, Shape reduced, int lanes, int spacing, int divisor,
-              INPUT(ELEMENT, x), Strides kept_strides, Strides reduced_strides, OUTPUT(RESULT, y)) {
-    local Total totals[THREADS];
-    const int thread = get_local_id(0);
+// The innermost axis of `kept` or of `reduced` counts quads, and its stride is that from quad to quad.
+// With several slices, each team takes only every so many of its turns, and `y` has outputs for each.
+typedef struct {
+    ulong x_offset;
+    ulong y_offset;
+    Shape kept;
+    Shape reduced;
+    Strides kept_strides;
+    Strides reduced_strides;
+    Strides y_strides;
+    int keeps_rows;
+    int width;
+    int step;
+    int lanes;
+    int slices;
+    int outputs;
+    int divisor;
+} Reduction;
+
+KERNEL reduce(Reduction walk, global const ELEMENT *x, global RESULT *y) {
+    local Total shared[4][THREADS];
+    const bool keeps_rows = walk.keeps_rows;
+    const int lanes = walk.lanes, teams = THREADS / lanes;
+    // Neighbouring threads read neighbouring quads, whether those belong to one team or to several.
+    const int thread = get_local_id(0), spacing = keeps_rows ? teams : 1;
     const int lane = thread / spacing % lanes;
-    const int team = spacing == 1 ? thread / lanes : thread % spacing;
-    const int output = get_group_id(0) * (THREADS / lanes) + team;
-    const int length = output < kept.count ? reduced.count : 0;
-    SEEK(x);
-    SEEK(y);
-    x += offset_of(locate(output, kept), kept_strides);
+    const int slice = get_group_id(0) % walk.slices;
+    const int team = get_group_id(0) / walk.slices * teams + (keeps_rows ? thread % teams : thread / lanes);
+    const Position place = locate(team, walk.kept);
+    const int length = team < walk.kept.count ? walk.reduced.count : 0;
+    FIND_BESIDE_RESULT(const ELEMENT, x);
+    SEEK_BY(walk, x);
+    SEEK_BY(walk, y);
+    x += offset_of(place, walk.kept_strides);
+    y += offset_of(place, walk.y_strides) + slice * walk.outputs;
 
-    Total total = {IDENTITY, INT_MAX};
-    for (int index = lane; index < length; index += lanes) {
-        const int offset = reduced.rank == 1 ? index * reduced_strides.s0
-                                             : offset_of(locate(index, reduced), reduced_strides);
-        const Total element = {READ_ELEMENT(x + offset), index};
-        total = merge(total, element);
+    const Total nothing = {IDENTITY, INT_MAX};
+    Total totals[4] = {nothing, nothing, nothing, nothing};
+    for (int index = slice * lanes + lane; index < length; index += lanes * walk.slices) {
+        const Position position = walk.reduced.rank == 1 ? (Position)(index, 0, 0, 0, 0, 0, 0, 0)
+                                                         : locate(index, walk.reduced);
+        const int count = walk.width - 4 * (keeps_rows ? place.s0 : position.s0);
+        global const ELEMENT *start = x + offset_of(position, walk.reduced_strides);
+        const QUAD_OF(ELEMENT) quad = FETCH(ELEMENT, start, walk.step, count);
+        const ELEMENT elements[4] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const Total element = {WIDEN(elements[i]), keeps_rows ? index : 4 * index + i};
+            if (i < count) totals[i] = merge(totals[i], element);
+        }
     }
+    if (!keeps_rows) totals[0] = merge(merge(totals[0], totals[1]), merge(totals[2], totals[3]));
 
-    totals[thread] = total;
+    const int results = keeps_rows ? 4 : 1;
+#pragma unroll
+    for (int i = 0; i < 4; i++) shared[i][thread] = totals[i];
     for (int reach = lanes / 2; reach > 0; reach /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (lane < reach) totals[thread] = merge(totals[thread], totals[thread + reach * spacing]);
+        for (int i = 0; i < results && lane < reach; i++)
+            shared[i][thread] = merge(shared[i][thread], shared[i][thread + reach * spacing]);
     }
-    if (lane == 0 && output < kept.count) {
+    if (lane != 0 || team >= walk.kept.count) return;
+    for (int i = 0; i < (keeps_rows ? min(walk.width - 4 * place.s0, 4) : 1); i++) {
+        const Total total = shared[i][thread];
 #ifdef BEATS
-        y[output] = totals[thread].index;
+        y[i] = total.index;
 #else
-        WRITE_RESULT(divisor == 1 ? totals[thread].value : (MEAN)totals[thread].value / divisor, y + output);
+        WRITE_RESULT(walk.divisor == 1 ? total.value : (MEAN)total.value / walk.divisor, y + i);
 #endif
     }
 }

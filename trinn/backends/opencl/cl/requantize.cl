@@ -21,11 +21,8 @@ typedef struct {
 #define SCALING_ARGUMENTS \
     rounding, offsets, offsets_offset, scales, scales_offset, shifts, shifts_offset, EPILOGUE_ARGUMENTS
 
-// Four bytes that lie `step` apart. Past the first `count`, of which there is one at least, the last repeats.
 HELPER int4 load_levels(global const uchar *start, int step, int count, int flip) {
-    if (step == 1 && count >= 4) return convert_int4(vload4(0, start)) ^ flip;
-    const int4 places = min((int4)(0, 1, 2, 3), (int4)(count - 1)) * step;
-    return (int4)(start[0], start[places.y], start[places.z], start[places.w]) ^ flip;
+    return convert_int4(FETCH(uchar, start, step, count)) ^ flip;
 }
 
 // To the nearest, with halves away from zero.

@@ -1,18 +1,14 @@
 // The primitives that OpenCL C lacks, or leaves undefined for some arguments.
 //
 // The generated code that follows this file defines:
-//   OPERANDS(X)  X(storage type, name, load) for each tensor that the expression reads
+//   OPERANDS(X)  X(storage type, name, widen) for each tensor that the expression reads
 //   LITERALS(X)  X(type, name) for each literal; they are kernel arguments, so that they share programs
 //   expression   the function of an anchor's result (0 where there is none), the operands and the literals
-
-// float16 is stored as ushort and computed as float, which needs no extension.
-#define LOAD(pointer) (*(pointer))
-#define LOAD_HALF(pointer) vload_half(0, (global const half *)(pointer))
 
 HELPER float round_to_half(float x) {
     ushort bits;
     vstore_half_rte(x, 0, (private half *)&bits);
-    return vload_half(0, (private const half *)&bits);
+    return widen_half(bits);
 }
 
 // Turns a remainder with the sign of the dividend into one with the sign of the divisor.

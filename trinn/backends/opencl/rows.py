@@ -1,0 +1,82 @@
+"""Softmax and Normalize, in which a team of threads shares each row: see `cl/rows.cl`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from trinn.backends.opencl.calls import (
+    ABSENT,
+    Argument,
+    Beside,
+    Call,
+    Site,
+    Source,
+    Struct,
+    broadcast_strides_of,
+    has_whole_quads,
+    merge_axes,
+    pack_shape,
+    pack_strides,
+    storage_macro,
+)
+from trinn.backends.opencl.devices import WARP, Limits, ceil_div
+from trinn.backends.tensor import Tensor
+from trinn.graph import ops
+
+HELD = 8
+"""The quads that a thread keeps in registers. A work-group of 256 then reads a row of 8,192 only once."""
+
+LINE_QUADS = 8
+"""So many threads read a whole cache line between them."""
+
+
+def _team_size(limits: Limits, rows: int, width: int) -> int:
+    """Enough threads to hold the row, and more to fill the device, but no idle ones.
+
+    A team within one warp needs no barriers, which is worth more than a device that is full.
+    """
+    holding = ceil_div(width, 4 * HELD)
+    wanted = max(limits.busy_threads // rows, LINE_QUADS)
+    filling = min(wanted, width // 4, WARP if limits.has_ptx else limits.threads)
+    return min(1 << (max(holding, filling, 1) - 1).bit_length(), limits.threads)
+
+
+def _source(limits: Limits, name: str, x: Tensor, is_whole: bool, **flags: bool) -> Source:
+    """On a CPU the checks that whole quads spare cost less than building a second program does."""
+    values = {"HELD": HELD, "WHOLE_QUADS": limits.is_gpu and is_whole, **flags}
+    macros = (storage_macro(x), *((macro, int(value)) for macro, value in values.items()))
+    return Source(("rows", name), limits.threads, macros)
+
+
+def plan_softmax(op: ops.Softmax, site: Site) -> Iterator[Call]:
+    yield softmax(site.limits, site.inputs[0], site.output, log=op.log)
+
+
+def softmax(
+    limits: Limits, x: Tensor, y: Tensor, *, log: bool = False, scale: float = 1, mask: Tensor = ABSENT
+) -> Call:
+    """Of `x * scale + mask`. `y` may be `x`."""
+    *mask_strides, mask_step = broadcast_strides_of(mask, len(x.shape))
+    rows, row_strides = merge_axes(x.shape[:-1], tuple(mask_strides))
+    count, width = math.prod(rows), x.shape[-1]
+    lanes = _team_size(limits, count, width)
+    fields: list[Argument] = [Beside(x, y), y, mask, pack_shape(rows), pack_strides(row_strides), mask_step]
+    fields += [x.pitch, y.pitch, width, lanes, np.float32(scale)]
+    is_masked = mask is not ABSENT
+    is_whole = not is_masked and has_whole_quads([x, y], [width, x.pitch, y.pitch])
+    source = _source(limits, "softmax", x, is_whole, LOG=log, MASKED=is_masked)
+    return Call.over(count * lanes, source, "softmax", [Struct(fields)])
+
+
+def plan_normalize(op: ops.Normalize, site: Site) -> Iterator[Call]:
+    (x, scale, bias), y = site.inputs, site.output
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    lanes = _team_size(site.limits, rows, width)
+    fields: list[Argument] = [Beside(x, y), y, scale, bias, site.overflow, x.pitch, y.pitch]
+    fields += [rows, width, lanes, op.center, np.float32(op.epsilon)]
+    is_whole = has_whole_quads([x, y, scale, bias], [width, x.pitch, y.pitch])
+    source = _source(site.limits, "normalize", x, is_whole)
+    yield Call.over(rows * lanes, source, "normalize_rows", [Struct(fields)])
