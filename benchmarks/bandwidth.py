@@ -59,7 +59,7 @@ WORKS = [
     Work("ReLU", [1024], graph.relu, lambda _, x: x.relu()),
     Work("ReLU", [1024], graph.relu, lambda _, x: x.relu(), np.float16),
     Work("Cast to float16", [1024], lambda x: graph.cast(x, np.float16), lambda _, x: x.half()),
-    *map(_layer_norm, [384, 4096]),
+    *map(_layer_norm, [384, 1001, 4096]),
     _layer_norm(384, np.float16),
     *map(_softmax, [128, 197, 4096, 50257]),
     _mean("Mean of each row of 384", [384], [1]),

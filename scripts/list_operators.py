@@ -27,7 +27,13 @@ PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 
 DTYPES = [np.dtype(code) for code in "fedbBhHiIqQ?"]
 GPU = Limits(
-    is_gpu=True, compute_units=32, group_size=256, local_bytes=1 << 15, parameter_bytes=1024, has_doubles=True
+    is_gpu=True,
+    compute_units=32,
+    group_size=256,
+    local_bytes=1 << 15,
+    buffer_bytes=1 << 32,
+    parameter_bytes=1024,
+    has_doubles=True,
 )
 BACKENDS: dict[str, Callable[[Node], bool]] = {
     "cpu": lambda node: kernels.supports(node) is True,

@@ -58,6 +58,11 @@ def sum_of_large_squares(x):
     return apply(ops.Reduce("sum"), large * large, graph.constant([0])) + large
 
 
+def mean_of_large_squares(x):
+    large = dense(x, scale=1000)
+    return dense(large / graph.elementwise("sqrt", graph.reduce(large * large, "mean", [0])))
+
+
 async def compared(build, backend):
     """The kind and the dtype of each operation in float16, whose answer is checked against float32's."""
     x, feed = graph.placeholder("x", np.float32, (4, 8)), sample(4, 8)
@@ -88,6 +93,12 @@ async def compared(build, backend):
         (masked_attention, (), "Map:16 MatMul:16 Attention:16 Map:32"),
         (masked_softmax, (), "MatMul+Map:32 Softmax:32 Map:16 MatMul:16 Map:32"),
         (sum_of_large_squares, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32"),
+        (mean_of_large_squares, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32 Map:16 MatMul:16 Map:32"),
+        (
+            lambda x: dense(graph.reduce(dense(x), "mean", [0], keep_axes=True)),
+            (),
+            "Map:16 MatMul:16 Reduce:16 MatMul:16 Map:32",
+        ),
     ],
     ids=[
         "followers",
@@ -100,6 +111,8 @@ async def compared(build, backend):
         "mask",
         "computed-mask",
         "squares",
+        "mean-of-squares",
+        "mean",
     ],
 )
 async def test_what_is_halved(build, lacking, plan):

@@ -2,8 +2,9 @@
 
 Products, convolutions and attention lead. What only moves, pools or normalises data follows its
 neighbours. A Map reads either type and computes in float32, so it writes float16 only if all its readers
-want that. Everything else stays float32, behind conversions, and so do the graph's inputs and outputs.
-Nodes that get a float16 result are marked `is_narrowed`, so that their kernels report an overflow.
+want that. A mean takes its input as it comes. Everything else stays float32, behind conversions, and so do
+the graph's inputs and outputs. Nodes that get a float16 result are marked `is_narrowed`, so that their
+kernels report an overflow.
 """
 
 from __future__ import annotations
@@ -40,7 +41,8 @@ def halve(graph: Graph, preferences: Preferences) -> Graph:
         if isinstance(node.op, ops.Map) and _half_backend(node, preferences):
             versions.add_map(node, half=node in able and node.outputs[0] in wanted)
         else:
-            follows = any(versions.is_half(value) for value in _data(node)) or node.outputs[0] in wanted
+            is_wanted = node.outputs[0] in wanted and not _is_mean(node.op)
+            follows = is_wanted or any(versions.is_half(value) for value in _data(node))
             versions.add(node, half=node in able and (isinstance(node.op, _LEADERS) or follows))
     outputs = {name: versions.get(value, value.dtype) for name, value in graph.outputs.items()}
     return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
@@ -52,9 +54,14 @@ def _data(node: Node) -> list[Value]:
     return [value for value in operands if value.dtype == FLOAT32]
 
 
+def _is_mean(op: ops.Op) -> bool:
+    """Unlike a sum, it cannot overflow. It is no reason to narrow its input, which may be squares that do."""
+    return isinstance(op, ops.Reduce) and op.kind == "mean"
+
+
 def _can_be_halved(node: Node, preferences: Preferences) -> bool:
     op = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
-    if not isinstance(op, (*_LEADERS, *_FOLLOWERS, ops.Map)) or isinstance(op, _BRANCHES):
+    if not (isinstance(op, (*_LEADERS, *_FOLLOWERS, ops.Map)) or _is_mean(op)) or isinstance(op, _BRANCHES):
         return False
     if node.outputs[0].dtype != FLOAT32:
         return False
@@ -118,8 +125,8 @@ def _wanted_in_half(graph: Graph, able: set[Node]) -> set[Value]:
     singles = set(graph.outputs.values())
     for node in reversed(nodes(graph)):
         result = node.outputs[0]
-        if isinstance(node.op, ops.Measure | ops.Map):  # they take either
-            continue
+        if isinstance(node.op, ops.Measure | ops.Map) or (_is_mean(node.op) and node in able):
+            continue  # they take either
         is_half = node in able and (
             isinstance(node.op, _LEADERS) or (result in halves and result not in singles)
         )

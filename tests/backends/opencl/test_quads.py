@@ -36,7 +36,7 @@ def hidden_until(column, width):
     return np.where(np.arange(width) < column, -np.inf, sample(2, width)).astype(np.float32)
 
 
-WIDTHS = [2, 4, 5, 127, 128, 1024, 1028, TURN - 1, TURN, TURN + 1, 2 * TURN, 2 * TURN + 4]
+WIDTHS = [2, 4, 5, 127, 128, 512, 1028, TURN - 1, TURN, TURN + 1, 2 * TURN, 2 * TURN + 4]
 ROWS = [
     *(Case(f"softmax-{width}", ops.Softmax(log=True), [rising(width)]) for width in WIDTHS),
     *(Case(f"softmax-plain-{width}", ops.Softmax(), [rising(width)]) for width in WIDTHS[-4:]),
@@ -50,10 +50,12 @@ ROWS = [
     normalized("infinite", spoilt(sample(6, 20), np.inf)),
 ]
 
+MEANS = [reduced("mean", sample(3, 6, width), axis) for width in (1, 3, 4, 5, 16, 17) for axis in (0, 1, 2)]
 REDUCTIONS = [
-    *(reduced("mean", sample(3, 6, width), axis) for width in (1, 3, 4, 5, 16, 17) for axis in (0, 1, 2)),
+    *MEANS,
     *(reduced("argmax", sample(37, width).round(), axis) for width in (4, 7, 64) for axis in (0, 1)),
     reduced("min", sample(5, 9, 2, 6, dtype=np.int8), 1, 3),
+    reduced("argmin", sample(5, 9, dtype=np.float16), 1),
     reduced("sum", sample(9, 8, dtype=np.int64), 0),
 ]
 
@@ -99,7 +101,7 @@ def test_with_the_device_s_own(opencl, case):
     check(opencl, case, gaps=False)
 
 
-@each([normalized(1028, rising(1028)), normalized(TURN + 1, rising(TURN + 1)), SLICED[-1]])
+@each([normalized(1028, rising(1028)), normalized(TURN + 1, rising(TURN + 1)), *MEANS, *SLICED])
 def test_in_float16(large_gpu, case):
     check_half(large_gpu, case)
 

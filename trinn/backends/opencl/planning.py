@@ -128,7 +128,7 @@ def _can_compute(op: ops.Op, dtype: DType, limits: Limits) -> bool:
     if only_moves or (isinstance(op, ops.Resize) and op.mode == "nearest") or isinstance(op, ops.Map):
         return True
     if isinstance(op, ops.Reduce):
-        return dtype != np.float16 and (dtype != np.float64 or limits.has_doubles)
+        return dtype != np.float64 or limits.has_doubles
     return dtype == FLOAT32 or (dtype == np.float16 and not isinstance(op, ops.Resize))
 
 

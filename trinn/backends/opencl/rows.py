@@ -26,8 +26,11 @@ from trinn.backends.opencl.devices import WARP, Limits, ceil_div
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 
-HELD = 8
-"""The quads that a thread keeps in registers. A work-group of 256 then reads a row of 8,192 only once."""
+HELD = 4
+"""The quads that a thread keeps in registers, so a work-group of 256 reads a row of 4,096 only once.
+
+With 8, an H200 holds fewer threads at a time, and is slower at nearly every width.
+"""
 
 LINE_QUADS = 8
 """So many threads read a whole cache line between them."""

@@ -83,7 +83,6 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
         }
         FOR_EACH_QUAD(i, column, start) {
             const int count = length - column;
-            if (count <= 0) continue;
             const float4 normal = (held[i] - own.centre) * factor;
             const float4 result = normal * load_quad(scale + column, count) + load_quad(bias + column, count);
             store_quad(result, y + column, count);

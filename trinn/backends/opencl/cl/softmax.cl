@@ -48,7 +48,6 @@ KERNEL softmax(Rows rows, global const real *x, global real *y, global const rea
         FOR_EACH_QUAD(i, column, start) largest = fmax(largest, held[i]);
         const float new_peak = largest_of(largest);
         FOR_EACH_QUAD(i, column, start) {
-            if (column >= length) continue;
             const float4 powers = exp(held[i] - new_peak);
             held[i] = LOG ? held[i] - new_peak : powers;
             sums += powers;
