@@ -63,6 +63,16 @@ def mean_of_large_squares(x):
     return dense(large / graph.elementwise("sqrt", graph.reduce(large * large, "mean", [0])))
 
 
+def variance_from_means(x):
+    shifted = dense(x) + 20.0
+    mean = graph.reduce(shifted, "mean", [1])
+    return graph.reduce(shifted * shifted, "mean", [1]) - mean * mean
+
+
+def mean_beside_large_numbers(x):
+    return graph.concat([graph.reduce(dense(x), "mean", [1], keep_axes=True), x * 6e4], 1)
+
+
 async def compared(build, backend):
     """The kind and the dtype of each operation in float16, whose answer is checked against float32's."""
     x, feed = graph.placeholder("x", np.float32, (4, 8)), sample(4, 8)
@@ -99,6 +109,8 @@ async def compared(build, backend):
             (),
             "Map:16 MatMul:16 Reduce:16 MatMul:16 Map:32",
         ),
+        (variance_from_means, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32 Reduce:32 Map:32"),
+        (mean_beside_large_numbers, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32"),
     ],
     ids=[
         "followers",
@@ -113,6 +125,8 @@ async def compared(build, backend):
         "squares",
         "mean-of-squares",
         "mean",
+        "variance",
+        "mean-in-concat",
     ],
 )
 async def test_what_is_halved(build, lacking, plan):

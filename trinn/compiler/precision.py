@@ -2,9 +2,9 @@
 
 Products, convolutions and attention lead. What only moves, pools or normalises data follows its
 neighbours. A Map reads either type and computes in float32, so it writes float16 only if all its readers
-want that. A mean takes its input as it comes. Everything else stays float32, behind conversions, and so do
-the graph's inputs and outputs. Nodes that get a float16 result are marked `is_narrowed`, so that their
-kernels report an overflow.
+want that. So does a mean, if its input is float16 anyway. Everything else stays float32, behind conversions,
+and so do the graph's inputs and outputs. Nodes that get a float16 result are marked `is_narrowed`, so that
+their kernels report an overflow.
 """
 
 from __future__ import annotations
@@ -38,11 +38,12 @@ def halve(graph: Graph, preferences: Preferences) -> Graph:
     wanted = _wanted_in_half(graph, able)
     versions = _Versions()
     for node in nodes(graph):
+        is_wanted = node.outputs[0] in wanted
         if isinstance(node.op, ops.Map) and _half_backend(node, preferences):
-            versions.add_map(node, half=node in able and node.outputs[0] in wanted)
+            versions.add_map(node, half=node in able and is_wanted)
         else:
-            is_wanted = node.outputs[0] in wanted and not _is_mean(node.op)
-            follows = is_wanted or any(versions.is_half(value) for value in _data(node))
+            is_given = any(versions.is_half(value) for value in _data(node))
+            follows = (is_given and is_wanted) if _is_mean(node.op) else (is_given or is_wanted)
             versions.add(node, half=node in able and (isinstance(node.op, _LEADERS) or follows))
     outputs = {name: versions.get(value, value.dtype) for name, value in graph.outputs.items()}
     return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
@@ -55,7 +56,11 @@ def _data(node: Node) -> list[Value]:
 
 
 def _is_mean(op: ops.Op) -> bool:
-    """Unlike a sum, it cannot overflow. It is no reason to narrow its input, which may be squares that do."""
+    """Unlike a sum, it cannot overflow.
+
+    But its input may be squares that do, and its result may go into a variance, where rounding would cancel.
+    So it is no reason to narrow either.
+    """
     return isinstance(op, ops.Reduce) and op.kind == "mean"
 
 
@@ -125,11 +130,11 @@ def _wanted_in_half(graph: Graph, able: set[Node]) -> set[Value]:
     singles = set(graph.outputs.values())
     for node in reversed(nodes(graph)):
         result = node.outputs[0]
-        if isinstance(node.op, ops.Measure | ops.Map) or (_is_mean(node.op) and node in able):
-            continue  # they take either
         is_half = node in able and (
             isinstance(node.op, _LEADERS) or (result in halves and result not in singles)
         )
+        if isinstance(node.op, ops.Measure | ops.Map) or (is_half and _is_mean(node.op)):
+            continue  # they take either
         data = _data(node) if is_half else []
         halves.update(data)
         singles.update(value for value in node.inputs if value not in data)
