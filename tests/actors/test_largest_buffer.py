@@ -27,8 +27,7 @@ async def test_an_arena_is_split_into_buffers_that_the_device_allows(alignment, 
     device, graph = small_device(alignment=alignment), fan("rows")
     async with trinn.open_runtime(backends=[device, "reference"]) as runtime:
         model = await runtime.load(graph, granularity=granularity, fallback=False)
-        most_rows = LARGEST // alignment * alignment // 16
-        for rows in [1, 20, 21, 0, 31, most_rows, 2]:
+        for rows in [1, 20, 21, 0, 31, LARGEST // 16, 2]:
             await assert_right(model, graph, {"x": sample(rows, 4)})
             (await accesses(model, {"x": sample(rows, 4)})).assert_safe()
         memory = runtime.statistics().backends["puppet"]
@@ -45,6 +44,18 @@ async def test_an_arena_that_fits_stays_one_buffer():
         weights = set(device.buffers)
         await model.run(sample(8, 4))
         assert len(device.buffers - weights) == 1
+
+
+async def test_requests_that_fill_different_buffers_come_to_share_an_arena():
+    """Two tensors of 28 rows share a buffer. Two of 33 take one each, and the first of those is smaller."""
+    device = small_device()
+    async with trinn.open_runtime(backends=[device, "reference"]) as runtime:
+        model = await runtime.load(chain(1, shape=("rows", 4)))
+        held = []
+        for rows in [28, 33] * 3:
+            await model.run(sample(rows, 4))
+            held.append(set(device.buffers))
+        assert held[0] != held[1] == held[2] == held[-1]
 
 
 async def test_a_tensor_that_is_known_to_be_too_large_goes_to_the_next_backend():

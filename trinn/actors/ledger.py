@@ -65,7 +65,7 @@ class Account:
         for arena in reversed(self.pool):
             if binding in arena.frames:
                 return arena
-        largest = max(OVERSIZE * sum(binding.arena_bytes.values()), ALWAYS_SMALL)
+        largest = _most_bytes(binding)
         suitable = (arena for arena in reversed(self.pool) if arena.nbytes <= largest and arena.fits(binding))
         return next(suitable, None)
 
@@ -143,8 +143,7 @@ class Ledger:
         outgrown = next((arena for arena in account.pool if not arena.fits(binding)), None)
         if outgrown is not None:
             self._free_arena(account, outgrown)
-            # Sizes that have grown once tend to grow again, as a decoder's cache does.
-            generous = {bank: roomy(bank.memory, nbytes, nbytes // 4) for bank, nbytes in sizes.items()}
+            generous = _generous_sizes(binding, outgrown)
             sizes = generous if self.make_room(sum(generous.values())) else sizes
         if not self.make_room(sum(sizes.values())):
             return None
@@ -220,6 +219,22 @@ def roomy(memory: Backend, nbytes: int, spare: int) -> int:
     """`nbytes`, and as much of `spare` as one buffer can hold besides."""
     largest = memory.config.largest_buffer
     return nbytes + spare if largest is None else max(min(nbytes + spare, largest), nbytes)
+
+
+def _most_bytes(binding: Binding) -> int:
+    """Of an arena that a request of this binding may take."""
+    return max(OVERSIZE * sum(binding.arena_bytes.values()), ALWAYS_SMALL)
+
+
+def _generous_sizes(binding: Binding, outgrown: Arena) -> dict[Bank, int]:
+    """Sizes that have grown once tend to grow again, as a decoder's cache does.
+
+    Within reason no bank shrinks, or two shapes that are larger in different banks would oust each other.
+    """
+    grown = {bank: roomy(bank.memory, nbytes, nbytes // 4) for bank, nbytes in binding.arena_bytes.items()}
+    kept = {bank: max(buffer.nbytes, grown.get(bank, 0)) for bank, buffer in outgrown.buffers.items()}
+    both = grown | kept
+    return both if sum(both.values()) <= _most_bytes(binding) else grown
 
 
 def _new_arena(sizes: Mapping[Bank, int]) -> Arena:

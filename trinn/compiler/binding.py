@@ -154,8 +154,7 @@ class Binding:
             for lower in below:  # on this hot path, comparisons beat calls of `max`
                 if ends[lower] > start:
                     start = ends[lower]
-            nbytes += -nbytes % memory.config.alignment
-            start, bank, offset = _settle(memory, start, nbytes)
+            start, bank, offset, nbytes = _settle(memory, start, nbytes)
             places.append((bank, offset))
             ends.append(start + nbytes)
             if offset + nbytes >= self.arena_bytes.get(bank, 0):
@@ -163,17 +162,21 @@ class Binding:
         return places
 
 
-def _settle(memory: Backend, start: int, nbytes: int) -> tuple[int, Bank, int]:
-    """The first place from `start` where `nbytes` lie within one bank, that bank, and the offset in it."""
-    if (largest := memory.config.largest_buffer) is None:
-        return start, Bank(memory), start
-    length = largest - largest % memory.config.alignment
-    if nbytes > length:
+def _settle(memory: Backend, start: int, nbytes: int) -> tuple[int, Bank, int, int]:
+    """The first place from `start` where `nbytes` lie within one bank.
+
+    With it come that bank, the offset in it, and the size with as much padding as the bank has room for.
+    """
+    alignment, largest = memory.config.alignment, memory.config.largest_buffer
+    padded = nbytes + -nbytes % alignment
+    if largest is None:
+        return start, Bank(memory), start, padded
+    if nbytes > largest:
         raise MemoryLimitError(
             f"this request needs {nbytes:,} bytes in one piece, but {memory.id} allocates at most "
             f"{largest:,} at once; send smaller inputs, or load the model on another backend"
         )
-    number, offset = divmod(start, length)
-    if offset + nbytes > length:
+    number, offset = divmod(start, largest)
+    if offset + nbytes > largest:
         number, offset = number + 1, 0
-    return number * length + offset, Bank(memory, number), offset
+    return number * largest + offset, Bank(memory, number), offset, min(padded, largest - offset)
