@@ -16,6 +16,7 @@ from trinn.backends.opencl.calls import pack_divisor
 from trinn.backends.opencl.devices import Limits
 from trinn.backends.opencl.programs import Programs
 from trinn.backends.opencl.tiles import GPU_TILES, PLAIN_TILES, Problem, Tiling, choose_tiling
+from trinn.backends.tensor import Tensor
 from trinn.errors import DeviceError, UnsupportedError
 from trinn.graph import ops
 from trinn.graph.types import TensorType
@@ -90,7 +91,7 @@ def test_a_kernel_s_own_limit_gets_it_smaller_work_groups(large_gpu, monkeypatch
 def test_a_limit_that_no_kernel_can_meet_is_an_error(large_gpu, monkeypatch, dtype):
     limit_kernels(monkeypatch, lambda threads: 8)
     case = Case("", ops.Attention(1.0), [sample(1, 2, 1, 8, dtype=dtype)] * 3)
-    with pytest.raises(DeviceError, match="only 8 threads"):
+    with pytest.raises(DeviceError, match=r"Attention.*only 8 threads.*`pins`"):
         large_gpu.backend.prepare(case.node())
 
 
@@ -165,6 +166,15 @@ def test_a_size_that_overflows_at_bind_is_an_error(opencl):
     huge = [TensorType(np.dtype(np.float32), (2**31, 2))]
     with pytest.raises(UnsupportedError, match="32 bits"):
         opencl.backend.prepare(case.node()).workspace(huge, huge)
+
+
+def test_a_reduction_can_be_planned_with_a_stride_of_half_the_limit(opencl):
+    case = Case("", ops.Reduce("max"), [sample(2, 2, 1), integers(0)], open_axes=(1,))
+    kernel = opencl.backend.prepare(case.node())
+    x, axes = TensorType(np.dtype(np.float32), (2, 2**25, 1)), TensorType.of(case.arrays[1])
+    (y,) = case.op.infer([x, axes])
+    (call,) = kernel.plan(kernel.site([Tensor(x, gap=15), Tensor(axes)], Tensor(y)))
+    assert call.groups * call.source.threads == 2**25
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 49, 641, 65537, 2**30 + 1, 2**31 - 1])

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import trinn
-from tests.backends.opencl.test_limits import BY_NAME, LARGE_GPU, calls_of
+from tests.backends.opencl.test_limits import BY_NAME, LARGE_GPU, calls_of, limit_kernels
 from tests.doubles import chain
 from trinn.backends.caching import read_entry, write_entry
 from trinn.backends.opencl import OpenCLBackend, tuner
@@ -84,6 +84,16 @@ async def test_a_trial_needs_nothing_of_the_request_that_showed_its_sizes(opencl
         await model.aclose()
         trial = device.trial(Problem(1, 9, 40, 40))
     assert len(trial.seconds) == 3 and min(trial.seconds.values()) > 0
+
+
+def test_a_tiling_that_the_driver_refuses_is_not_timed(opencl_device, monkeypatch):
+    refused = Tiling(Tile(64, 64, 16, 1, 1), 1)
+    monkeypatch.setattr(tuner, "tilings", lambda *problem, spares: [refused, TILING])
+    limit_kernels(monkeypatch, lambda threads: 64)
+    with opened(tuner.Tuner(opencl_device)) as bench:
+        check(bench, BY_NAME["matmul-65x33x67"], gaps=False)
+        trial = bench.backend.trial(PROBLEM)
+    assert set(trial.seconds) == {trial.default, TILING}
 
 
 def test_only_opencl_can_be_tuned(capsys):

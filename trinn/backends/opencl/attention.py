@@ -20,12 +20,11 @@ from trinn.backends.opencl.calls import (
     storage_macro,
     strides_of,
 )
-from trinn.backends.opencl.devices import Limits, ceil_div
+from trinn.backends.opencl.devices import Limits, ceil_div, too_few_threads
 from trinn.backends.opencl.elementwise import Epilogue
 from trinn.backends.opencl.products import CHUNK, Product, multiply
 from trinn.backends.opencl.rows import softmax
 from trinn.backends.tensor import Tensor
-from trinn.errors import DeviceError
 from trinn.graph import ops
 from trinn.graph.types import FLOAT32, TensorType
 
@@ -75,9 +74,7 @@ def plan_attention(op: ops.Attention, site: Site) -> Iterator[Call]:
     elif site.output.dtype == FLOAT32:
         yield from _in_steps(op, site)
     else:  # `objection` let it pass, so the driver has lowered the limit since
-        raise DeviceError(
-            f"the driver allows its kernel only {site.limits.group_size} threads in a work-group"
-        )
+        raise too_few_threads(op.name, site.limits.group_size)
 
 
 def _fused(op: ops.Attention, site: Site, block: Block) -> Call:

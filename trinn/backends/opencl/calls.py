@@ -99,6 +99,8 @@ class Site:
     """For the kernels whose results may be too large for float16."""
 
     may_slice: bool = True
+    """Whether products and reductions may be cut into slices, whose partial results take scratch."""
+
     scratch_bytes: int = 0
     problems: list[Problem] = field(default_factory=list)
     """The products that have been planned here, for a tuner."""
@@ -118,7 +120,7 @@ class Site:
         return tiling if self.may_slice else tiling._replace(slices=1)
 
     def with_smaller_groups(self, group_size: int) -> Site:
-        """For planning again. The workspace has its size by then, so products do without slices."""
+        """For planning again. The workspace has its size by then, so it does without slices."""
         limits = replace(self.limits, group_size=group_size)
         return replace(self, limits=limits, tunings={}, may_slice=False, scratch_bytes=0, problems=[])
 

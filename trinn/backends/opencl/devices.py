@@ -138,6 +138,13 @@ def driver_error(action: str, status: int, detail: object) -> Exception:
     return kind(f"OpenCL could not {action}: {detail}")
 
 
+def too_few_threads(operation: object, group_size: int) -> DeviceError:
+    return DeviceError(
+        f"{operation}: the driver allows its kernel only {group_size} threads in a work-group; "
+        "use `pins` to put it on another backend"
+    )
+
+
 def pinned_bytes(queue: cl.CommandQueue, count: int) -> Array:
     """Pinned memory, which is what drivers map such a buffer to. It is unmapped with its last view."""
     buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, count)

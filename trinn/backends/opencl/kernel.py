@@ -8,14 +8,13 @@ from typing import NamedTuple
 from trinn.backends.interface import Pattern, Repeatable
 from trinn.backends.opencl.calls import ABSENT, NO_CHECK, OVERFLOW, Call, Site
 from trinn.backends.opencl.commands import Step
-from trinn.backends.opencl.devices import Limits, translating_errors
+from trinn.backends.opencl.devices import Limits, too_few_threads, translating_errors
 from trinn.backends.opencl.launches import Launch, numbered_buffer
 from trinn.backends.opencl.planning import planner_for
 from trinn.backends.opencl.programs import Programs
 from trinn.backends.opencl.reports import Reports
 from trinn.backends.opencl.tiles import Problem, Tiling
 from trinn.backends.tensor import Tensor, stand_ins
-from trinn.errors import DeviceError
 from trinn.graph.ir import Node
 from trinn.graph.ops import Attention, Types
 
@@ -35,6 +34,7 @@ class OpenCLKernel(Repeatable):
         self.packed = planner.packed
         self.reads_gaps, self.writes_gaps = planner.reads_gaps, planner.writes_gaps
         self.gapped_inputs = 3 if isinstance(node.op, Attention) else 1
+        self._name = node.op.name
         self._plan = planner.plan
         self._workshop = workshop
         self._overflow = OVERFLOW if node.is_narrowed else NO_CHECK
@@ -61,7 +61,7 @@ class OpenCLKernel(Repeatable):
         return self.site([Tensor(tensor) for tensor in inputs], Tensor(outputs[0]))
 
     def plan(self, site: Site) -> list[Call]:
-        """Its calls, as far as the device's limits tell. This builds nothing."""
+        """Its calls, as far as the device's limits tell. This takes scratch, and builds nothing."""
         return list(self._plan(site)) if site.output.size else []
 
     def build(self, site: Site) -> list[Call]:
@@ -71,8 +71,12 @@ class OpenCLKernel(Repeatable):
             smaller = site.with_smaller_groups(group_size)
             calls = self.plan(smaller)
             if smaller.scratch_bytes > site.scratch_bytes:
-                raise DeviceError(f"the driver allows its kernel only {group_size} threads in a work-group")
+                raise too_few_threads(self._name, group_size)
         return calls
+
+    def is_allowed(self, site: Site) -> bool:
+        """Whether the driver lets it run as it is first planned."""
+        return self._lower_limit(self.plan(site)) is None
 
     def launches(self, site: Site) -> list[Launch]:
         calls = self.build(site)

@@ -95,7 +95,8 @@ def _transpose(site: Site, move: _Move, down: int) -> Call:
     arguments += [move.x, pack_strides(x_strides), move.y, pack_strides(y_strides)]
     element = _ELEMENT_TYPES[move.y.dtype.itemsize]
     source = Source(("transpose",), site.limits.threads, (("ELEMENT", element),))
-    return Call.over(math.prod(patches) * PATCH_ROWS * PATCH_COLUMNS // 16, source, "transpose", arguments)
+    squares = (PATCH_ROWS // 4) * (PATCH_COLUMNS // 4)
+    return Call.over(math.prod(patches) * squares, source, "transpose", arguments)
 
 
 def plan_view(op: ops.View, site: Site) -> Iterator[Call]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trinn.backends.opencl.calls import (
+    MAX_INDEX,
     Argument,
     Beside,
     Call,
@@ -105,7 +106,8 @@ def _call(
 
 
 def _by_quads(strides: Sizes) -> Sizes:
-    return (*strides[:-1], 4 * strides[-1])
+    """A stride that would pass 32 bits belongs to a single quad, and is never taken."""
+    return (*strides[:-1], min(4 * strides[-1], MAX_INDEX))
 
 
 def _select_axes(x: Tensor, axes: Sequence[int]) -> list[Sizes]:

@@ -82,18 +82,20 @@ class Tuner(OpenCLBackend):
         return kernel
 
     def trial(self, problem: Problem) -> Trial:
-        default = choose_tiling(self.limits, problem)
-        candidates = dict.fromkeys([default, *tilings(self.limits, problem, spares=True)])
         kernel, site = self._sites[problem]
+
+        def tiled(tiling: Tiling) -> Site:
+            """Noise may overflow, which would mean nothing."""
+            return replace(site, tunings={problem: tiling}, overflow=NO_CHECK, scratch_bytes=0)
+
+        default = choose_tiling(self.limits, problem)
+        candidates = tilings(self.limits, problem, spares=True)
+        rivals = [each for each in candidates if each != default and kernel.is_allowed(tiled(each))]
         # The request's own tensors will not do: its arena is freed while the model stands idle.
         with ExitStack() as buffers:
             tensors = [self._held(buffers, tensor, _noise(tensor)) for tensor in (*site.inputs, site.output)]
-            # Noise may overflow, which would mean nothing.
-            sites = {
-                each: replace(site, tunings={problem: each}, overflow=NO_CHECK, scratch_bytes=0)
-                for each in candidates
-            }
-            return Trial(problem, default, {each: self._time(kernel, sites[each], tensors) for each in sites})
+            seconds = {each: self._time(kernel, tiled(each), tensors) for each in [default, *rivals]}
+        return Trial(problem, default, seconds)
 
     def save(self, trials: Sequence[Trial]) -> Path:
         """Add the winners to the device's tunings, which backends read when they open."""

@@ -88,8 +88,10 @@ KERNEL reduce(Reduction walk, global const ELEMENT *x, global RESULT *y) {
     for (int i = 0; i < 4; i++) shared[i][thread] = totals[i];
     for (int reach = lanes / 2; reach > 0; reach /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
-        for (int i = 0; i < results && lane < reach; i++)
-            shared[i][thread] = merge(shared[i][thread], shared[i][thread + reach * spacing]);
+        if (lane < reach) {
+            for (int i = 0; i < results; i++)
+                shared[i][thread] = merge(shared[i][thread], shared[i][thread + reach * spacing]);
+        }
     }
     if (lane != 0 || team >= walk.kept.count) return;
     for (int i = 0; i < (keeps_rows ? min(walk.width - 4 * place.s0, 4) : 1); i++) {
