@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.compiler.plans import accesses, loaded
-from tests.doubles import Eager, chain, dense, sample
+from tests.compiler.plans import accesses, assert_right, loaded
+from tests.doubles import Eager, StepKernel, chain, dense, sample
 from trinn import graph as g
 from trinn.compiler import memory
+from trinn.errors import UnsupportedError
 
 TENSOR = 64 * 4 * 4
 
@@ -36,3 +37,30 @@ async def test_the_validator_catches_a_sequential_plan_under_dataflow_order(monk
     async with loaded(branches(4), [Eager()], granularity="op") as model:
         with pytest.raises(AssertionError, match="live bytes are overwritten"):
             (await accesses(model, {"x": sample(64, 4)})).assert_safe()
+
+
+async def test_a_workspace_of_unknown_size_is_packed_by_its_nominal_size(monkeypatch):
+    """The last product's workspace is the largest block. It must not lie on top of the first result."""
+    x = g.placeholder("x", np.float32, ["rows", 4])
+    graph = g.Graph([x], {"y": dense(dense(dense(x, "wide", width=32), "narrow", width=4), "last")})
+
+    def workspace(kernel, inputs, outputs):
+        return 8 * outputs[0].nbytes if kernel.name == "last" else 0
+
+    monkeypatch.setattr(StepKernel, "workspace", workspace)
+    async with loaded(graph, [Eager()], executor="linear") as model:
+        plan = await accesses(model, {"x": sample(64, 4)})
+    plan.assert_safe()
+    assert plan.arena_bytes == plan.peak_live_bytes() == 10 * TENSOR
+
+
+async def test_a_kernel_that_refuses_the_nominal_sizes_still_runs_the_real_ones(monkeypatch):
+    def workspace(kernel, inputs, outputs):
+        if inputs[0].sizes[0] != 7:
+            raise UnsupportedError("only seven rows will do")
+        return 64
+
+    graph = chain(2, shape=("rows", 4))
+    monkeypatch.setattr(StepKernel, "workspace", workspace)
+    async with loaded(graph, [Eager()]) as model:
+        await assert_right(model, graph, {"x": sample(7, 4)})

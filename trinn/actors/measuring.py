@@ -22,7 +22,8 @@ from trinn.compiler.heft import Costs
 from trinn.compiler.placement import Placement
 from trinn.compiler.plan import Plan
 from trinn.compiler.planning import plan_stage
-from trinn.compiler.profile import Profile, Timing, key_of, sample_of
+from trinn.compiler.profile import Profile, Timing, key_of
+from trinn.compiler.samples import sample_of
 from trinn.compiler.stages import Stage
 from trinn.errors import KernelError, MemoryLimitError
 from trinn.graph.ir import Node, Value

@@ -94,7 +94,10 @@ class Kernel(ABC):
     """How many inputs, from the first, `reads_gaps` is true of."""
 
     def workspace(self, inputs: Types, outputs: Types) -> int:
-        """How many bytes of temporary memory it needs for these static types."""
+        """How many bytes of temporary memory it needs for these static types.
+
+        It is also asked at load, with guesses for the sizes that are not known yet.
+        """
         return 0
 
     @abstractmethod

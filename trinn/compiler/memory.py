@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from trinn.backends.interface import Backend, Kernel
 from trinn.compiler.plan import Block, Instruction, Operation, Within
+from trinn.compiler.samples import sample_of
 from trinn.compiler.transfers import Located
-from trinn.errors import ModelError
-from trinn.graph.ir import Value
+from trinn.errors import Error, ModelError
+from trinn.graph.ir import Node, Value
 from trinn.graph.limits import MOST_OVERLAPS
 
 
@@ -124,17 +125,23 @@ def _lives(
 
 
 def _nominal_workspace(instruction: Instruction) -> int | None:
-    """None if it never needs any, and 0 if only a request's sizes can tell."""
-    if not asks_for_workspace(instruction.kernel):
+    """None if it never needs any. Where only a request can tell, it is a guess, which may be 0."""
+    node, kernel = instruction.node, instruction.kernel
+    if not asks_for_workspace(kernel):
         return None
-    node = instruction.node
-    if not all(value.type.is_static for value in node.inputs + node.outputs):
+    is_static = all(value.type.is_static for value in node.inputs + node.outputs)
+    if is_static and all(value.is_constant for value in node.parameters):
+        return _workspace(kernel, node) or None
+    sample = sample_of(node)
+    try:
+        return 0 if sample is None else _workspace(kernel, sample)
+    except Error:  # the kernel refuses sizes that no request may ever have
         return 0
-    if not all(value.is_constant for value in node.parameters):
-        return 0
+
+
+def _workspace(kernel: Kernel, node: Node) -> int:
     outputs = [value.type for value in node.outputs]
-    has_work = any(tensor.nbytes for tensor in outputs)
-    return (has_work and instruction.kernel.workspace(node.input_types, outputs)) or None
+    return kernel.workspace(node.input_types, outputs) if any(tensor.nbytes for tensor in outputs) else 0
 
 
 def _conflicts(lives: list[_Life], operations: list[Operation]) -> dict[Block, list[Block]]:
