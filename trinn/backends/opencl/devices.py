@@ -138,7 +138,7 @@ def driver_error(action: str, status: int, detail: object) -> Exception:
     return kind(f"OpenCL could not {action}: {detail}")
 
 
-def too_few_threads(operation: object, group_size: int) -> DeviceError:
+def too_few_threads(operation: str, group_size: int) -> DeviceError:
     return DeviceError(
         f"{operation}: the driver allows its kernel only {group_size} threads in a work-group; "
         "use `pins` to put it on another backend"
