@@ -108,6 +108,22 @@ async def test_an_endless_loop_can_be_cancelled(runtime):
     assert (await model.run({"limit": 1, "x": sample(2)}))["last"].shape == (4,)
 
 
+@pytest.mark.parametrize("step", [lambda x: x + 1, lambda x: x], ids=["with actors", "with none"])
+async def test_closing_the_model_ends_an_endless_loop(runtime, step):
+    x = g.placeholder("x", np.float32, [2])
+    (y,) = loop(lambda turn, carried, enter: Turn([step(carried[0])]), [x])
+    model = await runtime.load(g.Graph([x], {"y": y}))
+
+    async def call():
+        with pytest.raises(trinn.ClosedError, match="the model is closed"):
+            await model.run(sample(2))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(call)
+        await trio.sleep(0.01)
+        await model.aclose()
+
+
 async def test_a_loop_on_constants_stays_in_its_branch(runtime):
     x, flag = g.placeholder("x", np.float32, [2]), g.placeholder("flag", np.bool_, [])
 

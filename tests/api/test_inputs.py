@@ -37,6 +37,14 @@ async def test_odd_arrays_give_the_answer_of_a_clean_copy(runtime):
             np.testing.assert_array_equal(outputs["y"], clean, strict=True)
 
 
+async def test_a_good_request_does_not_excuse_the_next(runtime):
+    model, x = await runtime.load(chain(2, shape=("rows", 4))), sample(6, 4)
+    for bad in [x.astype(np.int32), x.reshape(4, 6), {"z": x}, {"x": x, "z": x}, {"x": None}, {}, None]:
+        await model.run(x)
+        with pytest.raises(trinn.InputError):
+            await model.run(bad)
+
+
 async def test_no_result_changes_when_buffers_are_reused(runtime):
     model, camera = await runtime.load(chain(2)), sample()
     expected = [(await model.run(sample(seed=seed)))["y"].copy() for seed in range(101)]

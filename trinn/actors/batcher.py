@@ -64,7 +64,7 @@ class _Call:
     being_read: trio.Event | None = None
     """An event that exists while a run copies the call's arrays, and is set when that ends."""
 
-    answered: trio.Event = field(default_factory=trio.Event)
+    is_answered: bool = False
     outputs: list[Array] | None = None
     error: Exception | None = None
 
@@ -163,12 +163,13 @@ class Batcher:
         self._reconsider(group)
         if not call.is_due:
             with trio.move_on_after(self._batch.max_wait):
-                await call.answered.wait()
+                while not call.is_answered:
+                    await call.ticket.wait()
             if call.run is None:
                 call.is_due = True
                 self._reconsider(group)
-        if not call.answered.is_set():
-            await call.answered.wait()
+        while not call.is_answered:
+            await call.ticket.wait()
 
     async def _withdraw(self, call: _Call, group: _Group) -> None:
         if call.run is None:
@@ -217,7 +218,7 @@ class Batcher:
 
     def _start_run(self, group: _Group) -> None:
         calls = self._choose(group)
-        run = _Run(dict.fromkeys(calls), calls[0].ticket)
+        run = _Run(dict.fromkeys(calls), Ticket(calls[0].ticket.number, calls[0].ticket.priority))
         for call in calls:
             self._remove(call, group)
             call.run = run
@@ -256,7 +257,8 @@ class Batcher:
                 calls[0].error = error
         finally:
             for call in calls:
-                call.answered.set()
+                call.is_answered = True
+                call.ticket.wake()
             self._runs.remove(run)
             self._dispatch()
 

@@ -40,18 +40,15 @@ class Claims:
         """Whether a claim ranks above this ticket, or the claimant has one that other caches still block."""
         if claimant in self._tickets and self._ledger.caches.keys() - {own}:
             return True
-        return any(_rank(other) < _rank(ticket) for other in self._tickets.values())
+        return any(other < ticket for other in self._tickets.values())
 
     async def retry(self, ticket: Ticket, attempt: Callable[[], Awaitable[T]]) -> T:
         """Make a refused attempt again, once the caches have gone."""
         self.add(claimant := object(), ticket)
         try:
-            while self._ledger.caches:
-                await self.changed.park()
+            with ticket.interruptible():
+                while self._ledger.caches:
+                    await self.changed.park()
             return await attempt()
         finally:
             self.discard(claimant)
-
-
-def _rank(ticket: Ticket) -> tuple[int, int]:
-    return -ticket.priority, ticket.number

@@ -47,11 +47,7 @@ class DeviceActor:
     async def perform(self, request: Request, operation: Operation, recording: Recording) -> None:
         """Run a task that no op actor fires, as a request of that one operation."""
         self.inbox.send(Submission(request, operation, recording, (), True, {}))
-        try:
-            await request.outcome()
-        finally:
-            if request.unfinished:
-                self.inbox.send(request)
+        await request.outcome(self.inbox.send)
 
     def when_settled(self, callback: Callable[[], None]) -> None:
         """Make a decision that should see all that happens at this moment. In real time that is now."""

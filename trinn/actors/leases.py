@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import trio
-
 from trinn.actors.frames import Arena, Frame
 from trinn.actors.ledger import Account
 from trinn.actors.references import Counted, take_error
@@ -43,14 +41,15 @@ class DeviceTensor(Counted):
 class Pin(Counted):
     """A pin keeps device tensors alive while tasks may use them, even if their model is closed."""
 
+    _tensors: tuple[DeviceTensor, ...] = ()
+
     def __init__(self, manager: TensorManager) -> None:
         self._manager = manager
-        self._tensors: list[DeviceTensor] = []
 
     def add(self, tensor: DeviceTensor) -> None:
         tensor.retain()
         tensor.account.pins += 1
-        self._tensors.append(tensor)
+        self._tensors += (tensor,)
 
     def _release(self) -> None:
         for tensor in self._tensors:
@@ -69,31 +68,31 @@ class Lease(Pin):
     error: Error | None = None
     turn = 0.0
 
-    answered: trio.Event | None = None
-    """The event that ends the wait for an arena, or None if the lease was granted at once."""
+    borrowed: tuple[Buffer, ...] = ()
+    """The caller's arrays. Tasks outlive their request, and must not keep those alive."""
 
     def __init__(self, manager: TensorManager, account: Account, binding: Binding, ticket: Ticket) -> None:
-        super().__init__(manager)
-        self.account, self.binding, self.ticket = account, binding, ticket
-        self.borrowed: list[Buffer] = []
-        """The caller's arrays. Tasks outlive their request, and must not keep those alive."""
+        self._manager, self.account, self.binding, self.ticket = manager, account, binding, ticket
 
     def __lt__(self, other: Lease) -> bool:
-        return (-self.ticket.priority, self.ticket.number) < (-other.ticket.priority, other.ticket.number)
+        return self.ticket < other.ticket
 
-    async def frame(self) -> Frame:
-        """Wait for the arena, and give the binding's frame in it."""
-        await (trio.lowlevel.checkpoint_if_cancelled() if self.answered is None else self.answered.wait())
-        if self.error is not None:
-            raise take_error(self)
-        assert self.arena is not None
-        frames, binding = self.arena.frames, self.binding
+    async def granted(self) -> Arena:
+        while self.arena is None:
+            if self.error is not None:
+                raise take_error(self)
+            await self.ticket.wait()
+        return self.arena
+
+    def frame_in(self, arena: Arena) -> Frame:
+        frames, binding = arena.frames, self.binding
         return frames.find(binding) or frames.add(
-            binding, Frame(binding, self.account.constants, self.arena.buffers)
+            binding, Frame(binding, self.account.constants, arena.buffers)
         )
 
     def _release(self) -> None:
         for buffer in self.borrowed:
             buffer.handle = None
         self._manager.release(self)
-        super()._release()
+        if self._tensors:
+            super()._release()

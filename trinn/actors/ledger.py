@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -15,6 +17,9 @@ from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.binding import Binding, Segment
 from trinn.compiler.plan import Plan
 from trinn.errors import MemoryLimitError
+
+if TYPE_CHECKING:
+    from trinn.actors.leases import Lease
 
 IDLE_LEASES = 64
 """A pooled arena is freed once this many leases of its plan have passed it by."""
@@ -31,26 +36,6 @@ class Crowded(MemoryLimitError):
         self.caches = set(caches)
 
 
-@dataclass
-class Usage:
-    """Bytes in one backend's memory."""
-
-    constant: int = 0
-    live: int = 0
-    pooled: int = 0
-    peak: int = 0
-    watcher: Callable[[Mapping[str, int]], None] | None = None
-
-    def change(self, *, constant: int = 0, live: int = 0, pooled: int = 0) -> None:
-        self.constant += constant
-        self.live += live
-        self.pooled += pooled
-        if (total := self.constant + self.live + self.pooled) > self.peak:
-            self.peak = total
-        if self.watcher is not None:
-            self.watcher({"constant": self.constant, "live": self.live, "pooled": self.pooled})
-
-
 @dataclass(eq=False)
 class Account:
     """The memory of one plan. At most `limit` requests of a priority have an arena at once."""
@@ -63,6 +48,7 @@ class Account:
     constants: list[Tensor] = field(default_factory=list)
     stored: list[tuple[Backend, Buffer]] = field(default_factory=list)
     pool: list[Arena] = field(default_factory=list)
+    granted: set[Lease] = field(default_factory=set)
 
     held: dict[Buffer, Backend] = field(default_factory=dict)
     spare: dict[Buffer, Backend] = field(default_factory=dict)
@@ -94,27 +80,46 @@ class Account:
         suitable = (arena for arena in reversed(self.pool) if arena.nbytes <= largest and arena.fits(binding))
         return next(suitable, None)
 
-    @property
-    def surplus(self) -> list[Arena]:
-        """The pooled arenas that are not worth keeping through a lull: all but the latest, if it is small."""
-        return self.pool[:-1] if self.pool and self.pool[-1].nbytes <= ALWAYS_SMALL else self.pool[:]
+    def pooled(self) -> Iterator[tuple[Backend, Buffer]]:
+        """The buffers that wait to be used again."""
+        yield from ((memory, buffer) for buffer, memory in self.spare.items())
+        for arena in self.pool:
+            yield from ((segment.memory, buffer) for segment, buffer in arena.buffers.items())
 
 
 class Ledger:
     """The ledger holds all accounts. `limit` bounds their bytes, in all memories together."""
 
-    def __init__(self, backends: list[Backend], limit: int | None) -> None:
-        self.usage = {backend: Usage() for backend in backends}
+    def __init__(self, limit: int | None) -> None:
+        self.total, self.constant, self.peak = Counter[Backend](), Counter[Backend](), Counter[Backend]()
+        """The bytes in each memory: in all, of weights, and the most that there have been."""
+        self.watcher: Callable[[Backend, Mapping[str, int]], None] | None = None
+        """A function that is told a memory's `usage` whenever that changes."""
         self.accounts: dict[Account, None] = {}
         self.limit = math.inf if limit is None else limit
         self.pending = 0
         """The bytes of an arena that a thread is allocating."""
 
+    def usage(self, memory: Backend) -> dict[str, int]:
+        pooled = sum(
+            buffer.nbytes
+            for account in self.accounts
+            for owner, buffer in account.pooled()
+            if owner is memory
+        )
+        constant = self.constant[memory]
+        return {"constant": constant, "live": self.total[memory] - constant - pooled, "pooled": pooled}
+
     @property
     def lasting(self) -> int:
         """The bytes of weights and state, which outlast the requests in flight."""
         held = sum(account.held_bytes for account in self.accounts)
-        return held + sum(usage.constant for usage in self.usage.values())
+        return held + self.constant.total()
+
+    @property
+    def room(self) -> float:
+        """The bytes that the limit leaves beside weights and state."""
+        return self.limit - self.lasting
 
     @property
     def caches(self) -> dict[Account, int]:
@@ -136,17 +141,18 @@ class Ledger:
         """Free as much of the pools as it takes for `nbytes` more to fit, if that is enough."""
         if self.limit == math.inf:
             return True
-        used = sum(usage.constant + usage.live for usage in self.usage.values()) + self.pending
-        spare = self.limit - used - sum(account.reserved for account in self.accounts) - nbytes
-        if spare >= 0:
-            self.shrink_pools(spare)
-        return spare >= 0
+        promised = self.pending + sum(account.reserved for account in self.accounts)
+        most = self.limit - promised - nbytes
+        if (excess := self.total.total() - most) > 0:
+            if excess > sum(buffer.nbytes for account in self.accounts for _, buffer in account.pooled()):
+                return False
+            self.shrink_pools(most)
+        return True
 
     def shrink_pools(self, most: float) -> None:
+        """Free pooled memory while more than this is allocated in all."""
         for account in self.accounts:
-            while (account.spare or account.pool) and sum(
-                usage.pooled for usage in self.usage.values()
-            ) > most:
+            while (account.spare or account.pool) and self.total.total() > most:
                 if account.spare:
                     self._free_spare(account, next(iter(account.spare)))
                 else:
@@ -157,8 +163,9 @@ class Ledger:
         arena = account.best_fit(binding) if self.make_room(0) else None
         if arena is not None:
             account.pool.remove(arena)
-            self._count(arena, live=1, pooled=-1)
             self._note_lease(account, arena)
+            if self.watcher is not None:
+                self._count_arena(arena, 0)
         return arena
 
     def make_way(self, account: Account, binding: Binding) -> Mapping[Segment, int] | None:
@@ -173,15 +180,18 @@ class Ledger:
         return sizes if self.make_room(sum(sizes.values())) else None
 
     def take_new(self, account: Account, arena: Arena) -> None:
-        self._count(arena, live=1)
+        self._count_arena(arena, 1)
         self._note_lease(account, arena)
 
     def give_back(self, account: Account, arena: Arena) -> None:
         account.pool.append(arena)
-        self._count(arena, live=-1, pooled=1)
+        if self.watcher is not None:
+            self._count_arena(arena, 0)
 
     def free_surplus(self, account: Account, unused_since: int) -> None:
-        for arena in account.surplus:
+        """Free what is not worth keeping through a lull: all but the latest arena, if that is small."""
+        pool = account.pool
+        for arena in pool[:-1] if pool and pool[-1].nbytes <= ALWAYS_SMALL else pool[:]:
             if arena.last_lease <= unused_since:
                 self._free_arena(account, arena)
         for buffer in account.spare.keys() - {account.resting}:
@@ -192,13 +202,21 @@ class Ledger:
         while account.pool and account.leases - account.pool[0].last_lease > IDLE_LEASES:
             self._free_arena(account, account.pool[0])
 
-    def _count(self, arena: Arena, *, live: int = 0, pooled: int = 0) -> None:
-        for (memory, _), buffer in arena.buffers.items():
-            self.usage[memory].change(live=live * buffer.nbytes, pooled=pooled * buffer.nbytes)
+    def _count(self, memory: Backend, nbytes: int) -> None:
+        """Note that bytes have been allocated or freed, or with 0 that some have changed hands."""
+        self.total[memory] += nbytes
+        self.peak[memory] = max(self.peak[memory], self.total[memory])
+        if self.watcher is not None:
+            self.watcher(memory, self.usage(memory))
+
+    def _count_arena(self, arena: Arena, sign: int) -> None:
+        for memory in dict.fromkeys(segment.memory for segment in arena.buffers):
+            own = (buffer.nbytes for segment, buffer in arena.buffers.items() if segment.memory is memory)
+            self._count(memory, sign * sum(own))
 
     def _free_arena(self, account: Account, arena: Arena) -> None:
         account.pool.remove(arena)
-        self._count(arena, pooled=-1)
+        self._count_arena(arena, -1)
         arena.free()
 
     def hold_spare(self, account: Account, memory: Backend, nbytes: int) -> Buffer | None:
@@ -211,7 +229,7 @@ class Ledger:
 
     def hold(self, account: Account, spare: Buffer) -> Backend:
         memory = account.held[spare] = account.spare.pop(spare)
-        self.usage[memory].change(live=spare.nbytes, pooled=-spare.nbytes)
+        self._count(memory, 0)
         return memory
 
     def free_outgrown(self, account: Account, nbytes: int) -> bool:
@@ -225,25 +243,26 @@ class Ledger:
         with allocating(memory, nbytes):
             buffer = memory.allocate(nbytes)
         account.held[buffer] = memory
-        self.usage[memory].change(live=buffer.nbytes)
+        self._count(memory, buffer.nbytes)
         return buffer
 
     def let_go(self, account: Account, buffer: Buffer, *, is_reusable: bool) -> None:
         if memory := account.held.pop(buffer, None):  # unless the account has been closed
             account.spare[buffer] = memory
-            self.usage[memory].change(live=-buffer.nbytes, pooled=buffer.nbytes)
+            self._count(memory, 0)
         if not is_reusable and buffer in account.spare:
             self._free_spare(account, buffer)
 
     def _free_spare(self, account: Account, buffer: Buffer) -> None:
         memory = account.spare.pop(buffer)
-        self.usage[memory].change(pooled=-buffer.nbytes)
+        self._count(memory, -buffer.nbytes)
         memory.free(buffer)
 
     def count_constants(self, account: Account) -> None:
         account.reserved = 0
         for memory, buffer in account.stored:
-            self.usage[memory].change(constant=buffer.nbytes)
+            self.constant[memory] += buffer.nbytes
+            self._count(memory, buffer.nbytes)
 
     def close(self, account: Account) -> None:
         """Free all of an account that no task uses."""
@@ -253,7 +272,8 @@ class Ledger:
             self.let_go(account, buffer, is_reusable=False)
         while account.stored:
             memory, buffer = account.stored.pop()
-            self.usage[memory].change(constant=-buffer.nbytes)
+            self.constant[memory] -= buffer.nbytes
+            self._count(memory, -buffer.nbytes)
             memory.free(buffer)
         self.accounts.pop(account, None)
         account.closed.set()

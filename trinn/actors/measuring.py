@@ -88,7 +88,7 @@ async def _time_alone(
         await runner.run(arrays, ticket)
         lease = system.manager.lease(network.account, await runner.bind(arrays), ticket)
         try:
-            seconds, handover = await _time_operations(network, await lease.frame(), lease)
+            seconds, handover = await _time_operations(network, lease.frame_in(await lease.granted()), lease)
         finally:
             lease.drop()
     finally:

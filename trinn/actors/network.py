@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import partial
 
 import trio
@@ -69,20 +69,17 @@ class Network:
         await self._actors_ended.wait()
         await self.account.closed.wait()
 
-    async def carry(self, request: Request, supplied: Mapping[int, Tensor]) -> None:
+    def carry(self, request: Request, supplied: Mapping[int, Tensor]) -> Awaitable[None]:
         """Send a request to the first actors, and wait until the last have fired and their tasks have ended.
 
         If it is cancelled or fails, this returns at once, and the devices stop between kernels.
         """
-        if not self.actors:
-            return await trio.lowlevel.checkpoint()
         for actor in self._entrances:
-            actor.inbox.send(Delivery(request, {}, supplied))
-        try:
-            await request.outcome()
-        finally:
-            if request.unfinished:
-                for device in self._devices:
-                    device.inbox.send(request)
-                for actor in self.actors:
-                    actor.forget(request)
+            actor.send(Delivery(request, {}, supplied))
+        return request.outcome(self._abandon) if self.actors else request.ticket.checkpoint()
+
+    def _abandon(self, request: Request) -> None:
+        for device in self._devices:
+            device.inbox.send(request)
+        for actor in self.actors:
+            actor.forget(request)

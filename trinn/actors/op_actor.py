@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import trio
@@ -9,7 +10,6 @@ import trio
 from trinn.actors.device import DeviceActor
 from trinn.actors.executors import Executor
 from trinn.actors.frames import Recording
-from trinn.actors.mailbox import Mailbox
 from trinn.actors.messages import Delivery, Submission
 from trinn.actors.recorder import Recorder
 from trinn.actors.request import Request
@@ -29,7 +29,8 @@ class OpActor:
     def __init__(self, operation: Operation, device: DeviceActor, executor: Executor) -> None:
         self.operation = operation
         self.device = device
-        self.inbox = Mailbox[Delivery]()
+        self._sender, self._inbox = trio.open_memory_channel[Delivery](math.inf)
+        self._unread = 0
         self.followers: list[OpActor] = []
         self._executor = executor
         self._recorder = Recorder(operation)
@@ -45,40 +46,47 @@ class OpActor:
         self._numbers.update(tensors)
         self._has_far_followers |= follower.device is not self.device
 
-    @trio.lowlevel.enable_ki_protection
-    async def serve(self) -> None:
-        """Fire once per request, as soon as its last input arrives."""
-        while True:
-            await self._handle(await self.inbox.receive())
+    def send(self, delivery: Delivery) -> None:
+        """Put a message on the actor's channel. Admission bounds the requests that can pile up there."""
+        self._unread += 1
+        self._sender.send_nowait(delivery)
 
     def forget(self, request: Request) -> None:
         """Drop the inputs of a request that is over, if some have come and the rest never will."""
         if request in self._pending:
-            self.inbox.send(Delivery(request, {}, {}))
+            self.send(Delivery(request, {}, {}))
 
-    async def _handle(self, deliveries: list[Delivery]) -> None:
-        for delivery in deliveries:
-            request = delivery.request
-            inputs = [*self._pending.pop(request, ()), delivery]
-            if request.is_over:
-                continue
-            if len(inputs) < len(self.operation.after):
-                self._pending[request] = inputs
-                continue
-            supplied, after = delivery.supplied, []
-            received = (
-                {number: supplied[number] for number in supplied.keys() & self._numbers} if supplied else {}
-            )
-            for each in inputs:
-                received.update(each.results)
-                if each.token is not None:
-                    after.append(each.token)
-            assert request.frame is not None
-            recording = request.frame.recordings.get(self.operation)
-            if recording is None or recording.received != received:
-                recording = await self._record(request, received)
-            if recording is not None:
-                self._fire(request, recording, after, supplied)
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self) -> None:
+        """Fire once per request, as soon as its last input arrives. A burst costs one trip through trio."""
+        while True:
+            await self._handle(await self._inbox.receive())
+            while self._unread:
+                await self._handle(self._inbox.receive_nowait())
+
+    async def _handle(self, delivery: Delivery) -> None:
+        self._unread -= 1
+        request, supplied = delivery.request, delivery.supplied
+        inputs = [*self._pending.pop(request, ()), delivery]
+        if request.is_over:
+            return
+        if len(inputs) < len(self.operation.after):
+            self._pending[request] = inputs
+            return
+        after = []
+        received = (
+            {number: supplied[number] for number in supplied.keys() & self._numbers} if supplied else {}
+        )
+        for each in inputs:
+            received |= each.results
+            if each.token is not None:
+                after.append(each.token)
+        assert request.frame is not None
+        recording = request.frame.recordings.get(self.operation)
+        if recording is None or recording.received != received:
+            recording = await self._record(request, received)
+        if recording is not None:
+            self._fire(request, recording, after, supplied)
 
     async def _record(self, request: Request, received: Mapping[int, Tensor]) -> Recording | None:
         """Bind the kernels the first time that a frame comes by, and later point them to other tensors."""
@@ -105,7 +113,9 @@ class OpActor:
         self, request: Request, recording: Recording, after: list[Token], supplied: Mapping[int, Tensor]
     ) -> None:
         awaited = self._has_far_followers or not self.followers
-        submission = Submission(request, self.operation, recording, after, awaited, supplied, self._forward)
+        submission = Submission(request, self.operation, recording, after, awaited, supplied)
+        if self.followers:
+            submission.on_launch = self._forward
         if self._has_far_followers:
             submission.on_end = (self._forward,)
         if self.device.tracer is not None:
@@ -117,4 +127,4 @@ class OpActor:
             return
         for follower, results in zip(self.followers, submission.recording.results, strict=True):
             if (follower.device is self.device) == (token is not None):
-                follower.inbox.send(Delivery(submission.request, results, submission.supplied, token))
+                follower.send(Delivery(submission.request, results, submission.supplied, token))

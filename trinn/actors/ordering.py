@@ -48,7 +48,7 @@ class Queue(list[Submission]):
     def add(self, submission: Submission) -> None:
         """Insert a submission. A policy that raises, or whose keys do not compare, fails its request."""
         request, operation = submission.request, submission.operation
-        number, priority = request.ticket
+        number, priority = request.ticket.number, request.ticket.priority
         try:
             if self._policy is None:
                 submission.key = -priority, request.turn, number, -operation.critical_path, operation.index

@@ -55,12 +55,15 @@ class PlanRunner(StageRunner):
 
         If cancelled, this returns at once; the devices stop between kernels, and then free the arena.
         """
-        tracer, kept = self._system.tracer, dict[int, DeviceTensor]()
+        tracer = self._system.tracer
+        kept: dict[int, DeviceTensor] = {}
         began = 0.0 if tracer is None else tracer.call(self._network.model, ticket)
         try:
-            binding = await self.bind(inputs, keep)
-            for position in keep:
-                await self._allocate(binding, position, kept)
+            binding = self._bindings.find(self._key(inputs, keep)) or await self.bind(inputs, keep)
+            if keep:
+                with ticket.interruptible():
+                    for position in keep:
+                        await self._allocate(binding, position, kept)
             lease = self._manager.lease(self._account, binding, ticket)
             try:
                 outputs = await self._pass_through(lease, inputs, kept)
@@ -111,7 +114,7 @@ class PlanRunner(StageRunner):
     async def _pass_through(
         self, lease: Lease, inputs: Sequence[Data], kept: dict[int, DeviceTensor]
     ) -> list[Data]:
-        frame = await lease.frame()
+        frame = lease.frame_in(lease.arena or await lease.granted())
         for value, target in frame.worked_out:
             target[...] = frame.binding.contents(value)
         actors = len(self._network.actors)
@@ -148,7 +151,7 @@ class PlanRunner(StageRunner):
                 for root in slot.roots:
                     supplied.update(frame.moved(root, data.buffer))
             elif slot.takes_arrays and data is not None and (buffer := borrow(data)):
-                lease.borrowed.append(buffer)
+                lease.borrowed += (buffer,)
                 supplied.update(frame.moved(slot.root, buffer))
             else:
                 return False

@@ -1,21 +1,64 @@
-"""One request's passage through one plan."""
+"""A call's ticket, and its passage through one plan."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import trio
 
 from trinn.actors.frames import Frame
+from trinn.actors.mailbox import Waiter
 from trinn.actors.references import Counted, take_error
+from trinn.errors import ClosedError
 
 
-class Ticket(NamedTuple):
-    """A call's place in the order. trio shuffles ready tasks, so order comes from numbers."""
+class Ticket(Waiter):
+    """A call's place in the order, and where its task waits for the actors.
 
-    number: int
-    priority: int
+    trio shuffles ready tasks, so order comes from numbers. Closing a model cancels the tickets of its calls,
+    since a cancel scope round each call would cost as much as two messages.
+    """
+
+    _scope: trio.CancelScope | None = None
+
+    def __init__(self, number: int, priority: int) -> None:
+        self.number, self.priority, self.is_cancelled = number, priority, False
+
+    def __lt__(self, other: Ticket) -> bool:
+        return (-self.priority, self.number) < (-other.priority, other.number)
+
+    def cancel(self) -> None:
+        """From now on `wait`, `checkpoint` and `interruptible` raise `ClosedError`."""
+        self.is_cancelled = True
+        if self._scope is not None:
+            self._scope.cancel()
+        self.wake()
+
+    def wait(self) -> Awaitable[None]:
+        return self.checkpoint() if self.is_cancelled else Waiter.wait(self)
+
+    async def checkpoint(self) -> None:
+        # The caller's own cancellation goes first, since it may be what has closed the model.
+        await (trio.lowlevel.checkpoint_if_cancelled() if self.is_cancelled else trio.lowlevel.checkpoint())
+        if self.is_cancelled:
+            raise ClosedError
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Enclose a wait for anything but the ticket, unless it ends by itself as a copy does."""
+        outer = self._scope
+        with trio.CancelScope() as scope:
+            self._scope = outer or scope
+            if self.is_cancelled:
+                scope.cancel()
+            try:
+                yield
+            finally:
+                self._scope = outer
+        if scope.cancelled_caught:
+            raise ClosedError
 
 
 @dataclass(eq=False, slots=True)
@@ -34,27 +77,30 @@ class Request:
     unfinished: int
     is_over: bool = False
     error: Exception | None = None
-    _ended: trio.Event = field(default_factory=trio.Event)
 
-    async def outcome(self) -> None:
-        """Wait until the request is over, and raise its error if it has one. Cancelling this ends it."""
+    async def outcome(self, abandon: Callable[[Request], None]) -> None:
+        """Wait until the request is over, and raise its error if it has one.
+
+        If it fails or is cancelled this returns at once, and `abandon` is to stop the rest of its work.
+        """
         try:
-            await self._ended.wait()
+            while not self.is_over:
+                await self.ticket.wait()
+            if self.error is not None:
+                raise take_error(self)
         except BaseException:
-            self.error = None  # see `take_error`
+            self.is_over, self.error = True, None  # see `take_error`
+            if self.unfinished:
+                abandon(self)
             raise
-        finally:
-            self.is_over = True
-        if self.error is not None:
-            raise take_error(self)
 
     def finish_operation(self) -> None:
         self.unfinished -= 1
         if not self.unfinished:
             self.is_over = True
-            self._ended.set()
+            self.ticket.wake()
 
     def fail(self, error: Exception) -> None:
         if not self.is_over:
             self.error, self.is_over = error, True
-            self._ended.set()
+            self.ticket.wake()

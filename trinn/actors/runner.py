@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
-import trio
 
 from trinn.actors.copying import copy_of
 from trinn.actors.handover import Data, drop_all, retain_all
@@ -55,7 +54,7 @@ class Runner(StageRunner):
         hands_over = self._hands_over and self._manager.start_handing_over()
         try:
             if not self._stages:
-                await trio.lowlevel.checkpoint()
+                await ticket.checkpoint()
             for number, stage in enumerate(self._stages):
                 kept = self._kept(number, keep, hands_over) if keep or hands_over else ()
                 values += await stage.run([values[at] for at in routing.stage_inputs[number]], ticket, kept)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from typing import Any, cast
 
 from trinn.actors.handover import Data, download, drop_all, retain_all
@@ -14,28 +14,33 @@ from trinn.graph.types import Array
 
 
 class State:
-    """One caller's state. `links` maps the position of each state input to the output that feeds it.
+    """One caller's state. `links` has the position of each state input, and the output that feeds it.
 
     State stays on the device that computes it, if that device alone reads it. A step writes new tensors and
     leaves the old ones alone, so one that fails or is cancelled spoils nothing.
     """
 
-    def __init__(self, system: ActorSystem, runner: Runs, links: Mapping[int, int]) -> None:
-        self._system, self._runner, self._links = system, runner, links
+    def __init__(self, system: ActorSystem, runner: Runs, links: Collection[tuple[int, int]]) -> None:
+        self._system, self._runner = system, runner
         self.current: dict[int, Data] = {}
         """The state by the position of its input, which is empty before the first step."""
         self._previous: dict[int, Data] = {}
-        self._keep = kept_outputs(runner, links.items())
+        self.keep = kept_outputs(runner, links)
+        """The outputs that stay on a device."""
 
-    async def step(self, inputs: Sequence[Any], ticket: Ticket, variant: Runs | None) -> Sequence[Any]:
+    def step(self, inputs: Sequence[Any], ticket: Ticket, variant: Runs | None) -> Awaitable[Sequence[Any]]:
         """Run the model, or a `variant` of it. The caller may `advance` to the outputs, then drops them."""
+        if self.keep:
+            return self._step_on_device(inputs, ticket, variant)
+        self._previous = {}
+        return (variant or self._runner).run(inputs, ticket)
+
+    async def _step_on_device(self, inputs: Sequence[Any], ticket: Ticket, variant: Runs | None) -> list[Any]:
         self._replace(self.current, {})  # so that its buffers can take this step's results
-        if not self._keep:
-            return await (variant or self._runner).run(inputs, ticket)
         retain_all(inputs)  # `clear` may come before the step has pinned them
         try:
             if variant is None:
-                return await cast("StageRunner", self._runner).run(inputs, ticket, self._keep)
+                return await cast("StageRunner", self._runner).run(inputs, ticket, self.keep)
             arrays: list[Array] = [
                 await download(self._system, data, ticket) if isinstance(data, DeviceTensor) else data
                 for data in inputs
@@ -44,8 +49,8 @@ class State:
         finally:
             drop_all(inputs)
 
-    def advance(self, outputs: Sequence[Data]) -> None:
-        self._replace({position: outputs[output] for position, output in self._links.items()}, self.current)
+    def advance(self, state: dict[int, Data]) -> None:
+        self._replace(state, self.current)
 
     def undo(self) -> None:
         """Go back to before the last `advance`. No step may have begun since."""
@@ -55,7 +60,7 @@ class State:
         self._replace({}, {})
 
     def _replace(self, current: dict[int, Data], previous: dict[int, Data]) -> None:
-        if self._keep:
+        if self.keep:
             retain_all([*current.values(), *previous.values()])
             drop_all([*self.current.values(), *self._previous.values()])
         self.current, self._previous = current, previous

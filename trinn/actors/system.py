@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Awaitable, Callable, Container, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 import trio
 
@@ -30,7 +29,7 @@ class ActorSystem:
     ) -> None:
         self.policy, self._trace = policy, trace
         self.tracer: Tracer | None = None
-        self.manager = TensorManager(list(backends), memory_limit)
+        self.manager = TensorManager(memory_limit)
         self.devices: dict[Backend, DeviceActor] = {}
         self.request_numbers = itertools.count()
         self.op_actors = 0
@@ -77,9 +76,9 @@ class ActorSystem:
         """Run until `stop`. Cancellation from outside does not reach the actors, so clean-up can use them."""
         if self._sink is not None:
             self.tracer = Tracer(self._sink, list(self.devices))
-            for backend, device in self.devices.items():
+            self.manager.ledger.watcher = self.tracer.memory
+            for device in self.devices.values():
                 device.tracer = self.tracer
-                self.manager.usage[backend].watcher = partial(self.tracer.memory, backend)
         async with trio.open_nursery() as self._nursery:
             self._nursery.cancel_scope.shield = True
             self.spawn(self.manager.serve, "TensorManager")

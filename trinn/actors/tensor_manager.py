@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -42,16 +41,14 @@ class TensorManager:
     that do end.
     """
 
-    def __init__(self, backends: list[Backend], memory_limit: int | None) -> None:
-        self._ledger = Ledger(backends, memory_limit)
-        self.usage, self.claims = self._ledger.usage, Claims(self._ledger)
+    def __init__(self, memory_limit: int | None) -> None:
+        self.ledger = Ledger(memory_limit)
+        self.claims = Claims(self.ledger)
         self.leases = 0
         """How many leases are granted or waiting."""
         self._inbox = Mailbox[Callable[[], None] | None]()
-        self._granted: dict[Account, set[Lease]] = defaultdict(set)
         self._waiting: dict[Account, list[Lease]] = {}
         self._unanswered: set[Lease] = set()
-        self._is_allocating = False
         self._handing_over = 0
         self._clock = 0.0
         self._room_changed = trio.lowlevel.ParkingLot()
@@ -59,21 +56,11 @@ class TensorManager:
 
     @property
     def requests_running(self) -> int:
-        return sum(map(len, self._granted.values()))
+        return sum(len(account.granted) for account in self.ledger.accounts)
 
     @property
     def requests_waiting(self) -> int:
         return len(self._unanswered)
-
-    @property
-    def room(self) -> float:
-        """The bytes that the limit leaves beside weights and state."""
-        return self._ledger.limit - self._ledger.lasting
-
-    @property
-    def caches(self) -> Mapping[Account, int]:
-        """The bytes that each paged cache takes."""
-        return self._ledger.caches
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
@@ -93,16 +80,16 @@ class TensorManager:
         while True:
             await self._has_surplus.wait()
             self._has_surplus = trio.Event()
-            leases = {account: account.leases for account in self._ledger.accounts}
+            leases = {account: account.leases for account in self.ledger.accounts}
             await trio.sleep(IDLE_SECONDS)
             while leases:
-                self._ledger.free_surplus(*leases.popitem())
+                self.ledger.free_surplus(*leases.popitem())
 
     async def open_account(self, plan: Plan, limit: int) -> Account:
         """Store the plan's constants. If this fails or is cancelled, nothing stays allocated."""
-        self._ledger.refuse_if_hopeless(nbytes := constant_bytes(plan), "loading it")
+        self.ledger.refuse_if_hopeless(nbytes := constant_bytes(plan), "loading it")
         account = Account(plan, limit, reserved=nbytes)
-        self._ledger.accounts[account] = None
+        self.ledger.accounts[account] = None
         try:
             await self._make_reserved_room()
             await in_thread(store_constants, account)
@@ -110,7 +97,7 @@ class TensorManager:
             self.close_account(account)
             raise
         finally:
-            self._ledger.count_constants(account)
+            self.ledger.count_constants(account)
         return account
 
     def close_account(self, account: Account) -> None:
@@ -119,18 +106,16 @@ class TensorManager:
         self._inbox.send(partial(self.close_if_idle, account))
 
     def close_if_idle(self, account: Account) -> None:
-        if account.closing and not account.pins and not self._granted.get(account):
-            self._granted.pop(account, None)
-            self._ledger.close(account)
+        if account.closing and not account.pins and not account.granted:
+            self.ledger.close(account)
 
     def lease(self, account: Account, binding: Binding, ticket: Ticket) -> Lease:
         """Ask for an arena. The caller has the lease's first reference, and must drop it."""
         lease = Lease(self, account, binding, ticket)
-        if self._is_quiet and self._has_turn(lease) and (arena := self._ledger.take(account, binding)):
+        if self._is_quiet and self._has_turn(lease) and (arena := self.ledger.take(account, binding)):
             self._grant(lease, arena)
         else:
-            self._ledger.refuse_if_hopeless(sum(binding.arena_bytes.values()), "this request")
-            lease.answered = trio.Event()
+            self.ledger.refuse_if_hopeless(sum(binding.arena_bytes.values()), "this request")
             self._unanswered.add(lease)
             self._inbox.send(partial(self._enqueue, lease))
         self.leases += 1
@@ -152,7 +137,7 @@ class TensorManager:
     async def allocate(self, account: Account, memory: Backend, tensor: TensorType) -> DeviceTensor:
         """Allocate a tensor that outlives its request, as state does. The caller must hold no lease."""
         await trio.lowlevel.checkpoint_if_cancelled()  # nothing frees what a closed account is given
-        ledger, nbytes = self._ledger, tensor.nbytes
+        ledger, nbytes = self.ledger, tensor.nbytes
         if (buffer := ledger.hold_spare(account, memory, nbytes)) is None:
             require_one_buffer(memory, nbytes)
             wanted = roomy(memory, nbytes) if ledger.free_outgrown(account, nbytes) else nbytes
@@ -176,10 +161,10 @@ class TensorManager:
         buffer, account.resting = account.resting, None
         if buffer is None or buffer not in account.spare:
             return None
-        return DeviceTensor(self, account, self._ledger.hold(account, buffer), tensor, buffer)
+        return DeviceTensor(self, account, self.ledger.hold(account, buffer), tensor, buffer)
 
     def take_back_tensor(self, tensor: DeviceTensor) -> None:
-        self._ledger.let_go(tensor.account, tensor.buffer, is_reusable=tensor.is_reusable)
+        self.ledger.let_go(tensor.account, tensor.buffer, is_reusable=tensor.is_reusable)
         if tensor.account.is_cache:
             self.claims.changed.unpark_all()
         self._has_surplus.set()
@@ -191,7 +176,7 @@ class TensorManager:
 
         Under a limit none may: it would wait for its next arena while it holds memory, which can deadlock.
         """
-        is_allowed = self._ledger.limit == math.inf and self._handing_over < MOST_HANDING_OVER
+        is_allowed = self.ledger.limit == math.inf and self._handing_over < MOST_HANDING_OVER
         self._handing_over += is_allowed
         return is_allowed
 
@@ -200,21 +185,20 @@ class TensorManager:
 
     def free_everything(self) -> None:
         """Close every account, once every backend has stopped."""
-        for usage in self.usage.values():
-            usage.watcher = None
-        for account in list(self._ledger.accounts):
+        self.ledger.watcher = None
+        for account in list(self.ledger.accounts):
             account.closing, account.pins = True, 0
-            for lease in list(self._granted[account]):
+            for lease in list(account.granted):
                 self._take_back(lease)
             self.close_if_idle(account)
 
     async def _make_reserved_room(self) -> None:
-        while not self._ledger.make_room(0):
+        while not self.ledger.make_room(0):
             await self._room_changed.park()
 
     @property
     def _is_quiet(self) -> bool:
-        return not (self._unanswered or self._is_allocating or self._room_changed)
+        return not (self._unanswered or self.ledger.pending or self._room_changed)
 
     def _enqueue(self, lease: Lease) -> None:
         heapq.heappush(self._waiting.setdefault(lease.account, []), lease)
@@ -225,15 +209,14 @@ class TensorManager:
             lease = min(heads)
             try:
                 if (
-                    arena := self._ledger.take(lease.account, lease.binding) or await self._grow(lease)
+                    arena := self.ledger.take(lease.account, lease.binding) or await self._grow(lease)
                 ) is None:
                     return
                 self._grant(lease, arena)
             except Error as error:
                 lease.error = error
             self._unanswered.discard(lease)
-            assert lease.answered is not None
-            lease.answered.set()
+            lease.ticket.wake()
 
     def _next_of(self, account: Account) -> Lease | None:
         waiting = self._waiting[account]
@@ -245,8 +228,7 @@ class TensorManager:
 
     def _has_turn(self, lease: Lease) -> bool:
         """Whether the plan may admit a lease. An urgent one passes lesser ones, up to twice the limit."""
-        account = lease.account
-        granted = self._granted.get(account, ())
+        account, granted = lease.account, lease.account.granted
         if account.closing or len(granted) < account.limit:
             return not account.closing
         rivals = sum(other.ticket.priority >= lease.ticket.priority for other in granted)
@@ -254,39 +236,41 @@ class TensorManager:
 
     async def _grow(self, lease: Lease) -> Arena | None:
         """Allocate an arena for a lease, or give None if it must wait for memory."""
-        if (sizes := self._ledger.make_way(lease.account, lease.binding)) is None:
+        if (sizes := self.ledger.make_way(lease.account, lease.binding)) is None:
             return None
         try:
             arena = await self._new_arena(sizes)
         except MemoryLimitError:
-            self._ledger.shrink_pools(0)
+            self.ledger.shrink_pools(0)
             arena = await self._new_arena(lease.binding.arena_bytes)
-        self._ledger.take_new(lease.account, arena)
+        self.ledger.take_new(lease.account, arena)
         return arena
 
     async def _new_arena(self, sizes: Mapping[Segment, int]) -> Arena:
         """Allocate an arena, in a thread if a driver has so much to pin that it would stall the loop."""
         if sum(sizes.values()) <= ALWAYS_SMALL or all(segment.memory.config.host_memory for segment in sizes):
             return new_arena(sizes)
-        self._is_allocating, self._ledger.pending = True, sum(sizes.values())
+        self.ledger.pending = sum(sizes.values())
         try:
             return await in_thread(new_arena, sizes, limiter=trio.CapacityLimiter(1))
         finally:
-            self._is_allocating, self._ledger.pending = False, 0
+            self.ledger.pending = 0
             self._room_changed.unpark_all()
 
     def _grant(self, lease: Lease, arena: Arena) -> None:
-        lease.arena, lease.turn = arena, self._clock
-        self._granted[lease.account].add(lease)
-        for other in self._granted[lease.account]:
+        turn, granted = self._clock + lease.binding.seconds, lease.account.granted
+        for other in granted:
             if other.ticket.priority == lease.ticket.priority:
-                lease.turn += other.binding.seconds
+                turn += other.binding.seconds
+        lease.arena, lease.turn = arena, turn
+        granted.add(lease)
 
     def _take_back(self, lease: Lease) -> None:
-        account = lease.account
-        if lease.arena is not None and lease in self._granted.get(account, ()):
-            self._granted[account].remove(lease)
-            self._ledger.give_back(account, lease.arena)
-            if not self._has_surplus.is_set() and account.surplus:
+        account, arena = lease.account, lease.arena
+        if arena is not None and lease in account.granted:
+            account.granted.remove(lease)
+            self.ledger.give_back(account, arena)
+            if len(account.pool) > 1 or arena.nbytes > ALWAYS_SMALL:
                 self._has_surplus.set()
-            self.close_if_idle(account)
+            if account.closing:
+                self.close_if_idle(account)

@@ -243,8 +243,9 @@ class Model(Unpicklable, trio.abc.AsyncResource):
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self, inputs: Inputs, ticket: Ticket) -> Outputs:
-        arrays, overridden = self._entrance.checked(inputs), self._entrance.overridden(inputs)
-        with self._lifetime.call():
+        self._lifetime.enter(ticket)
+        try:
+            arrays, overridden = self._entrance.checked(inputs)
             runner = self._front
             if overridden:
                 runner = _overriding(self._compiled, self._overridden, self._signature, (), overridden)
@@ -252,6 +253,8 @@ class Model(Unpicklable, trio.abc.AsyncResource):
                 outputs = await runner.run([*arrays, *self._signature.variables.values()], ticket)
             except (Error, MemoryError) as error:
                 self._entrance.fail(error, arrays, overridden)
+        finally:
+            self._lifetime.leave(ticket)
         return dict(zip(self._output_names, outputs, strict=False))
 
 

@@ -231,10 +231,8 @@ class Runtime(Unpicklable):
                 tasks_waiting=len(device.waiting),
                 tasks_launched=len(device.window),
                 tasks_completed=device.completed,
-                constant_bytes=manager.usage[backend].constant,
-                live_bytes=manager.usage[backend].live,
-                pooled_bytes=manager.usage[backend].pooled,
-                peak_bytes=manager.usage[backend].peak,
+                **{f"{kind}_bytes": nbytes for kind, nbytes in manager.ledger.usage(backend).items()},
+                peak_bytes=manager.ledger.peak[backend],
             )
             for backend, device in self._system.devices.items()
         }

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import TracebackType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
+from trinn.actors.request import Ticket
 from trinn.api.process import Process
 from trinn.errors import ClosedError
 
@@ -20,7 +21,7 @@ class Lifetime:
         self.keeps_alive: object = None
         """Whatever must not be dropped before this is closed."""
         self._description, self._outer = description, inside
-        self._calls: set[trio.CancelScope] = set()
+        self._calls: set[Ticket | trio.CancelScope] = set()
         self._drained = trio.Event()
 
     @property
@@ -32,19 +33,43 @@ class Lifetime:
             self._outer.check()
         if self.closed or self.process.is_parent:
             self.process.check(self._description)
-            raise ClosedError(f"{self._description} is closed")
+            raise ClosedError(f"{self._description} is closed") from None
 
-    def call(self) -> _Call:
-        """A block that closing this, or the one that it is inside, cancels. It then raises `ClosedError`."""
-        self.check()
-        return _Call(self, (self,) if self._outer is None else (self, self._outer))
+    def enter(self, call: Ticket | trio.CancelScope) -> None:
+        """Admit a call, which closing this, or the one that it is inside, cancels. `leave` must follow."""
+        if self.closed or self.process.is_parent:
+            self.check()
+        if self._outer is not None:
+            self._outer.enter(call)
+        self._calls.add(call)
 
+    def leave(self, call: Ticket | trio.CancelScope) -> None:
+        self._calls.discard(call)
+        if self._outer is not None:
+            self._outer.leave(call)
+        if self.closed:
+            self._note_if_drained()
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """A block that closing cancels, and that then raises `ClosedError`."""
+        self.enter(scope := trio.CancelScope())
+        try:
+            with scope:
+                yield
+        finally:
+            self.leave(scope)
+        if scope.cancelled_caught:
+            self.check()
+
+    @trio.lowlevel.enable_ki_protection
     def close(self) -> None:
         self.closed = True
-        for scope in self._calls:
-            scope.cancel()
-        if self.on_close is not None and not self.process.is_parent:
-            self.on_close()
+        if not self.process.is_parent:
+            for call in self._calls:
+                call.cancel()
+            if self.on_close is not None:
+                self.on_close()
         self.on_close = self.keeps_alive = None
         self._note_if_drained()
 
@@ -58,45 +83,18 @@ class Lifetime:
         await self._drained.wait()
 
     def _note_if_drained(self) -> None:
-        if self.closed and not self._calls:
+        if not self._calls:
             self._drained.set()
 
 
-class _Call:
-    """A call's block. Every request enters one, and a generator's would cost twice as much."""
+class Line(dict[Ticket, None]):
+    """A queue of calls. Unlike with a lock, a place can be taken before its task has started."""
 
-    def __init__(self, lifetime: Lifetime, owners: tuple[Lifetime, ...]) -> None:
-        self._lifetime, self._owners, self._scope = lifetime, owners, trio.CancelScope()
+    async def wait(self, ticket: Ticket) -> None:
+        while next(iter(self)) is not ticket or ticket.is_cancelled:
+            await ticket.wait()
 
-    def __enter__(self) -> None:
-        self._scope.__enter__()
-        for owner in self._owners:
-            owner._calls.add(self._scope)
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        for owner in self._owners:
-            owner._calls.discard(self._scope)
-            owner._note_if_drained()
-        self._scope.__exit__(kind, error, traceback)
-        if self._scope.cancelled_caught:
-            self._lifetime.check()
-
-
-class Line:
-    """A queue of turns. Unlike with a lock, a place can be taken before its task has started."""
-
-    def __init__(self) -> None:
-        self._places: dict[trio.Event, None] = {}
-
-    def join(self) -> trio.Event:
-        """An event that is set when the turn has come. However things go, `leave` must follow."""
-        self._places[turn := trio.Event()] = None
-        next(iter(self._places)).set()
-        return turn
-
-    def leave(self, turn: trio.Event) -> None:
-        del self._places[turn]
-        if self._places:
-            next(iter(self._places)).set()
+    def leave(self, ticket: Ticket) -> None:
+        del self[ticket]
+        if self:
+            next(iter(self)).wake()

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from trinn.actors.request import Ticket
 from trinn.api.intake import Items, copied
 from trinn.api.scopes import Lifetime
-from trinn.api.signature import Inputs, Signature, TensorInfo, check_inputs, misfit
+from trinn.api.signature import Inputs, Signature, TensorInfo, check_inputs, is_plain, misfit
 from trinn.api.streams import Results, Rules, open_stream
-from trinn.errors import Error, InputError, MemoryLimitError, needing_memory, restated
+from trinn.errors import ClosedError, Error, InputError, MemoryLimitError, needing_memory, restated
 from trinn.graph.types import Array
 
 Outputs: TypeAlias = dict[str, Any]
 Work: TypeAlias = Callable[[], Awaitable[Outputs]]
 Stream: TypeAlias = AbstractAsyncContextManager[Results[Inputs, Outputs]]
+
+_form = operator.attrgetter("dtype", "shape")
 
 
 class Entrance:
@@ -27,29 +32,39 @@ class Entrance:
     ) -> None:
         self._lifetime, self._defaults = lifetime, signature.defaults
         self._model, self._inputs, self._numbers = signature.model, inputs, numbers
+        self._names, self._classes = [info.name for info in inputs], [np.ndarray] * len(inputs)
+        self._are_plain = all(map(is_plain, inputs))
+        self._accepted: list[object] | None = None
+        """The dtypes and shapes that have passed last. Most requests have the same again."""
 
-    def overridden(self, inputs: Inputs) -> Sequence[str]:
-        """The defaults that a request gives."""
-        if not self._defaults or not isinstance(inputs, Mapping):
-            return ()
-        return sorted(name for name in inputs if name in self._defaults)
-
-    def checked(self, inputs: Inputs) -> list[Array]:
-        """The arrays for the inputs, and then for the defaults that are overridden."""
-        self._lifetime.check()
-        return check_inputs(self._model, self._wanted(self.overridden(inputs)), inputs)
+    def checked(self, inputs: Any) -> tuple[list[Any], Sequence[str]]:
+        """The arrays for the inputs and then for the defaults that they override, and the names of those."""
+        if type(inputs) is not dict:
+            arrays = [inputs]
+        else:
+            arrays = [*map(inputs.get, self._names)] if len(inputs) == len(self._names) else [None]
+        if [*map(type, arrays)] == self._classes and [*map(_form, arrays)] == self._accepted:
+            return arrays, ()
+        overridden: Sequence[str] = ()
+        if self._defaults and isinstance(inputs, Mapping):
+            overridden = sorted(name for name in inputs if name in self._defaults)
+        arrays = check_inputs(self._model, self._wanted(overridden), inputs)
+        if self._are_plain and not overridden:
+            self._accepted = [*map(_form, arrays)]
+        return arrays, overridden
 
     def _wanted(self, overridden: Sequence[str]) -> Sequence[TensorInfo]:
         return [*self._inputs, *(self._defaults[name] for name in overridden)] if overridden else self._inputs
 
     def copied(self, inputs: Inputs) -> Inputs:
         """Checked inputs in the form that they came in, which the caller can no longer change."""
+        self._lifetime.check()
         with needing_memory(self._model, "copy the inputs"):
-            arrays: list[Array] = list(map(copied, self.checked(inputs)))
+            arrays, overridden = self.checked(inputs)
+            copies: list[Array] = list(map(copied, arrays))
         if not isinstance(inputs, Mapping):
-            return arrays[0]
-        wanted = self._wanted(self.overridden(inputs))
-        return {info.name: array for info, array in zip(wanted, arrays, strict=True)}
+            return copies[0]
+        return dict(zip([*self._names, *overridden], copies, strict=True))
 
     def ticket(self, priority: int = 0) -> Ticket:
         return Ticket(next(self._numbers), priority)
@@ -58,6 +73,8 @@ class Entrance:
         self, error: Error | MemoryError, arrays: Sequence[Array], overridden: Sequence[str]
     ) -> NoReturn:
         """Raise the error of a request for these inputs, with the model's name on it."""
+        if isinstance(error, ClosedError):  # a cancelled ticket does not know what was closed
+            self._lifetime.check()
         if isinstance(error, InputError):
             raise misfit(self._model, self._wanted(overridden), arrays, error) from None
         if isinstance(error, Error):

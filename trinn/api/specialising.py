@@ -94,9 +94,10 @@ class Frugal:
     compiled: Compiled
 
     async def run(self, inputs: Sequence[Array], ticket: Ticket) -> list[Array]:
-        try:
+        with ticket.interruptible():
+            try:
+                return await self.runner.run(inputs, ticket)
+            except MemoryLimitError:
+                if not await self.compiled.free_idle():
+                    raise
             return await self.runner.run(inputs, ticket)
-        except MemoryLimitError:
-            if not await self.compiled.free_idle():
-                raise
-        return await self.runner.run(inputs, ticket)

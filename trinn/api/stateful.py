@@ -42,7 +42,7 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
         feedback: Mapping[str, str],
         initial: Mapping[str, ArrayLike],
     ) -> None:
-        self._links = _links(signature, feedback)
+        self._links = sorted(_links(signature, feedback).items())
         self._initial = _initial_state(signature, feedback, initial)
         self._inputs = tuple(info for info in signature.inputs if info.name not in feedback)
         self._outputs = tuple(info for info in signature.outputs if info.name not in feedback.values())
@@ -67,7 +67,7 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
     @trio.lowlevel.enable_ki_protection
     async def run(self, inputs: Inputs, *, priority: int = 0) -> Outputs:
         """Run one step, as `Model.run` does, less the inputs and outputs that carry state."""
-        return await self._start(inputs, operator.index(priority))()
+        return await self._run(inputs, self._join(operator.index(priority)))
 
     def stream(
         self,
@@ -88,13 +88,14 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
     @trio.lowlevel.enable_ki_protection
     async def reset(self) -> None:
         """Go back to the initial state, after the calls that came before."""
-        turn = self._line.join()
+        ticket = self._join()
         try:
             with self._lifetime.call():
-                await turn.wait()
+                await trio.lowlevel.checkpoint()
+                await self._line.wait(ticket)
                 self._state.clear()
         finally:
-            self._line.leave(turn)
+            self._line.leave(ticket)
 
     async def aclose(self) -> None:
         """Free the state. Calls in flight raise `ClosedError`."""
@@ -106,37 +107,46 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
         if not self._lifetime.process.is_parent:
             self._state.clear()
 
-    def _start(self, inputs: Inputs, priority: int = 0) -> Work:
-        return partial(self._run, inputs, self._entrance.ticket(priority), self._line.join())
+    def _join(self, priority: int = 0) -> Ticket:
+        """Take a place in the line. However things go, the call must leave it."""
+        self._line[ticket := self._entrance.ticket(priority)] = None
+        return ticket
+
+    def _start(self, inputs: Inputs) -> Work:
+        return partial(self._run, inputs, self._join())
 
     @trio.lowlevel.enable_ki_protection
-    async def _run(self, inputs: Inputs, ticket: Ticket, turn: trio.Event) -> Outputs:
+    async def _run(self, inputs: Inputs, ticket: Ticket) -> Outputs:
         try:
-            given, overridden = self._entrance.checked(inputs), self._entrance.overridden(inputs)
-            with self._lifetime.call():
-                if not turn.is_set():
-                    await turn.wait()
-                try:
-                    return await self._step(given, overridden, ticket)
-                except (Error, MemoryError) as error:
-                    self._entrance.fail(error, given, overridden)
+            self._lifetime.enter(ticket)
+            arrays, overridden = self._entrance.checked(inputs)
+            try:
+                if len(self._line) > 1:
+                    await self._line.wait(ticket)
+                self._last_outputs, values = None, arrays.copy()
+                for position, data in (self._state.current or self._first_state(arrays)).items():
+                    values.insert(position, data)
+                variant = self._overriding(overridden) if overridden else None
+                return self._advance(values, await self._state.step(values, ticket, variant))
+            except (Error, MemoryError) as error:
+                self._entrance.fail(error, arrays, overridden)
         finally:
-            self._line.leave(turn)
+            self._lifetime.leave(ticket)
+            self._line.leave(ticket)
 
-    async def _step(self, given: Sequence[Array], overridden: Sequence[str], ticket: Ticket) -> Outputs:
-        self._last_outputs = None
-        state, others = self._state.current or self._first_state(given), iter(given)
-        count = len(given) + len(state)
-        inputs: list[Any] = [state[at] if at in state else next(others) for at in range(count)]
-        results = await self._state.step(inputs, ticket, self._overriding(overridden) if overridden else None)
+    def _advance(self, inputs: Sequence[Any], results: Sequence[Any]) -> Outputs:
+        """Make a step's results the state, and give the rest of them by name."""
         try:
-            for position, output in self._links.items():
-                if results[output].shape != inputs[position].shape:
-                    self._check(position, results[output].shape)
+            state = {}
+            for position, output in self._links:
+                state[position] = data = results[output]
+                if data.shape != inputs[position].shape:
+                    self._check(position, data.shape)
             if not self._lifetime.closed:
-                self._state.advance(results)
+                self._state.advance(state)
         finally:
-            drop_all(results)
+            if self._state.keep:
+                drop_all(results)
         outputs = {name: results[position] for name, position in self._positions.items()}
         self._last_outputs = id(outputs)
         return outputs

@@ -43,7 +43,7 @@ class PagePool:
     @property
     def room(self) -> int:
         """How many pages it could have, if no request needed memory."""
-        nbytes = self._system.manager.room + (self.tensor.buffer.nbytes if self.tensor else 0)
+        nbytes = self._system.manager.ledger.room + (self.tensor.buffer.nbytes if self.tensor else 0)
         return int(min(nbytes, self._memory.config.largest_buffer or 1 << 60)) // self.page_bytes
 
     async def grow(self, needed: int, most: int, ticket: Ticket) -> bool:

@@ -204,6 +204,7 @@ class Scheduler:
             f"the cache of {len(sequence.tokens):,} tokens needs {nbytes:,} bytes, and there is no room for "
             "that beside the weights and a step; raise memory_limit, or send fewer tokens"
         )
-        others = {each: n for each, n in self._system.manager.caches.items() if each is not self.pool.account}
+        caches = self._system.manager.ledger.caches
+        others = {each: n for each, n in caches.items() if each is not self.pool.account}
         could_fit = nbytes < (self.pool.room + 1) * self.pool.page_bytes + sum(others.values())
         return Crowded(message, others if could_fit else ())

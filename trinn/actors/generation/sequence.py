@@ -51,7 +51,7 @@ class Sequence:
     """For each full page, a hash of all the tokens up to its end."""
 
     def __lt__(self, other: Sequence) -> bool:
-        return (-self.ticket.priority, self.ticket.number) < (-other.ticket.priority, other.ticket.number)
+        return self.ticket < other.ticket
 
     @property
     def is_over(self) -> bool:
