@@ -57,9 +57,9 @@ class Batch:
 class _Call:
     arrays: Sequence[Array]
     ticket: Ticket
+    rows: int
     length: int
     bucket: int
-    is_due: bool = False
     run: _Run | None = None
     being_read: trio.Event | None = None
     """An event that exists while a run copies the call's arrays, and is set when that ends."""
@@ -67,10 +67,6 @@ class _Call:
     is_answered: bool = False
     outputs: list[Array] | None = None
     error: Exception | None = None
-
-    @property
-    def rows(self) -> int:
-        return len(self.arrays[0])
 
 
 @dataclass(eq=False)
@@ -109,6 +105,9 @@ class Batcher:
         self._padding, self._buckets = padding, padding.buckets
         self._waits = self._buckets.waits or not padding.fills
         self._groups: dict[Hashable, _Group] = {}
+        self._early: OrderedDict[_Call, tuple[float, _Group]] = OrderedDict()
+        """The calls that are not due yet, oldest first, with the time at which they will be."""
+        self._timer = trio.CancelScope()
         self._ready: list[tuple[int, int, int, _Group]] = []
         self._serials = itertools.count()
         self._runs: set[_Run] = set()
@@ -132,16 +131,23 @@ class Batcher:
         length = padding.length_of(arrays) if padding.fills else 1
         if len({len(array) for array in arrays}) > 1 or not len(arrays[0]) or not length:
             return await self._runner.run(arrays, ticket)  # only the model can tell what that means
-        call = _Call(arrays, ticket, length, self._buckets.number(length), is_due=not self._waits)
-        if call.is_due and not self._groups and len(self._runs) < self._limit:
+        call = _Call(arrays, ticket, len(arrays[0]), length, self._buckets.number(length))
+        if not self._waits and not self._groups and len(self._runs) < self._limit:
             return await self._run_at_once(call)
         await trio.lowlevel.checkpoint_if_cancelled()
         kind = ticket.priority, *(padding.shape(position, array, 0) for position, array in enumerate(arrays))
         group = self._groups.get(kind) or self._groups.setdefault(kind, _Group(kind))
         group.calls[call] = group.buckets.setdefault(call.bucket, OrderedDict())[call] = None
         group.rows += call.rows
+        if self._waits:
+            if not self._early:
+                self._timer = trio.CancelScope()
+                self._system.spawn(partial(self._keep_time, self._timer), "batch timer")
+            self._early[call] = trio.current_time() + self._batch.max_wait, group
         try:
-            await self._wait(call, group)
+            self._reconsider(group)
+            while not call.is_answered:
+                await ticket.wait()
         finally:
             await self._withdraw(call, group)
         if call.error is not None:
@@ -159,17 +165,18 @@ class Batcher:
         self._count([call], call.rows, call.length)
         return outputs
 
-    async def _wait(self, call: _Call, group: _Group) -> None:
-        self._reconsider(group)
-        if not call.is_due:
-            with trio.move_on_after(self._batch.max_wait):
-                while not call.is_answered:
-                    await call.ticket.wait()
-            if call.run is None:
-                call.is_due = True
-                self._reconsider(group)
-        while not call.is_answered:
-            await call.ticket.wait()
+    @trio.lowlevel.enable_ki_protection
+    async def _keep_time(self, scope: trio.CancelScope) -> None:
+        """Make calls due as their time comes. One timer for all costs less than a cancel scope for each."""
+        with scope:
+            while self._early and not scope.cancel_called:
+                await trio.sleep_until(next(iter(self._early.values()))[0])
+                self._note_due(trio.current_time())
+
+    def _note_due(self, now: float) -> None:
+        for call in list(itertools.takewhile(lambda call: self._early[call][0] <= now, self._early)):
+            self._note_if_ready(self._early.pop(call)[1])
+        self._dispatch()
 
     async def _withdraw(self, call: _Call, group: _Group) -> None:
         if call.run is None:
@@ -190,6 +197,8 @@ class Batcher:
         group.rows -= call.rows
         if not group.calls:
             del self._groups[group.kind]
+        if self._early.pop(call, None) and not self._early:
+            self._timer.cancel()
 
     def _reconsider(self, group: _Group) -> None:
         self._note_if_ready(group)
@@ -198,7 +207,7 @@ class Batcher:
     def _note_if_ready(self, group: _Group) -> None:
         """Queue a group for a run if it fills one, or if its first call has waited long enough."""
         first = next(iter(group.calls), None)
-        if first is None or not (first.is_due or group.rows >= self._batch.max_size):
+        if first is None or (first in self._early and group.rows < self._batch.max_size):
             group.place = None
         elif group.place is None or group.place[1] != first.ticket.number:
             group.place = -first.ticket.priority, first.ticket.number, next(self._serials), group
@@ -230,7 +239,7 @@ class Batcher:
         """The oldest call, and those of the nearest lengths while they fit and pay. No call is ever split."""
         first, buckets = next(iter(group.calls)), self._buckets
         chosen, rows, length, filled = [first], first.rows, first.length, first.rows * first.length
-        for offset in buckets.neighbours:
+        for offset in buckets.neighbours if self._padding.fills else [0]:
             for call in group.buckets.get(first.bucket + offset, ()):
                 if call is first:
                     continue
