@@ -128,9 +128,9 @@ def copied(item: Any, outer: tuple[int, ...] = ()) -> Any:
 
 def array_bytes(item: Any, depth: int = 4) -> int:
     """The size of the arrays in an item, down to this many containers deep."""
-    if isinstance(item, np.ndarray | memoryview):
+    if isinstance(item, (np.ndarray, memoryview)):
         return item.nbytes
-    return sum(array_bytes(part, depth - 1) for _, part in (depth and _parts(item)) or ())
+    return sum([array_bytes(part, depth - 1) for _, part in (depth and _parts(item)) or ()])
 
 
 def copied_if_possible(item: Item) -> Item:
@@ -140,7 +140,7 @@ def copied_if_possible(item: Item) -> Item:
 
 
 def _parts(item: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(item, dict | UserDict):
+    if isinstance(item, (dict, UserDict)):
         return item.items()
     if isinstance(item, list | tuple | deque):
         return enumerate(item)

@@ -14,7 +14,7 @@ from trinn.api.intake import Items, copied
 from trinn.api.scopes import Lifetime
 from trinn.api.signature import Inputs, Signature, TensorInfo, check_inputs, is_plain, misfit
 from trinn.api.streams import Results, Rules, open_stream
-from trinn.errors import ClosedError, Error, InputError, MemoryLimitError, needing_memory, restated
+from trinn.errors import ClosedError, Error, InputError, MemoryLimitError, restated
 from trinn.graph.types import Array
 
 Outputs: TypeAlias = dict[str, Any]
@@ -59,9 +59,11 @@ class Entrance:
     def copied(self, inputs: Inputs) -> Inputs:
         """Checked inputs in the form that they came in, which the caller can no longer change."""
         self._lifetime.check()
-        with needing_memory(self._model, "copy the inputs"):
+        try:
             arrays, overridden = self.checked(inputs)
             copies: list[Array] = list(map(copied, arrays))
+        except MemoryError as error:
+            raise MemoryLimitError(f"{self._model}: there is not enough memory to copy the inputs") from error
         if not isinstance(inputs, Mapping):
             return copies[0]
         return dict(zip([*self._names, *overridden], copies, strict=True))

@@ -13,6 +13,7 @@ import numpy as np
 import trio
 
 from trinn.actors.copying import ON_THE_LOOP
+from trinn.actors.mailbox import Waiter
 from trinn.actors.nurseries import open_plain_nursery
 from trinn.actors.references import take_error
 from trinn.api.intake import Intake, Items, array_bytes, copied, copied_if_possible
@@ -91,7 +92,7 @@ class Results(Unpicklable, Generic[Item, Result]):
     _undelivered: list[Item] = field(default_factory=list)
     _ending: Exception | None = None
     _changed: trio.lowlevel.ParkingLot = field(default_factory=trio.lowlevel.ParkingLot)
-    _room: trio.lowlevel.ParkingLot = field(default_factory=trio.lowlevel.ParkingLot)
+    _room: Waiter = field(default_factory=Waiter)
     _counts: Counter[str] = field(default_factory=Counter)
     _latencies: deque[float] = field(default_factory=partial(deque, maxlen=LATENCIES_KEPT))
 
@@ -160,7 +161,7 @@ class Results(Unpicklable, Generic[Item, Result]):
         if self._waiting is not None and len(self._started) < self._rules.in_flight:
             waiting, self._waiting = self._waiting, None
             self._begin(waiting)
-        self._room.unpark()
+        self._room.wake()
         return entry
 
     def _take_ending(self) -> Exception:
@@ -182,6 +183,9 @@ class Results(Unpicklable, Generic[Item, Result]):
     def _can_answer(self) -> bool:
         return self._started[0].settled if self._started else self._ending is not None
 
+    def _is_full(self) -> bool:
+        return len(self._started) >= self._rules.in_flight and self._rules.overflow == "wait"
+
     async def _serve(self, source: Items[Item]) -> None:
         # A generator's clean-up belongs in the task that ran it, and is not cancelled with the items.
         async with aclosing(source) if isinstance(source, AsyncGenerator) else nullcontext():
@@ -197,10 +201,11 @@ class Results(Unpicklable, Generic[Item, Result]):
     async def _feed(self) -> None:
         try:
             while True:
-                while self._rules.overflow == "wait" and len(self._started) >= self._rules.in_flight:
-                    await self._room.park()
                 await self._take(await anext(self._intake))
-                await trio.lowlevel.checkpoint()  # a source that never waits must not hog the loop
+                if not self._is_full():
+                    await trio.lowlevel.checkpoint()  # a source that never waits must not hog the loop
+                while self._is_full():
+                    await self._room.wait()
         except StopAsyncIteration:
             self._ending = self._ending or StopAsyncIteration()
         except Exception as error:
@@ -212,7 +217,7 @@ class Results(Unpicklable, Generic[Item, Result]):
         if self._waiting is not None and self._rules.overflow == "drop_newest":
             self._counts.update(["submitted", "dropped"])
             return
-        entry = _Entry[Item, Result](item, trio.current_time())
+        entry: _Entry[Item, Result] = _Entry(item, trio.current_time())
         if array_bytes(item) <= ON_THE_LOOP:
             self._copy(entry)
         else:
@@ -246,7 +251,8 @@ class Results(Unpicklable, Generic[Item, Result]):
 
     def _launch(self, entry: _Entry[Item, Result]) -> None:
         entry.launched = True
-        self._nursery.start_soon(self._settle, entry, None if entry.error else self._work.start(entry.item))
+        work = None if entry.error else self._work.start(entry.item)
+        self._nursery.start_soon(self._settle, entry, work, name="trinn item")
 
     async def _settle(
         self, entry: _Entry[Item, Result], work: Callable[[], Awaitable[Result]] | None
