@@ -16,7 +16,7 @@ import trio
 
 from trinn.actors.copying import copy_into, copy_of
 from trinn.actors.padding import Padding
-from trinn.actors.references import take_error
+from trinn.actors.raising import take_error
 from trinn.actors.request import Ticket
 from trinn.actors.stages import Runs
 from trinn.actors.system import ActorSystem

@@ -5,16 +5,18 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import trio
 
 from trinn.actors.blame import blame
 from trinn.actors.frames import Recording
+from trinn.actors.leases import Pin
 from trinn.actors.mailbox import Mailbox
 from trinn.actors.messages import Submission
 from trinn.actors.ordering import Policy, Queue
-from trinn.actors.references import take_error
-from trinn.actors.request import Request
+from trinn.actors.raising import take_error
+from trinn.actors.request import Request, Ticket
 from trinn.actors.tensor_manager import TensorManager
 from trinn.actors.tracing import Tracer
 from trinn.actors.windows import RankedWindow, TimedWindow
@@ -38,16 +40,20 @@ class DeviceActor:
         self.backend = backend
         self.inbox = Mailbox[Submission | Request | None]()
         self.waiting = Queue(policy)
-        self.window = (RankedWindow if backend.config.preempts else TimedWindow)(backend, policy is not None)
+        window = RankedWindow if backend.config.preempts else TimedWindow
+        self.window: RankedWindow | TimedWindow = window(backend, policy is not None)
         self.completed = 0
         self.tracer: Tracer | None = None
         self._doorbell, self._manager, self._has_policy = doorbell, manager, policy is not None
         self.lost: DeviceError | None = None
 
-    async def perform(self, request: Request, operation: Operation, recording: Recording) -> None:
-        """Run a task that no op actor fires, as a request of that one operation."""
-        self.inbox.send(Submission(request, operation, recording, (), True, {}))
+    async def perform(self, name: str, steps: list[Any], memory: Pin, ticket: Ticket) -> float:
+        """Run steps that no op actor fires, as a request of their own, and give their time in seconds."""
+        request = Request(name.lower(), ticket, 0.0, memory, None, unfinished=1)
+        recording, started = Recording(self.backend.record(steps), steps), trio.current_time()
+        self.inbox.send(Submission(request, Operation(0, [], name=name), recording, (), True, {}))
         await request.outcome(self.inbox.send)
+        return trio.current_time() - started
 
     def when_settled(self, callback: Callable[[], None]) -> None:
         """Make a decision that should see all that happens at this moment. In real time that is now."""
@@ -170,7 +176,8 @@ class DeviceActor:
             culprit = nodes[step] if nodes and step is not None else self.backend.id
             submission.request.fail(blame(take_error(token), culprit))
         submission.request.finish_operation()
-        self._notify(submission)
+        if submission.on_end:
+            self._notify(submission)
 
     def _notify(self, submission: Submission) -> None:
         for callback in submission.on_end:

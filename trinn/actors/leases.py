@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trinn.actors.frames import Arena, Frame
 from trinn.actors.ledger import Account
-from trinn.actors.references import Counted, take_error
+from trinn.actors.raising import take_error
 from trinn.actors.request import Ticket
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Buffer
@@ -16,6 +16,27 @@ from trinn.graph.types import TensorType
 
 if TYPE_CHECKING:
     from trinn.actors.tensor_manager import TensorManager
+
+
+class Counted:
+    """An object that starts with one reference, and is released when the last is dropped.
+
+    Cancelling is not completing: a caller that has left drops its reference at once, and each of its launched
+    tasks drops its own when the device is done with it.
+    """
+
+    _references = 1
+
+    def retain(self) -> None:
+        self._references += 1
+
+    def drop(self) -> None:
+        self._references -= 1
+        if not self._references:
+            self._release()
+
+    def _release(self) -> None:
+        raise NotImplementedError
 
 
 class DeviceTensor(Counted):

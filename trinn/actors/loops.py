@@ -9,10 +9,9 @@ import numpy as np
 import trio
 
 from trinn.actors.copying import copy_of
-from trinn.actors.handover import Data, download, drop_all, retain_all
 from trinn.actors.leases import DeviceTensor
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Runs, StageRunner, kept_outputs
+from trinn.actors.stages import Data, Runs, StageRunner, download, drop_all, kept_outputs, retain_all
 from trinn.actors.system import ActorSystem
 from trinn.backends.interface import Backend
 from trinn.compiler.program import LoopSignature

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import trio
 
-from trinn.actors.executors import Executor
-from trinn.actors.frames import Frame, Recording
+from trinn.actors.device import DeviceActor
+from trinn.actors.frames import Frame
 from trinn.actors.leases import Lease
 from trinn.actors.network import Network
-from trinn.actors.op_actor import OpActor
 from trinn.actors.plan_runner import PlanRunner
-from trinn.actors.request import Request, Ticket
+from trinn.actors.request import Ticket
 from trinn.actors.system import ActorSystem
 from trinn.actors.threads import in_thread
 from trinn.backends.caching import progress
@@ -82,7 +81,7 @@ async def _time_alone(
     located = await in_thread(Located, stage, placed, backends)
     plan = await in_thread(partial(plan_stage, located, join=False, chain=True))
     arrays = [np.zeros(value.type.sizes, value.dtype) for value in inputs]
-    network = await Network.start(system, "profile", plan, Executor())
+    network = await Network.start(system, "profile", plan)
     try:
         ticket, runner = Ticket(next(system.request_numbers), 0), PlanRunner(network)
         await runner.run(arrays, ticket)
@@ -101,22 +100,17 @@ async def _time_operations(
 ) -> tuple[list[float], dict[Backend, float]]:
     """Time each operation, and an empty task on each backend."""
     seconds, handover = [], {}
+
+    async def least(device: DeviceActor, steps: list[Any], tries: int = TRIES) -> float:
+        return min([await device.perform("Profile", steps, lease, lease.ticket) for _ in range(tries)])
+
     for actor in network.actors:
-        steps = frame.recordings[actor.operation].steps
-        time = partial(_time_task, actor, lease, steps)
-        empty = handover[actor.device.backend] = min([await time(0) for _ in range(TRIES)])
-        once = await time(1) - empty
+        device, steps = actor.device, frame.recordings[actor.operation].steps
+        empty = handover[device.backend] = await least(device, [])
+        once = await least(device, steps, 1) - empty
         repeats = max(1, min(int(ENOUGH_SECONDS / max(once, 1e-9)), MOST_REPEATS))
-        seconds.append(max(min([await time(repeats) for _ in range(TRIES)]) - empty, 0) / repeats)
+        seconds.append(max(await least(device, steps * repeats) - empty, 0) / repeats)
     return seconds, handover
-
-
-async def _time_task(actor: OpActor, lease: Lease, steps: list[Any], repeats: int) -> float:
-    recording = Recording(actor.device.backend.record(steps * repeats), steps * repeats)
-    request = Request("profile", Ticket(0, 0), 0.0, lease, None, unfinished=1)
-    started = trio.current_time()
-    await actor.device.perform(request, actor.operation, recording)
-    return trio.current_time() - started
 
 
 def _attribute(

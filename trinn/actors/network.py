@@ -7,10 +7,12 @@ from functools import partial
 
 import trio
 
-from trinn.actors.executors import Executor
+from trinn.actors.frames import Frame
+from trinn.actors.leases import Lease
 from trinn.actors.ledger import Account, Crowded
 from trinn.actors.messages import Delivery
 from trinn.actors.op_actor import OpActor
+from trinn.actors.ordering import OneAtATime
 from trinn.actors.request import Request, Ticket
 from trinn.actors.system import ActorSystem
 from trinn.backends.tensor import Tensor
@@ -24,7 +26,11 @@ Twice as many stream the smallest models 7% faster and the others no faster, wit
 
 
 class Network:
-    def __init__(self, system: ActorSystem, model: str, account: Account, executor: Executor) -> None:
+    """A network holds a plan's op actors and its account, from loading until it is stopped."""
+
+    def __init__(
+        self, system: ActorSystem, model: str, account: Account, executor: OneAtATime | None
+    ) -> None:
         self.system, self.model, self.account = system, model, account
         self.actors = [OpActor(op, system.devices[op.backend], executor) for op in account.plan.operations]
         for actor in self.actors:
@@ -35,7 +41,9 @@ class Network:
         self._scope, self._actors_ended = trio.CancelScope(), trio.Event()
 
     @classmethod
-    async def start(cls, system: ActorSystem, model: str, plan: Plan, executor: Executor) -> Network:
+    async def start(
+        cls, system: ActorSystem, model: str, plan: Plan, executor: OneAtATime | None = None
+    ) -> Network:
         """Store the plan's constants and start its actors."""
         lanes = max((operation.backend.config.lanes for operation in plan.operations), default=1)
         try:
@@ -69,11 +77,12 @@ class Network:
         await self._actors_ended.wait()
         await self.account.closed.wait()
 
-    def carry(self, request: Request, supplied: Mapping[int, Tensor]) -> Awaitable[None]:
+    def carry(self, lease: Lease, frame: Frame, supplied: Mapping[int, Tensor]) -> Awaitable[None]:
         """Send a request to the first actors, and wait until the last have fired and their tasks have ended.
 
         If it is cancelled or fails, this returns at once, and the devices stop between kernels.
         """
+        request = Request(self.model, lease.ticket, lease.turn, lease, frame, len(self.actors))
         for actor in self._entrances:
             actor.send(Delivery(request, {}, supplied))
         return request.outcome(self._abandon) if self.actors else request.ticket.checkpoint()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import trio
 
 from trinn.actors.device import DeviceActor
-from trinn.actors.executors import Executor
 from trinn.actors.frames import Recording
 from trinn.actors.messages import Delivery, Submission
+from trinn.actors.ordering import OneAtATime
 from trinn.actors.recorder import Recorder
 from trinn.actors.request import Request
 from trinn.actors.threads import in_thread
@@ -26,15 +27,15 @@ class OpActor:
     finished data, so the device never waits for Python. Any other follower hears when it has ended.
     """
 
-    def __init__(self, operation: Operation, device: DeviceActor, executor: Executor) -> None:
+    def __init__(self, operation: Operation, device: DeviceActor, executor: OneAtATime | None) -> None:
         self.operation = operation
         self.device = device
         self._sender, self._inbox = trio.open_memory_channel[Delivery](math.inf)
         self._unread = 0
         self.followers: list[OpActor] = []
-        self._executor = executor
+        self._submit = device.inbox.send if executor is None else partial(executor.submit, device)
         self._recorder = Recorder(operation)
-        self._pending: dict[Request, list[Delivery]] = {}
+        self._pending: dict[Request, tuple[Delivery, ...]] = {}
         self._has_far_followers = False
         self._numbers = {number for instruction in operation.instructions for number in instruction.tensors}
         """The numbers of the tensors that the actor computes on or sends."""
@@ -67,17 +68,17 @@ class OpActor:
     async def _handle(self, delivery: Delivery) -> None:
         self._unread -= 1
         request, supplied = delivery.request, delivery.supplied
-        inputs = [*self._pending.pop(request, ()), delivery]
+        earlier = self._pending.pop(request, ()) if self._pending else ()
         if request.is_over:
             return
-        if len(inputs) < len(self.operation.after):
-            self._pending[request] = inputs
+        if len(earlier) + 1 < len(self.operation.after):
+            self._pending[request] = *earlier, delivery
             return
-        after = []
         received = (
             {number: supplied[number] for number in supplied.keys() & self._numbers} if supplied else {}
         )
-        for each in inputs:
+        after = []
+        for each in (*earlier, delivery):
             received |= each.results
             if each.token is not None:
                 after.append(each.token)
@@ -120,7 +121,7 @@ class OpActor:
             submission.on_end = (self._forward,)
         if self.device.tracer is not None:
             submission.fired = trio.current_time()
-        self._executor.submit(submission, self.device)
+        self._submit(submission)
 
     def _forward(self, submission: Submission, token: Token | None = None) -> None:
         if submission.request.is_over:

@@ -1,4 +1,4 @@
-"""Which work goes next: policies, and the queue that applies them."""
+"""Which work goes next: policies, the queue that applies them, and executors."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ import bisect
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from trinn.actors.messages import Submission
 from trinn.actors.request import Request
+
+if TYPE_CHECKING:
+    from trinn.actors.device import DeviceActor
+
+ExecutorName: TypeAlias = Literal["parallel", "dataflow", "linear"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +72,31 @@ class Queue(list[Submission]):
             if submission.request is request:
                 submission.key = ()
         self.sort(key=lambda submission: bool(submission.key))
+
+
+class OneAtATime:
+    """The `dataflow` executor. It serves `linear` too, whose plan chains the operations.
+
+    `parallel` needs none: its op actors send whatever is ready straight to their devices.
+    """
+
+    def __init__(self, policy: Policy | None) -> None:
+        self._ready = Queue(policy)
+        self._devices: dict[Submission, DeviceActor] = {}
+        self._busy = False
+
+    def submit(self, device: DeviceActor, submission: Submission) -> None:
+        self._ready.add(submission)
+        self._devices[submission] = device
+        if not self._busy:
+            self._busy = True
+            device.when_settled(self._start_next)
+
+    def _start_next(self) -> None:
+        self._busy = bool(self._ready)
+        if self._busy:
+            submission = self._ready.pop(0)
+            device = self._devices.pop(submission)
+            submission.awaited = True
+            submission.on_end += (lambda _: device.when_settled(self._start_next),)
+            device.inbox.send(submission)

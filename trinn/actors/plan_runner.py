@@ -12,12 +12,11 @@ from trinn.actors.borrowing import FEWEST_BYTES, borrow
 from trinn.actors.claims import StepTicket
 from trinn.actors.copying import copy_into, copy_of
 from trinn.actors.frames import Frame, Recent
-from trinn.actors.handover import Data
 from trinn.actors.leases import DeviceTensor, Lease
 from trinn.actors.ledger import Crowded
 from trinn.actors.network import Network
-from trinn.actors.request import Request, Ticket
-from trinn.actors.stages import StageRunner
+from trinn.actors.request import Ticket
+from trinn.actors.stages import Data, StageRunner
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Tensor
@@ -117,18 +116,18 @@ class PlanRunner(StageRunner):
         frame = lease.frame_in(lease.arena or await lease.granted())
         for value, target in frame.worked_out:
             target[...] = frame.binding.contents(value)
-        actors = len(self._network.actors)
-        request = Request(self._network.model, lease.ticket, lease.turn, lease, frame, actors)
         supplied: dict[int, Tensor] = {}
         results: list[Data] = [None] * len(frame.outputs)
-        if frame.binding.on_device or frame.slot_bytes >= FEWEST_BYTES:
+        if is_large := frame.binding.on_device or frame.slot_bytes >= FEWEST_BYTES:
             await self._supply(lease, frame, inputs, results, kept, supplied)
         else:
             for array, data in zip(frame.inputs, inputs, strict=True):
                 if array is not None:
                     array[...] = data
-        await self._network.carry(request, supplied)
+        await self._network.carry(lease, frame, supplied)
         self._manager.end_turn(lease)
+        if not is_large:
+            return [None if array is None else array.copy() for array in frame.outputs]
         for position, array in enumerate(frame.outputs):
             if array is not None and results[position] is None:
                 results[position] = array.copy() if array.nbytes < FEWEST_BYTES else await copy_of(array)

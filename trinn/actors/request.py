@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import trio
 
 from trinn.actors.frames import Frame
 from trinn.actors.mailbox import Waiter
-from trinn.actors.references import Counted, take_error
+from trinn.actors.raising import take_error
 from trinn.errors import ClosedError
+
+if TYPE_CHECKING:
+    from trinn.actors.leases import Pin
 
 
 class Ticket(Waiter):
@@ -70,7 +74,7 @@ class Request:
     turn: float
     """The request's place among those of its priority: see `TensorManager`."""
 
-    memory: Counted
+    memory: Pin
     """The lease or the pin for the request's memory. Each launched task holds a reference."""
 
     frame: Frame | None

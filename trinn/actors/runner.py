@@ -8,12 +8,11 @@ from typing import Any, cast
 import numpy as np
 
 from trinn.actors.copying import copy_of
-from trinn.actors.handover import Data, drop_all, retain_all
 from trinn.actors.loops import LoopRunner
 from trinn.actors.network import Network
 from trinn.actors.plan_runner import PlanRunner
 from trinn.actors.request import Ticket
-from trinn.actors.stages import StageRunner
+from trinn.actors.stages import Data, StageRunner, drop_all, retain_all
 from trinn.actors.system import ActorSystem
 from trinn.backends.interface import Backend
 from trinn.compiler.plan import Plan

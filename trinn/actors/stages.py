@@ -1,14 +1,20 @@
-"""What can run a request: a whole model, or one stage of it."""
+"""What can run a request, and the data that passes between stages, turns of a loop and steps of a handle."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
 
-from trinn.actors.handover import Data
+from trinn.actors.copying import copy_into
+from trinn.actors.leases import DeviceTensor, Pin
 from trinn.actors.request import Ticket
+from trinn.actors.system import ActorSystem
 from trinn.backends.interface import Backend
+from trinn.backends.tensor import Tensor, host_buffer
 from trinn.graph.types import Array
+
+Data: TypeAlias = Array | DeviceTensor | None
+"""An input or an output of a stage. None stands for a value of a branch that is not taken."""
 
 
 class Runs(Protocol):
@@ -43,3 +49,44 @@ def kept_outputs(runner: Runs, links: Collection[tuple[int, int]]) -> list[int]:
         if (device := runner.offers(output))
         and all(runner.accepts(position, device) for position, origin in links if origin == output)
     ]
+
+
+def retain_all(values: Iterable[Data]) -> None:
+    for data in values:
+        if isinstance(data, DeviceTensor):
+            data.retain()
+
+
+def drop_all(values: Iterable[Data]) -> None:
+    for data in values:
+        if isinstance(data, DeviceTensor):
+            data.drop()
+
+
+async def download(system: ActorSystem, tensor: DeviceTensor, ticket: Ticket) -> Array:
+    """Fetch a tensor that was left on its device before anyone knew that the host would want it."""
+    backend, target = tensor.memory, Tensor(tensor.type, host_buffer(tensor.type.nbytes))
+    steps = [backend.download(Tensor(tensor.type, tensor.buffer), target)] if target.size else []
+    await _perform(system, "Download", steps, [tensor], ticket)
+    return target.array
+
+
+async def copy_start(system: ActorSystem, source: DeviceTensor, target: DeviceTensor, ticket: Ticket) -> None:
+    """Copy a tensor to the start of a larger one in the same memory."""
+    backend, old, new = source.memory, Tensor(source.type, source.buffer), Tensor(source.type, target.buffer)
+    if backend.config.host_memory:
+        await copy_into(new.array, old.array)
+    else:
+        await _perform(system, "Copy", [backend.copy(old, new)], [source, target], ticket)
+
+
+async def _perform(
+    system: ActorSystem, name: str, steps: list[Any], tensors: list[DeviceTensor], ticket: Ticket
+) -> None:
+    backend, pin = tensors[0].memory, Pin(system.manager)
+    for tensor in tensors:
+        pin.add(tensor)
+    try:
+        await system.devices[backend].perform(name, steps, pin, ticket)
+    finally:
+        pin.drop()

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any, cast
 
-from trinn.actors.handover import Data, download, drop_all, retain_all
 from trinn.actors.leases import DeviceTensor
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Runs, StageRunner, kept_outputs
+from trinn.actors.stages import Data, Runs, StageRunner, download, drop_all, kept_outputs, retain_all
 from trinn.actors.system import ActorSystem
 from trinn.graph.types import Array
 

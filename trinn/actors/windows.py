@@ -16,7 +16,10 @@ An urgent request waits for what is launched. Twice as long a window gains a str
 
 
 class Window(dict[Token, Submission]):
-    """The tasks that are launched and not yet collected."""
+    """The tasks that are launched and not yet collected.
+
+    Each kind says whether it `has_room` for a task, and `wants_report` of its end to bring a refill.
+    """
 
     def __init__(self, backend: Backend, has_policy: bool) -> None:
         self._backend, self._has_policy = backend, has_policy
@@ -25,19 +28,6 @@ class Window(dict[Token, Submission]):
         """Whether the window holds a task of a higher priority."""
         priority = submission.request.ticket.priority
         return any(launched.request.ticket.priority > priority for launched in self.values())
-
-    def has_room(self, submission: Submission) -> bool:
-        raise NotImplementedError
-
-    def wants_report(self, submission: Submission, *, others_wait: bool) -> bool:
-        """Whether the end of a task that is about to be launched should bring a refill."""
-        raise NotImplementedError
-
-    def add(self, token: Token, submission: Submission) -> None:
-        raise NotImplementedError
-
-    def remove(self, token: Token) -> Submission:
-        raise NotImplementedError
 
 
 class RankedWindow(Window):

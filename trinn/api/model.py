@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 
 from trinn.actors.batcher import Batch, Batcher
 from trinn.actors.network import MIN_REQUESTS
-from trinn.actors.nurseries import open_plain_nursery
 from trinn.actors.padding import Padding
+from trinn.actors.raising import open_plain_nursery
 from trinn.actors.request import Ticket
 from trinn.actors.runner import Runner
 from trinn.actors.stages import Runs

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar, get_args
 
 from trinn.actors.batcher import Batch
-from trinn.actors.executors import ExecutorName
+from trinn.actors.ordering import ExecutorName
 from trinn.compiler.placement import Preferences
 
 GranularityName: TypeAlias = Literal["auto", "op"]

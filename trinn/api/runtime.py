@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, TypeVar, TypeVarTuple, get_args
 import trio
 
 from trinn.actors.batcher import Batch
-from trinn.actors.executors import ExecutorName
-from trinn.actors.nurseries import open_plain_nursery
-from trinn.actors.ordering import Policy
+from trinn.actors.ordering import ExecutorName, Policy
+from trinn.actors.raising import open_plain_nursery
 from trinn.actors.system import ActorSystem
 from trinn.actors.threads import import_in_thread, in_thread
 from trinn.actors.tracing import Trace

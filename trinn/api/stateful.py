@@ -11,9 +11,8 @@ import numpy as np
 import trio
 from numpy.typing import ArrayLike
 
-from trinn.actors.handover import Data, drop_all
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Runs
+from trinn.actors.stages import Data, Runs, drop_all
 from trinn.actors.state import State
 from trinn.actors.system import ActorSystem
 from trinn.api.intake import Items

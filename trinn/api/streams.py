@@ -14,8 +14,7 @@ import trio
 
 from trinn.actors.copying import ON_THE_LOOP
 from trinn.actors.mailbox import Waiter
-from trinn.actors.nurseries import open_plain_nursery
-from trinn.actors.references import take_error
+from trinn.actors.raising import open_plain_nursery, take_error
 from trinn.api.intake import Intake, Items, array_bytes, copied, copied_if_possible
 from trinn.api.options import require_at_least, require_choice
 from trinn.api.process import Process, Unpicklable

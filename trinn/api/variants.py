@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import trio
 
-from trinn.actors.executors import Executor, OneAtATime
 from trinn.actors.network import Network
+from trinn.actors.ordering import OneAtATime
 from trinn.actors.runner import Runner
 from trinn.actors.stages import Runs
 from trinn.actors.system import ActorSystem
@@ -73,7 +73,7 @@ class Compiled:
 
 async def start(system: ActorSystem, name: str, program: Program, options: Options) -> Compiled:
     """Start the actors of each of a program's plans, or else of none."""
-    executor = Executor() if options.executor == "parallel" else OneAtATime(system.policy)
+    executor = None if options.executor == "parallel" else OneAtATime(system.policy)
     networks: dict[Plan, Network] = {}
     try:
         for plan in program.plans():

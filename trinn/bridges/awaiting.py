@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import trio
 
-from trinn.actors.references import take_error
+from trinn.actors.raising import take_error
 from trinn.api.intake import Intake, Items
 from trinn.bridges.exiting import quiet_at_exit
 from trinn.bridges.portal import Held, LoopCall, Portal

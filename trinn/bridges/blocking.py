@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import trio
 
 from trinn.actors import threads
-from trinn.actors.nurseries import open_plain_nursery
+from trinn.actors.raising import open_plain_nursery
 from trinn.bridges.exiting import quiet_at_exit
 from trinn.bridges.portal import Held, LoopCall, Portal
 from trinn.errors import ClosedError

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import trinn
-from trinn.actors.executors import ExecutorName
+from trinn.actors.ordering import ExecutorName
 from trinn.api.options import GranularityName, PlacementName
 from trinn.cli import session
 from trinn.files import descriptor_of

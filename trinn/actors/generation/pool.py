@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trinn.actors.handover import copy_start
 from trinn.actors.leases import DeviceTensor
 from trinn.actors.network import Network
 from trinn.actors.request import Ticket
+from trinn.actors.stages import copy_start
 from trinn.backends.interface import Backend
 from trinn.errors import MemoryLimitError, UnsupportedError
 from trinn.graph.ops.paged import WORD

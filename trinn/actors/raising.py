@@ -1,11 +1,22 @@
-"""A nursery for code whose errors reach users."""
+"""How errors reach users: as themselves, and in no cycle that would keep a request's memory."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any, cast
 
 import trio
+
+
+def take_error(holder: Any) -> Exception:
+    """Detach `holder.error`, to raise it.
+
+    Its traceback will refer to the holder, and that cycle would keep a failed request's memory and its model
+    until the garbage collector came.
+    """
+    error, holder.error = holder.error, None
+    return cast("Exception", error)
 
 
 @asynccontextmanager
