@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,35 +44,46 @@ def aligned_buffer(raw: Array) -> Buffer:
     return Buffer(raw[start : start + nbytes], nbytes, raw.ctypes.data + start)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, init=False)
 class Tensor:
     """A static type, and where its elements lie: from `offset` bytes into `buffer`, `strides` apart.
 
     A tensor is dense and in row-major order, unless it is a view of some columns of a wider tensor. It then
     has that tensor's strides, which leave a `gap` after each row. A row is a run along the last axis.
-    An op's parameter has a value in its type, and no buffer.
+    An op's parameter has a value in its type, and no buffer. A tensor is never changed once made.
 
     The shape of an image is always [batch, height, width, channels]. Where `channels_first`, its
     elements lie in memory as those of `array.transpose(0, 3, 1, 2)` would.
     """
 
     type: TensorType
-    buffer: Buffer | None = None
-    offset: int = 0
-    view_strides: tuple[int, ...] | None = None
-    channels_first: bool = False
+    buffer: Buffer | None
+    offset: int
+    view_strides: tuple[int, ...] | None
+    channels_first: bool
 
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
+    dtype: DType = field(init=False, repr=False)
+    shape: tuple[int, ...] = field(init=False, repr=False)
+    address: int = field(init=False, repr=False)
+    """Where a tensor in host memory starts."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.type.dims  # type: ignore[return-value]  # as `sizes`, less two calls on a hot path
+    def __init__(
+        self,
+        type: TensorType,
+        buffer: Buffer | None = None,
+        offset: int = 0,
+        view_strides: tuple[int, ...] | None = None,
+        channels_first: bool = False,
+    ) -> None:
+        self.type, self.dtype, self.shape = type, type.dtype, type.sizes
+        self.buffer, self.offset = buffer, offset
+        self.view_strides, self.channels_first = view_strides, channels_first
+        if buffer is not None:
+            self.address = buffer.address + offset if offset else buffer.address
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self.type.nominal_count
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -94,12 +104,6 @@ class Tensor:
     def gap(self) -> int:
         """The number of other tensors' elements that follow each row."""
         return self.pitch - self.shape[-1] if self.view_strides else 0
-
-    @property
-    def address(self) -> int:
-        """Where a tensor in host memory starts."""
-        assert self.buffer is not None
-        return self.buffer.address + self.offset
 
     @property
     def array(self) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -79,34 +78,33 @@ class Binding:
 
     def tensors(self, constants: Sequence[Tensor], buffers: Mapping[Segment, Buffer]) -> list[Tensor]:
         """The layout's tensors, in an arena of these buffers."""
-        tensors = [*constants]
+        tensors, types, absent = [*constants], self._types, self._inference.absent
         for number, place, channels_first in self._layout.tensors:
-            tensor = Tensor(self._types[number])
-            tensor.channels_first = channels_first and tensor.type not in self._inference.absent
+            channels_first = channels_first and types[number] not in absent
             if isinstance(place, int):
-                segment, tensor.offset = self._places[place]
-                tensor.buffer = buffers[segment]
-            elif place is not None:
-                self._place_inside(tensor, tensors[place.parent], place)
-            tensors.append(tensor)
+                segment, offset = self._places[place]
+                tensors.append(Tensor(types[number], buffers[segment], offset, None, channels_first))
+            elif place is None:
+                tensors.append(Tensor(types[number], None, 0, None, channels_first))
+            else:
+                tensors.append(self._view(types[number], tensors[place.parent], place, channels_first))
         return tensors
 
-    def _place_inside(self, tensor: Tensor, parent: Tensor, view: View[int]) -> None:
-        tensor.buffer, tensor.offset = parent.buffer, parent.offset
-        if view.axis is None or 0 in tensor.shape:
-            return
+    def _view(self, type: TensorType, parent: Tensor, view: View[int], channels_first: bool) -> Tensor:
+        if view.axis is None or not type.nbytes:
+            return Tensor(type, parent.buffer, parent.offset, None, channels_first)
         start = view.start + sum([self._types[number].sizes[view.axis] for number in view.preceding])
         strides = parent.strides
-        tensor.offset += start * strides[view.axis] * parent.dtype.itemsize
-        tensor.view_strides = strides if view.has_gaps else None
+        offset = parent.offset + start * strides[view.axis] * parent.dtype.itemsize
+        return Tensor(type, parent.buffer, offset, strides if view.has_gaps else None, channels_first)
 
     def _apply_rules(self, inputs: Sequence[Shaped | None]) -> list[Outcome]:
         types, outcomes = self._types, []
         for number, (slot, given) in enumerate(zip(self.plan.inputs, inputs, strict=True)):
             types[number] = self._inference.given(slot.value.dtype, given, slot.is_decisive)
         for rule in self._layout.rules:
-            outcome = self._inference.apply(rule, [types[number] for number in rule.inputs])
-            for number, tensor in zip(rule.results, (*outcome.outputs, outcome.workspace), strict=True):
+            outcome = self._inference.apply(rule, types)
+            for number, tensor in zip(rule.results, outcome.results, strict=True):
                 if types[number] not in (None, tensor):  # kernels would be given sizes that no rule checked
                     raise InputError(f"{rule.node}: its result must be {types[number]}, but is {tensor}")
                 types[number] = tensor
@@ -121,34 +119,27 @@ class Binding:
         supplied = {root for slot in self.on_device for root in slot.roots}
         places: list[tuple[Segment, int]] = []
         ends: list[int] = []
+        segment = None
         for memory, number, below, root in self._layout.allocations:
-            tensor, start = self._types[number], 0
+            config, start, index = memory.config, 0, 0
             for lower in below:  # on this hot path, comparisons beat calls of `max`
                 if ends[lower] > start:
                     start = ends[lower]
-            nbytes = 0 if root in supplied else math.prod(tensor.sizes) * tensor.dtype.itemsize
-            start, segment, offset, nbytes = _settle(memory, start, nbytes)
+            nbytes = 0 if root in supplied else self._types[number].nbytes
+            offset, padded = start, nbytes + -nbytes % config.alignment
+            if (largest := config.largest_buffer) is not None and start + padded >= largest:
+                require_one_buffer(memory, nbytes)  # then take the first place that is within one segment
+                index, offset = divmod(start, largest)
+                if offset + nbytes > largest:
+                    index, offset = index + 1, 0
+                start, padded = index * largest + offset, min(padded, largest - offset)
+            if segment is None or segment != (memory, index):
+                segment = Segment(memory, index)
             places.append((segment, offset))
-            ends.append(start + nbytes)
-            if offset + nbytes >= self.arena_bytes.get(segment, 0):
-                self.arena_bytes[segment] = offset + nbytes
+            ends.append(start + padded)
+            if offset + padded >= self.arena_bytes.get(segment, 0):
+                self.arena_bytes[segment] = offset + padded
         return places
-
-
-def _settle(memory: Backend, start: int, nbytes: int) -> tuple[int, Segment, int, int]:
-    """Find the first place from `start` where `nbytes` lie within one segment.
-
-    With it come that segment, the offset in it, and the size with as much padding as there is room for.
-    """
-    alignment, largest = memory.config.alignment, memory.config.largest_buffer
-    padded = nbytes + -nbytes % alignment
-    if largest is None:
-        return start, Segment(memory), start, padded
-    require_one_buffer(memory, nbytes)
-    number, offset = divmod(start, largest)
-    if offset + nbytes > largest:
-        number, offset = number + 1, 0
-    return number * largest + offset, Segment(memory, number), offset, min(padded, largest - offset)
 
 
 def require_one_buffer(memory: Backend, nbytes: int) -> None:

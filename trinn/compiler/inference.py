@@ -14,9 +14,12 @@ from trinn.compiler.costs import estimate
 from trinn.compiler.layout import Rule
 from trinn.errors import Error, InputError, KernelError
 from trinn.graph import ops
-from trinn.graph.types import Array, DType, TensorType
+from trinn.graph.dims import Shape
+from trinn.graph.limits import check_shape
+from trinn.graph.types import Array, DType, StaticType, TensorType
 
 _BYTE = np.dtype(np.uint8)
+_NO_WORKSPACE = StaticType(_BYTE, (0,))
 
 
 class Shaped(Protocol):
@@ -30,12 +33,21 @@ class Shaped(Protocol):
 class Outcome:
     """What follows from a rule's input types."""
 
-    outputs: tuple[TensorType, ...]
-    workspace: TensorType
+    results: tuple[TensorType, ...]
+    """The types of the outputs, and then of the workspace."""
+
     has_work: bool = False
     seconds: float = 0.0
     templates: dict[Hashable, Callable[[Sequence[Tensor]], Any]] = field(default_factory=dict)
     """The template of the first relocatable kernel that is bound, by the strides of its tensors."""
+
+
+class _ComputedTypes(dict[tuple[DType, Shape], TensorType]):
+    """The types of rules' outputs. Each is checked against the limits, and made, only once."""
+
+    def __missing__(self, key: tuple[DType, Shape]) -> TensorType:
+        check_shape(key[1])
+        return self.setdefault(key, StaticType(*key))
 
 
 class Inference:
@@ -48,6 +60,7 @@ class Inference:
     def __init__(self) -> None:
         self.absent: set[TensorType] = set()
         self._distinct: dict[Hashable, TensorType] = {}
+        self._computed = _ComputedTypes()
         self._outcomes: dict[Hashable, Outcome] = {}
         self._postponed: dict[TensorType, tuple[ops.Op, ops.Types]] = {}
 
@@ -55,12 +68,14 @@ class Inference:
         """The type of an input."""
         if array is None:
             return self._absent(dtype)
-        return self._shared(TensorType(dtype, array.shape, np.array(array, dtype) if is_decisive else None))
+        return self._shared(StaticType(dtype, array.shape, np.array(array, dtype) if is_decisive else None))
 
-    def apply(self, rule: Rule, inputs: ops.Types) -> Outcome:
-        """Apply a rule to these types, or raise `InputError` if they break it."""
-        key = rule.kind, *map(inputs.__getitem__, rule.varying)
-        return self._outcomes.get(key) or self._outcomes.setdefault(key, self._work_out(rule, inputs))
+    def apply(self, rule: Rule, types: ops.Types) -> Outcome:
+        """Apply a rule to a layout's types, or raise `InputError` if they break it."""
+        key = rule.kind, *map(types.__getitem__, rule.varying)
+        return self._outcomes.get(key) or self._outcomes.setdefault(
+            key, self._work_out(rule, list(map(types.__getitem__, rule.inputs)))
+        )
 
     def contents(self, tensor: TensorType) -> Array:
         """The contents of a value that the host works out."""
@@ -69,27 +84,29 @@ class Inference:
     def _work_out(self, rule: Rule, inputs: ops.Types) -> Outcome:
         try:
             outputs = self._outputs(rule, inputs)
-            if rule.instruction is None or all(0 in tensor.sizes for tensor in outputs):
-                return Outcome(outputs, TensorType(_BYTE, (0,)))
-            workspace = TensorType(_BYTE, (rule.instruction.kernel.workspace(inputs, outputs),))
+            if rule.instruction is None or not any(tensor.nbytes for tensor in outputs):
+                return Outcome((*outputs, _NO_WORKSPACE))
+            nbytes = rule.instruction.kernel.workspace(inputs, outputs)
         except KernelError as error:
             raise KernelError(f"{rule.node}: {error}") from None
         except Error as error:
             raise InputError(f"{rule.node}: {error}") from None
         seconds = estimate(rule.node.op, inputs, outputs, rule.instruction.backend.config)
-        return Outcome(outputs, workspace, True, seconds)
+        return Outcome((*outputs, StaticType(_BYTE, (nbytes,)) if nbytes else _NO_WORKSPACE), True, seconds)
 
     def _outputs(self, rule: Rule, inputs: ops.Types) -> tuple[TensorType, ...]:
         op = rule.node.op
-        outputs = None if self.absent and self._lacks_input(op, inputs) else op.infer(inputs)
-        if outputs is None or (isinstance(op, ops.Switch) and not op.is_open(inputs)):
-            return tuple([self._absent(value.dtype) for value in rule.node.outputs])
-        if rule.evaluated and isinstance(op, ops.Range) and not outputs[0].is_small:
-            self._postponed[outputs[0]] = op, inputs  # a binding is kept, so it holds nothing large
+        shapes = None if self.absent and self._lacks_input(op, inputs) else op.shapes(inputs)
+        if shapes is None or (isinstance(op, ops.Switch) and not op.is_open(inputs)):
+            return tuple(map(self._absent, rule.dtypes))
+        outputs = tuple(map(self._computed.__getitem__, zip(rule.dtypes, shapes, strict=True)))
+        if not rule.evaluated:
             return outputs
-        if rule.evaluated:
-            outputs = tuple(map(TensorType.of, _evaluate(op, inputs)))
-        return tuple(map(self._shared, outputs))
+        if isinstance(op, ops.Range) and not outputs[0].is_small:  # a binding is kept, so must stay small
+            postponed = StaticType(outputs[0].dtype, outputs[0].dims)
+            self._postponed[postponed] = op, inputs
+            return (postponed,)
+        return tuple([self._shared(TensorType.of(array)) for array in _evaluate(op, inputs)])
 
     def _lacks_input(self, op: ops.Op, inputs: ops.Types) -> bool:
         if isinstance(op, ops.Merge) and inputs[0] not in self.absent:

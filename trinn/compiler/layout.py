@@ -20,24 +20,25 @@ from trinn.compiler.plan import Allocation, Instruction, Slot, View
 from trinn.compiler.transfers import Located
 from trinn.graph import ops
 from trinn.graph.ir import Node, Value
-from trinn.graph.types import TensorType
+from trinn.graph.types import DType, TensorType
 
 
 class Rule(NamedTuple):
     """A node for binding to apply, and if `evaluated`, to work out on the host too.
 
     Nodes of one `kind` have the same op, kind of kernel and constants but for weights. Where their `varying`
-    inputs have the same types, so has all that follows from them.
+    inputs have the same types, so has all that follows from them. The outputs' `dtypes` are settled at load.
     """
 
     node: Node
     instruction: Instruction | None
     evaluated: bool
     kind: int
+    dtypes: list[DType]
     varying: list[int]
     inputs: list[int]
     results: list[int]
-    """The numbers of its inputs' types; and of its outputs' and then its workspace's."""
+    """Type numbers: of the inputs that are not constants; of all; and of the outputs and the workspace."""
 
 
 AllocationRow: TypeAlias = tuple[Backend, int, frozenset[int], Value | None]
@@ -123,10 +124,8 @@ class Layout:
             instruction, evaluated = instructions.get(node), node in stage.host
             if is_conditional := isinstance(node.op, ops.Switch) or not conditional.isdisjoint(node.inputs):
                 conditional.update(node.outputs)
-            varying = [position for position, value in enumerate(node.inputs) if value in self.type_numbers]
-            number = distinct[
-                kinds[node], *(self.type_numbers[node.inputs[position]] for position in varying)
-            ]
+            varying = [self.type_numbers[value] for value in node.inputs if value in self.type_numbers]
+            number = distinct[kinds[node], *varying]
             if number == len(self.rules):
                 # Sizes do not tell a value's contents, nor whether its branch is taken.
                 keys = [
@@ -135,11 +134,12 @@ class Layout:
                     else (value.dtype, value.shape)
                     for value in node.outputs
                 ]
-                inputs, results = (
-                    list(map(self._type_number, node.inputs)),
-                    [self._types[k] for k in (*keys, node)],
+                inputs = list(map(self._type_number, node.inputs))
+                results = [self._types[key] for key in (*keys, node)]
+                dtypes = [value.dtype for value in node.outputs]
+                self.rules.append(
+                    Rule(node, instruction, evaluated, kinds[node], dtypes, varying, inputs, results)
                 )
-                self.rules.append(Rule(node, instruction, evaluated, kinds[node], varying, inputs, results))
             *outputs, workspace = self.rules[number].results
             self.type_numbers.update(zip(node.outputs, outputs, strict=True))
             if instruction is not None:

@@ -20,7 +20,7 @@ from trinn.errors import Error, KernelError
 from trinn.graph import ops
 from trinn.graph.dims import nominal
 from trinn.graph.ir import Node, Value
-from trinn.graph.types import Array, TensorType
+from trinn.graph.types import Array, StaticType, TensorType
 
 
 def plan_stage(
@@ -159,7 +159,7 @@ def _take_constants(
         if root.is_constant:
             array = root.type.array if packed is None else packed
             constants[root] = Constant(stage.locations[root].memory, array)
-            root.type = TensorType(root.dtype, root.shape)
+            root.type = StaticType(root.dtype, root.shape)
 
     for node, instruction in instructions.items():
         for position in node.op.operands(len(node.inputs)):

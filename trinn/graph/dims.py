@@ -149,7 +149,7 @@ def broadcast(*shapes: Shape) -> Shape:
     """numpy's broadcasting rule."""
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape == result:
+        if shape == result or not shape:
             continue
         pairs = list(itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1))
         if any(differ(left, right) and 1 not in (left, right) for left, right in pairs):
@@ -183,10 +183,11 @@ def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """The strides of a contiguous tensor, in elements."""
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    return tuple(strides)
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size
+    return tuple(strides[::-1])
 
 
 def show(shape: Iterable[object]) -> str:

@@ -67,9 +67,9 @@ class TensorType:
     value: Array | None = None
     symbols: Array | None = None
 
-    @classmethod
-    def of(cls, array: Array) -> TensorType:
-        return cls(array.dtype, array.shape, array)
+    @staticmethod
+    def of(array: Array) -> TensorType:
+        return StaticType(array.dtype, array.shape, array)
 
     def __str__(self) -> str:
         return f"{self.dtype} {'of any shape' if self.dims is None else show(self.dims)}"
@@ -95,7 +95,7 @@ class TensorType:
     @property
     def sizes(self) -> tuple[int, ...]:
         """The shape of a static type, as every type is at bind."""
-        return self.dims  # type: ignore[return-value]  # `cast` would be one more call on a hot path
+        return cast("tuple[int, ...]", self.dims)
 
     @property
     def nbytes(self) -> int:
@@ -105,10 +105,7 @@ class TensorType:
     @property
     def nominal_count(self) -> int:
         """The number of elements, with a guess for each unknown size."""
-        if self.dims is None:
-            return SMALL
-        count = math.prod(self.sizes)  # the quickest way to tell that no size is a symbol
-        return count if type(count) is int else math.prod(map(nominal, self.dims))
+        return SMALL if self.dims is None else math.prod(map(nominal, self.dims))
 
     @property
     def array(self) -> Array:
@@ -136,3 +133,22 @@ class TensorType:
     def _require_integers(self) -> None:
         if self.dtype.kind not in "iu":
             raise ModelError(f"sizes and axes must be integers, got {self.dtype}")
+
+
+class StaticType(TensorType):
+    """A type whose sizes are all known, as in a binding. It stores what rules and kernels ask many times."""
+
+    __slots__ = "nbytes", "nominal_count", "rank", "shape", "sizes"
+    is_static = True
+
+    shape: tuple[int, ...]
+    sizes: tuple[int, ...]
+    rank: int
+    nominal_count: int
+    nbytes: int
+
+    def __init__(self, dtype: DType, dims: Any, value: Array | None = None, symbols: None = None) -> None:
+        self.dtype, self.value, self.symbols = dtype, value, symbols
+        self.dims = self.shape = self.sizes = dims
+        self.rank, self.nominal_count = len(dims), math.prod(dims)
+        self.nbytes = self.nominal_count * dtype.itemsize

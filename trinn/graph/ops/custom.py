@@ -63,6 +63,9 @@ class Custom(Op):
             raise ModelError(f"it has {self.count} output(s), but its rule gives {len(results)}")
         return results
 
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        return tuple(result.shape for result in self.infer(inputs))
+
     def _dtypes_at_any_rank(self, inputs: Types) -> list[DType]:
         """The rule takes only shapes, so it is offered ranks until it accepts some."""
         guesses = [tuple(unknown() for _ in range(rank)) for rank in _LIKELY_RANKS]

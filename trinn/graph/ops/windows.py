@@ -82,18 +82,20 @@ class Windowed(Op):
     def _spatial(self, inputs: Types) -> Shape:
         require_rank(inputs[0], len(self.strides) + 2, "the input")
         window, sizes = self.window(inputs), inputs[0].shape[1:-1]
-        if len(window) != len(sizes) or any(nominal(taps) < 1 for taps in window):
+        if len(window) != len(sizes) or min(map(nominal, window), default=1) < 1:
             raise ModelError(f"{show(window)} is not a window over {len(sizes)} axes")
-        reached = map(self._taps_in_reach, range(len(sizes)), sizes, window)
-        if math.prod(taps for taps in reached if isinstance(taps, int)) > MOST_TAPS:
+        outputs, all_taps, fits = [], 1, True
+        for axis, size in enumerate(sizes):
+            taps = self._taps_in_reach(axis, size, window[axis])
+            all_taps *= taps if isinstance(taps, int) else 1
+            output = self._output(axis, size, (window[axis] - 1) * self.dilations[axis] + 1)
+            fits &= not isinstance(output, int) or output > 0
+            outputs.append(known_positive(output))
+        if all_taps > MOST_TAPS:
             raise ModelError(f"a window of {show(window)} is over the limit of {MOST_TAPS:,} taps")
-        outputs = tuple(
-            self._output(axis, size, (window[axis] - 1) * self.dilations[axis] + 1)
-            for axis, size in enumerate(sizes)
-        )
-        if any(isinstance(output, int) and output < 1 for output in outputs):
+        if not fits:
             raise ModelError(f"a window of {show(window)} does not fit in spatial sizes {show(sizes)}")
-        return tuple(map(known_positive, outputs))
+        return tuple(outputs)
 
     def _output(self, axis: int, size: Dim, extent: Dim) -> Dim:
         stride = self.strides[axis]
