@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from trinn.backends.linking import RelocatableKernel, Template, slot_buffer
 from trinn.backends.tensor import Buffer, Tensor
 from trinn.graph.ir import Node
 from trinn.graph.ops import Types
+
+_LAYOUT = operator.attrgetter("type", "view_strides")
 
 
 class DeviceResources(NamedTuple):
@@ -36,14 +39,8 @@ class _Draft(NamedTuple):
     launches: list[Launch]
 
     def suits(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
-        for drafted, given in zip(
-            (*self.context.inputs, *self.context.outputs), (*inputs, *outputs), strict=True
-        ):
-            if drafted.type is not given.type or given.view_strides:
-                return False
-            if (drafted.buffer is None) != (given.buffer is None):
-                return False
-        return True
+        drafted = *self.context.inputs, *self.context.outputs
+        return list(map(_LAYOUT, drafted)) == list(map(_LAYOUT, (*inputs, *outputs)))
 
 
 class GpuKernel(RelocatableKernel):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-import itertools
 import math
 import struct
 from abc import ABC, abstractmethod
@@ -36,6 +35,7 @@ class Task(CommandList, ABC):
         self.complaints: list[tuple[int, str]] = []
         """The step and the message of each complaint. Kernels report its position, counted from 1."""
 
+        runs: list[list[int]] = []  # of the steps that have commands, those that are neighbours on one lane
         for position, (template, _) in enumerate(steps):
             for word in template.queue_words:
                 self.words[self.command_starts[position] + word] = queues[template.lane]
@@ -44,7 +44,11 @@ class Task(CommandList, ABC):
                 struct.pack_into(
                     "i", self.words, self.data_starts[position] * WORD + place, len(self.complaints)
                 )
-        self.parts = self._cut()
+            if template.commands and runs and steps[runs[-1][0]].template.lane == template.lane:
+                runs[-1].append(position)
+            elif template.commands:
+                runs.append([position])
+        self.parts = list(map(self._part, runs))
 
     @abstractmethod
     def start(self, part: Part, stop: ctypes.c_bool = NEVER) -> None:
@@ -59,14 +63,10 @@ class Task(CommandList, ABC):
         word = part.rows.failed_at
         return None if word is None else bisect.bisect_right(self.command_starts, word) - 1
 
-    def _cut(self) -> list[Part]:
-        templates = [step.template for step in self.steps]
-        working = [position for position, template in enumerate(templates) if template.commands]
-        parts = []
-        for lane, neighbours in itertools.groupby(working, lambda position: templates[position].lane):
-            positions = list(neighbours)
-            start, last = self.command_starts[positions[0]], positions[-1]
-            end = self.command_starts[last] + len(templates[last].commands)
-            may_complain = any(templates[position].checks for position in positions)
-            parts.append(Part(lane, positions, Rows(self.words, start, end), may_complain))
-        return parts
+    def _part(self, positions: list[int]) -> Part:
+        first, last, template = positions[0], positions[-1], self.steps[positions[-1]].template
+        rows = Rows(
+            self.words, self.command_starts[first], self.command_starts[last] + len(template.commands)
+        )
+        may_complain = any(first <= position <= last for position, _ in self.complaints)
+        return Part(template.lane, positions, rows, may_complain)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from trinn.backends.gpu.commands import CommandTemplate, Extent
 from trinn.backends.gpu.driver import Driver
 from trinn.backends.gpu.forking import keep_after_fork
-from trinn.backends.gpu.launches import Argument, Check, Launch, SharedWith, Struct
+from trinn.backends.gpu.launches import ABSENT, Argument, Check, Launch, SharedWith, Struct
 from trinn.backends.gpu.programs import Programs
 from trinn.backends.gpu.reports import Reports
 from trinn.backends.linking import BUFFER, OFFSET, OTHER_BUFFER, WORD
 from trinn.backends.tensor import Buffer, Tensor
 
 _INT, _WORD = struct.Struct("i"), struct.Struct("q")
+
+_Handle: TypeAlias = int | tuple[int, int, int]
+"""A buffer's address, or the kind, the slot and the addend of the relocation that will give it."""
 
 
 class LaunchTemplate(CommandTemplate):
@@ -27,79 +31,61 @@ class LaunchTemplate(CommandTemplate):
     ) -> None:
         super().__init__()
         self._driver, self._reports = driver, reports
-        self._bytes = bytearray()
-        parameters = [
-            [extent for argument in launch.arguments for extent in self._add_argument(argument)]
-            for launch in launches
-        ]
-        self.data.frombytes(self._bytes)
-        for (source, entry, groups, _), extents in zip(launches, parameters, strict=True):
-            driver.write_launch(self, programs.entry(source, entry).address, groups, source.threads, extents)
+        for source, entry, groups, arguments in launches:
+            parameters: list[Extent] = []
+            for argument in arguments:
+                parameters += self._add_argument(argument)
+            kernel = programs.entry(source, entry).address
+            driver.write_launch(self, kernel, groups, source.threads, parameters)
 
     def _add_argument(self, argument: Argument | Struct) -> list[Extent]:
         """Write an argument in whole words, and say where each of the kernel's parameters for it lies."""
-        data, start = self._bytes, len(self._bytes)
-        is_struct = isinstance(argument, Struct)
-        with_buffers = self._add_values(argument.fields if isinstance(argument, Struct) else [argument])
-        size = len(data) - start
-        data += bytes(-size % WORD)
-        if is_struct:
-            return [(start, len(data) - start), *map(self._add_buffer, with_buffers)]
-        return [*map(self._add_buffer, with_buffers), *([(start, size)] if size else [])]
+        data, start = self.data, len(self.data) * WORD
+        values, buffers = self._pack(argument.fields if isinstance(argument, Struct) else [argument], start)
+        data.frombytes(values + bytes(-len(values) % WORD))
+        end = len(data) * WORD
+        for buffer in buffers:
+            if isinstance(buffer, tuple):
+                self.data_relocations.append((len(data), *buffer))
+                buffer = 0
+            data.append(buffer)
+        extents = [(place, WORD) for place in range(end, len(data) * WORD, WORD)]
+        if isinstance(argument, Struct):
+            return [(start, end - start), *extents]
+        return [*extents, (start, len(values))] if values else extents
 
-    def _add_values(self, fields: Sequence[Argument]) -> list[Argument]:
-        """Write fields as C lays out a struct, but not their buffers, and give the fields that have one."""
-        data = self._bytes
-        with_buffers: list[Argument] = []
+    def _pack(self, fields: Sequence[Argument], start: int) -> tuple[bytearray, list[_Handle]]:
+        """Pack fields as C lays out a struct that will lie at `start` in the data, and list their buffers."""
+        values = bytearray()
+        buffers: list[_Handle] = []
         for field in fields:
             if isinstance(field, (int, bytes)):
-                if len(data) % _INT.size:
-                    data += bytes(-len(data) % _INT.size)
-                data += field if isinstance(field, bytes) else _INT.pack(field)
+                if len(values) % _INT.size:
+                    values += bytes(-len(values) % _INT.size)
+                values += field if isinstance(field, bytes) else _INT.pack(field)
             elif isinstance(field, (Tensor, SharedWith)):
-                data += bytes(-len(data) % WORD + WORD)
-                tensor = field if isinstance(field, Tensor) else field.tensor
-                if _is_own(tensor):
-                    data[-WORD:] = _WORD.pack(tensor.offset)
-                elif tensor.buffer is not None:
-                    word = len(data) // WORD - 1
-                    self.data_relocations.append((word, OFFSET, tensor.buffer.handle, tensor.offset))
-                with_buffers.append(field)
+                tensor, result = (field, ABSENT) if isinstance(field, Tensor) else field
+                values += bytes(-len(values) % WORD) + _WORD.pack(tensor.offset)
+                if tensor.buffer is None:
+                    buffers.append(0)
+                elif isinstance(slot := tensor.buffer.handle, int):
+                    word, other = (start + len(values)) // WORD - 1, result.buffer and result.buffer.handle
+                    self.data_relocations.append((word, OFFSET, slot, tensor.offset))
+                    buffers.append((OTHER_BUFFER, slot, other) if type(other) is int else (BUFFER, slot, 0))
+                else:  # the buffer was made for this template
+                    buffers.append(self._retain(tensor.buffer))
             elif isinstance(field, Check):
-                data += bytes(-len(data) % _INT.size + _INT.size)
+                values += bytes(-len(values) % _INT.size + _INT.size)
                 if field.message:
-                    self.checks.append((len(data) - _INT.size, field.message))
-                with_buffers.append(field)
+                    self.checks.append((start + len(values) - _INT.size, field.message))
+                buffers.append(self._reports.buffer.address if field.message or field.counts_arrivals else 0)
             elif isinstance(field, np.generic):
-                data += bytes(-len(data) % field.itemsize) + field.tobytes()
+                values += bytes(-len(values) % field.itemsize) + field.tobytes()
             else:
-                with_buffers.append(field)
-        return with_buffers
-
-    def _add_buffer(self, argument: Argument) -> Extent:
-        place, handle = len(self._bytes), 0
-        tensor = argument.tensor if isinstance(argument, SharedWith) else argument
-        if isinstance(tensor, Tensor) and tensor.buffer and _is_own(tensor):
-            handle = self._retain(tensor.buffer)
-        elif isinstance(tensor, Tensor) and tensor.buffer:
-            slot, result = tensor.buffer.handle, argument.result if isinstance(argument, SharedWith) else None
-            if result is None or _is_own(result):
-                self.data_relocations.append((place // WORD, BUFFER, slot, 0))
-            elif result.buffer:
-                self.data_relocations.append((place // WORD, OTHER_BUFFER, slot, result.buffer.handle))
-        elif isinstance(argument, np.ndarray):
-            handle = self._retain(self._driver.allocate(argument.nbytes, np.ascontiguousarray(argument)))
-        elif isinstance(argument, Check) and (argument.message or argument.counts_arrivals):
-            handle = self._reports.buffer.address
-        self._bytes += _WORD.pack(handle)
-        return place, WORD
+                buffers.append(self._retain(self._driver.allocate(field.nbytes, np.ascontiguousarray(field))))
+        return values, buffers
 
     def _retain(self, buffer: Buffer) -> int:
         self.retained.append(buffer)
         keep_after_fork(self)
         return buffer.address
-
-
-def _is_own(tensor: Tensor) -> bool:
-    """Whether a tensor lies in a buffer that was made for the template, and not in a slot."""
-    return tensor.buffer is not None and not isinstance(tensor.buffer.handle, int)
