@@ -21,18 +21,26 @@ class Recorder:
 
     def __init__(self, operation: Operation) -> None:
         self.sent: list[list[int]] = []
-        self._operation, self._backend = operation, operation.backend
+        self._backend = operation.backend
+        self._instructions = {
+            instruction.node: (instruction, operator.itemgetter(*instruction.tensors))
+            for instruction in operation.instructions
+        }
+        """Each node's instruction, and a function that picks its tensors from a frame's."""
 
     def record(self, frame: Frame, received: Mapping[int, Tensor]) -> Recording:
         binding, tensors = frame.binding, _merged(frame, received)
-        instructions = self._working(binding)
-        steps = [self._step(instruction, binding, tensors) for instruction in instructions]
+        steps, nodes, seconds = [], [], 0.0
+        for node, (instruction, pick) in self._instructions.items():
+            outcome = binding.outcomes[instruction.rule]
+            if outcome.has_work and node not in binding.skipped_transfers:
+                steps.append(self._step(instruction, binding, pick(tensors)))
+                nodes.append(node)
+                seconds += outcome.seconds
         try:
             task = self._backend.record(steps)
         except Exception as error:
             raise blame(error, self._backend.id) from error
-        nodes = [instruction.node for instruction in instructions]
-        seconds = sum([binding.outcomes[instruction.rule].seconds for instruction in instructions])
         return Recording(task, steps, nodes, seconds, received, self._results(tensors))
 
     def relocate(self, recording: Recording, frame: Frame, received: Mapping[int, Tensor]) -> Recording:
@@ -41,9 +49,9 @@ class Recorder:
         moved = {
             number for number in {**before, **received} if before.get(number) is not received.get(number)
         }
-        for position, instruction in enumerate(self._working(frame.binding)):
+        for position, (instruction, pick) in enumerate(map(self._instructions.__getitem__, recording.nodes)):
             if not moved.isdisjoint(instruction.tensors):
-                recording.steps[position] = self._step(instruction, frame.binding, tensors)
+                recording.steps[position] = self._step(instruction, frame.binding, pick(tensors))
                 changed.append(position)
         try:
             if changed:
@@ -53,20 +61,10 @@ class Recorder:
         recording.received, recording.results = received, self._results(tensors)
         return recording
 
-    def _working(self, binding: Binding) -> list[Instruction]:
-        """The instructions that have something to do."""
-        return [
-            instruction
-            for instruction in self._operation.instructions
-            if binding.outcomes[instruction.rule].has_work
-            and instruction.node not in binding.skipped_transfers
-        ]
-
     def _results(self, tensors: Sequence[Tensor]) -> list[Mapping[int, Tensor]]:
         return [{number: tensors[number] for number in numbers} for numbers in self.sent]
 
-    def _step(self, instruction: Instruction, binding: Binding, table: Sequence[Tensor]) -> Any:
-        tensors = operator.itemgetter(*instruction.tensors)(table)
+    def _step(self, instruction: Instruction, binding: Binding, tensors: Sequence[Tensor]) -> Any:
         templates = binding.outcomes[instruction.rule].templates
         strides = tuple([tensor.view_strides for tensor in tensors]) if instruction.has_gaps else None
         try:

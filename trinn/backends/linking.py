@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -71,7 +71,7 @@ class Template:
         """Whatever else the words point to, which must live as long as they do."""
 
     def __call__(self, tensors: Sequence[Tensor]) -> Step:
-        return Step(self, tensors)
+        return tuple.__new__(Step, (self, tensors))  # this spares each step a call of Python
 
 
 class Step(NamedTuple):
@@ -112,8 +112,7 @@ class CommandList:
             self.data_starts.append(len(words))
             words += template.data
         self.address = words.buffer_info()[0]
-        for position in range(len(steps)):
-            self._link(position)
+        self._link(range(len(steps)))
 
     def relocate(self, steps: Sequence[Step], changed: Collection[int]) -> bool:
         """Point the `changed` steps to their new tensors, or answer False if they need other templates."""
@@ -121,26 +120,27 @@ class CommandList:
             if steps[position].template is not self.steps[position].template:
                 return False
             self.steps[position] = steps[position]
-            self._link(position)
+        self._link(changed)
         return True
 
-    def _link(self, position: int) -> None:
-        template: Template = self.steps[position].template
-        tensors: Sequence[Any] = self.steps[position].tensors  # those that relocations name all have buffers
-        words, data = self.words, self.data_starts[position]
-        data_address = self.address + data * WORD
-        for start, relocations in (
-            (self.command_starts[position], template.command_relocations),
-            (data, template.data_relocations),
-        ):
-            for index, kind, slot, addend in relocations:
-                if kind == DATA:
-                    words[start + index] = data_address + addend
-                elif kind == ADDRESS:
-                    words[start + index] = tensors[slot].buffer.address + tensors[slot].offset + addend
-                elif kind == OFFSET:
-                    words[start + index] = tensors[slot].offset + addend
-                elif kind == BUFFER or tensors[slot].buffer is not tensors[addend].buffer:
-                    words[start + index] = tensors[slot].buffer.address
-                else:
-                    words[start + index] = 0
+    def _link(self, positions: Iterable[int]) -> None:
+        words = memoryview(self.words)  # it stores quicker than an array does
+        for position in positions:
+            template, tensors = self.steps[position]
+            data = self.data_starts[position]
+            data_address = self.address + data * WORD
+            for start, relocations in (
+                (self.command_starts[position], template.command_relocations),
+                (data, template.data_relocations),
+            ):
+                for index, kind, slot, addend in relocations:
+                    if kind == DATA:
+                        words[start + index] = data_address + addend
+                    elif kind == ADDRESS:
+                        words[start + index] = tensors[slot].address + addend
+                    elif kind == OFFSET:
+                        words[start + index] = tensors[slot].offset + addend
+                    elif kind == BUFFER or tensors[slot].buffer is not tensors[addend].buffer:
+                        words[start + index] = tensors[slot].buffer.address
+                    else:
+                        words[start + index] = 0

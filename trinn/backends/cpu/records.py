@@ -51,16 +51,17 @@ class Record:
         self.fields: dict[str, tuple[int, Any]] = {}
         self.format = ""
         self.pointers: list[int] = []
+        self._nested: list[int] = []
+        """Where each inner record lies once those before it are flat."""
         for name, hint in get_type_hints(layout, include_extras=True).items():
-            field = _field_type(hint)
+            field, position = _field_type(hint), self.size // WORD
             self.fields[name] = self.size, field
             if isinstance(field, Record):
-                self.pointers += [self.size // 8 + position for position in field.pointers]
+                self.pointers += [position + inner for inner in field.pointers]
+                self._nested += position, *(position + inner for inner in field._nested)
             elif hint not in (int, float):
-                self.pointers.append(self.size // 8)
+                self.pointers.append(position)
             self.format += field.format if isinstance(field, Record) else "f4x" if hint is float else "q"
-        records = [(position, field) for position, (_, field) in enumerate(self.fields.values())]
-        self._nested = [(position, field) for position, field in records[::-1] if isinstance(field, Record)]
         self.struct = struct.Struct(self.format)
         self.name = f"{layout.__module__}.{layout.__name__}"
 
@@ -70,8 +71,8 @@ class Record:
 
     def flatten(self, values: Sequence[Any]) -> list[Any]:
         flat = list(values)
-        for position, field in self._nested:
-            flat[position : position + 1] = field.flatten(flat[position]) if field._nested else flat[position]
+        for position in self._nested:
+            flat[position : position + 1] = flat[position]
         return flat
 
     def pack(self, values: Sequence[Any]) -> bytes:
@@ -110,12 +111,15 @@ def add_records(template: Template, records: Sequence[tuple[Any, ...]]) -> int:
         record, start = _record(type(values)), len(data)
         fields = record.flatten(values)
         for position in record.pointers:
-            target, fields[position] = fields[position], 0
+            target = fields[position]
+            if isinstance(target, int):
+                continue
+            fields[position] = 0
             if isinstance(target, Address):
                 template.data_relocations.append((start + position, ADDRESS, target.slot, target.offset))
             elif isinstance(target, list):
                 nested.append((start + position, target))
-            elif not isinstance(target, int):
+            else:
                 template.retained.append(target)
                 fields[position] = (
                     target.buffer_info()[0] if isinstance(target, array) else target.ctypes.data

@@ -26,12 +26,13 @@ class CallTemplate(Template):
 
     def __init__(self, calls: Sequence[Call]) -> None:
         super().__init__()
-        calls = [call for call in calls if call.tiles]
-        self.complaints = [call.complaint for call in calls]
-        for call in calls:
-            index = len(self.commands) + board.ARGUMENTS // WORD
-            self.command_relocations.append((index, DATA, 0, add_records(self, [call.arguments])))
-            self.commands.extend((call.kernel, 0, call.tiles, 0))
+        self.complaints: list[str] = []
+        for kernel, arguments, tiles, complaint in calls:
+            if tiles:
+                index = len(self.commands) + board.ARGUMENTS // WORD
+                self.command_relocations.append((index, DATA, 0, add_records(self, [arguments])))
+                self.commands.extend((kernel, 0, tiles, 0))
+                self.complaints.append(complaint)
 
 
 class Task(CommandList):

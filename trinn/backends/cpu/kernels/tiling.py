@@ -22,7 +22,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
+    return count + -count % multiple
 
 
 def even_block(count: int, limit: int, multiple: int = 1) -> int:
@@ -51,20 +51,15 @@ def merge_axes(
     shape: Sequence[int], strides: Sequence[Sequence[int]], least: int
 ) -> tuple[list[int], list[list[int]]]:
     """The same walk over several tensors in as few axes as can be, but at `least` so many."""
-    sizes: list[int] = []
-    steps: list[Sequence[int]] = []
-    for size, step in zip(shape, zip(*strides, strict=True), strict=True):
-        if size == 1:
-            continue
-        if sizes and all(outer == inner * size for outer, inner in zip(steps[-1], step, strict=True)):
-            sizes[-1] *= size
-            steps[-1] = step
-        else:
-            sizes.append(size)
-            steps.append(step)
-    missing = max(least - len(sizes), 0)
-    merged = [[0] * missing + [step[tensor] for step in steps] for tensor in range(len(strides))]
-    return [1] * missing + sizes, merged
+    axes: list[Sequence[int]] = []  # a size, and then each tensor's stride
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size != 1:
+            if axes and axes[-1][1:] == [step * size for step in steps]:
+                size *= axes.pop()[0]
+            axes.append([size, *steps])
+    padding = [[1, *[0] * len(strides)]] * (least - len(axes))
+    sizes, *merged = map(list, zip(*padding, *axes, strict=True))
+    return sizes, merged
 
 
 class Walk(NamedTuple):
@@ -77,8 +72,9 @@ class Walk(NamedTuple):
 def walk(sizes: Sequence[int], strides: Sequence[int]) -> Walk:
     if not any(strides):
         return Walk()
-    axes = array("q", [number for axis in zip(sizes[::-1], strides[::-1], strict=True) for number in axis])
-    return Walk(axes, len(sizes))
+    axes = [0, 0] * len(sizes)
+    axes[::2], axes[1::2] = sizes[::-1], strides[::-1]
+    return Walk(array("q", axes), len(sizes))
 
 
 @inline
