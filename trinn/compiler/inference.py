@@ -42,8 +42,8 @@ class Outcome:
     """The template of the first relocatable kernel that is bound, by the strides of its tensors."""
 
 
-class _ComputedTypes(dict[tuple[DType, Shape], TensorType]):
-    """The types of rules' outputs. Each is checked against the limits, and made, only once."""
+class _Types(dict[tuple[DType, Shape], TensorType]):
+    """Types without contents. Each is checked against the limits, and made, only once."""
 
     def __missing__(self, key: tuple[DType, Shape]) -> TensorType:
         check_shape(key[1])
@@ -60,7 +60,7 @@ class Inference:
     def __init__(self) -> None:
         self.absent: set[TensorType] = set()
         self._distinct: dict[Hashable, TensorType] = {}
-        self._computed = _ComputedTypes()
+        self._types = _Types()
         self._outcomes: dict[Hashable, Outcome] = {}
         self._postponed: dict[TensorType, tuple[ops.Op, ops.Types]] = {}
 
@@ -68,7 +68,12 @@ class Inference:
         """The type of an input."""
         if array is None:
             return self._absent(dtype)
-        return self._shared(StaticType(dtype, array.shape, np.array(array, dtype) if is_decisive else None))
+        if is_decisive:
+            return self._type_of(np.array(array, dtype))
+        try:
+            return self._types[dtype, array.shape]
+        except Error as error:
+            raise InputError(f"an input is too large: {error}") from None
 
     def apply(self, rule: Rule, types: ops.Types) -> Outcome:
         """Apply a rule to a layout's types, or raise `InputError` if they break it."""
@@ -99,23 +104,22 @@ class Inference:
         shapes = None if self.absent and self._lacks_input(op, inputs) else op.shapes(inputs)
         if shapes is None or (isinstance(op, ops.Switch) and not op.is_open(inputs)):
             return tuple(map(self._absent, rule.dtypes))
-        outputs = tuple(map(self._computed.__getitem__, zip(rule.dtypes, shapes, strict=True)))
+        outputs = tuple(map(self._types.__getitem__, zip(rule.dtypes, shapes, strict=True)))
         if not rule.evaluated:
             return outputs
         if isinstance(op, ops.Range) and not outputs[0].is_small:  # a binding is kept, so must stay small
             postponed = StaticType(outputs[0].dtype, outputs[0].dims)
             self._postponed[postponed] = op, inputs
             return (postponed,)
-        return tuple([self._shared(TensorType.of(array)) for array in _evaluate(op, inputs)])
+        return tuple(map(self._type_of, _evaluate(op, inputs)))
 
     def _lacks_input(self, op: ops.Op, inputs: ops.Types) -> bool:
         if isinstance(op, ops.Merge) and inputs[0] not in self.absent:
             return inputs[op.chosen(inputs)] in self.absent
         return not self.absent.isdisjoint(inputs)
 
-    def _shared(self, tensor: TensorType) -> TensorType:
-        contents = None if tensor.value is None else tensor.value.tobytes()
-        return self._distinct.setdefault((tensor.dtype, tensor.dims, contents), tensor)
+    def _type_of(self, array: Array) -> TensorType:
+        return self._distinct.setdefault((array.dtype, array.shape, array.tobytes()), TensorType.of(array))
 
     def _absent(self, dtype: DType) -> TensorType:
         tensor = self._distinct.setdefault(dtype, TensorType.of(np.empty(0, dtype)))
