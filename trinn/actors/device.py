@@ -9,14 +9,12 @@ from typing import Any
 
 import trio
 
-from trinn.actors.blame import blame
 from trinn.actors.frames import Recording
 from trinn.actors.leases import Pin
 from trinn.actors.mailbox import Mailbox
-from trinn.actors.messages import Submission
 from trinn.actors.ordering import Policy, Queue
-from trinn.actors.raising import take_error
-from trinn.actors.request import Request, Ticket
+from trinn.actors.raising import blame, take_error
+from trinn.actors.request import Request, Submission, Ticket
 from trinn.actors.tensor_manager import TensorManager
 from trinn.actors.tracing import Tracer
 from trinn.actors.windows import RankedWindow, TimedWindow

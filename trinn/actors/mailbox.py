@@ -14,7 +14,8 @@ Message = TypeVar("Message")
 class Waiter:
     """A place where one task at a time sleeps. Unlike a `trio.Event`, it costs nothing to make or to reuse.
 
-    A wake that finds no one asleep is lost, so wait in a loop that checks what is awaited.
+    A wake that finds no one asleep is lost, so wait in a loop that checks what is awaited. Wait only in
+    code that is protected from Ctrl-C, which could otherwise leave a task listed that never fell asleep.
     """
 
     _task: trio.lowlevel.Task | None = None

@@ -10,10 +10,9 @@ import trio
 from trinn.actors.frames import Frame
 from trinn.actors.leases import Lease
 from trinn.actors.ledger import Account, Crowded
-from trinn.actors.messages import Delivery
 from trinn.actors.op_actor import OpActor
 from trinn.actors.ordering import OneAtATime
-from trinn.actors.request import Request, Ticket
+from trinn.actors.request import Delivery, Request, Ticket
 from trinn.actors.system import ActorSystem
 from trinn.backends.tensor import Tensor
 from trinn.compiler.plan import Plan

@@ -10,10 +10,9 @@ import trio
 
 from trinn.actors.device import DeviceActor
 from trinn.actors.frames import Recording
-from trinn.actors.messages import Delivery, Submission
 from trinn.actors.ordering import OneAtATime
 from trinn.actors.recorder import Recorder
-from trinn.actors.request import Request
+from trinn.actors.request import Delivery, Request, Submission
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Token
 from trinn.backends.tensor import Tensor

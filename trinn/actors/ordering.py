@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from trinn.actors.messages import Submission
-from trinn.actors.request import Request
+from trinn.actors.request import Request, Submission
 
 if TYPE_CHECKING:
     from trinn.actors.device import DeviceActor

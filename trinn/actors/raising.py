@@ -1,4 +1,4 @@
-"""How errors reach users: as themselves, and in no cycle that would keep a request's memory."""
+"""How errors reach users: naming their culprit, in no needless group, and in no cycle that keeps memory."""
 
 from __future__ import annotations
 
@@ -7,6 +7,19 @@ from contextlib import asynccontextmanager
 from typing import Any, cast
 
 import trio
+
+from trinn.errors import Error, KernelError, MemoryLimitError, restated
+from trinn.graph.ir import Node
+
+
+def blame(error: Exception, culprit: Node | str) -> Error:
+    """Restate `error` as one of trinn's, naming the node or device that it came from."""
+    if isinstance(error, Error):
+        return restated(error, culprit)
+    kind = MemoryLimitError if isinstance(error, MemoryError) else KernelError
+    blamed = kind(f"{culprit}: {type(error).__name__}: {error}")
+    blamed.__cause__ = error
+    return blamed
 
 
 def take_error(holder: Any) -> Exception:

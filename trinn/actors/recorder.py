@@ -6,8 +6,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trinn.actors.blame import blame
 from trinn.actors.frames import Frame, Recording
+from trinn.actors.raising import blame
 from trinn.backends.tensor import Tensor
 from trinn.compiler.binding import Binding
 from trinn.compiler.plan import Instruction, Operation

@@ -17,8 +17,7 @@ from typing import Any, TypeAlias
 
 import trio
 
-from trinn.actors.messages import Submission
-from trinn.actors.request import Ticket
+from trinn.actors.request import Submission, Ticket
 from trinn.backends.interface import Backend, Span, Token
 from trinn.clocks import offset
 

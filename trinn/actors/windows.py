@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import bisect
 
-from trinn.actors.messages import Submission
 from trinn.actors.ordering import key_of
+from trinn.actors.request import Submission
 from trinn.backends.interface import Backend, Config, Token
 
 WINDOW_SECONDS = 8e-3

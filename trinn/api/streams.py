@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
@@ -182,9 +183,6 @@ class Results(Unpicklable, Generic[Item, Result]):
     def _can_answer(self) -> bool:
         return self._started[0].settled if self._started else self._ending is not None
 
-    def _is_full(self) -> bool:
-        return len(self._started) >= self._rules.in_flight and self._rules.overflow == "wait"
-
     async def _serve(self, source: Items[Item]) -> None:
         # A generator's clean-up belongs in the task that ran it, and is not cancelled with the items.
         async with aclosing(source) if isinstance(source, AsyncGenerator) else nullcontext():
@@ -201,15 +199,21 @@ class Results(Unpicklable, Generic[Item, Result]):
         try:
             while True:
                 await self._take(await anext(self._intake))
-                if not self._is_full():
-                    await trio.lowlevel.checkpoint()  # a source that never waits must not hog the loop
-                while self._is_full():
-                    await self._room.wait()
+                await self._pause()
         except StopAsyncIteration:
             self._ending = self._ending or StopAsyncIteration()
         except Exception as error:
             self._ending = self._ending or error
         self._changed.unpark_all()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _pause(self) -> None:
+        """Wait for room. If there is some, yield anyway: a source that never waits must not hog the loop."""
+        most = self._rules.in_flight if self._rules.overflow == "wait" else math.inf
+        if len(self._started) < most:
+            await trio.lowlevel.checkpoint()
+        while len(self._started) >= most:
+            await self._room.wait()
 
     @trio.lowlevel.enable_ki_protection
     async def _take(self, item: Item) -> None:
