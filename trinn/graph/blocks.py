@@ -74,8 +74,9 @@ class PackedMatrix:
         return cls(layout, constant(words))
 
     def multiply(self, x: Value, bias: Value | None = None, *, may_round: bool = False) -> Value:
-        """`x @ matrix + bias`, which is computed in float32."""
-        left, *rest = (builder.cast(value, FLOAT32) for value in (x, bias) if value)
+        """`x @ matrix + bias`, which is summed in float32."""
+        dtype = x.dtype if x.dtype == np.float16 else FLOAT32
+        left, *rest = (builder.cast(value, dtype) for value in (x, bias) if value)
         return narrowed(apply(ops.BlockMatMul(self.format, may_round), left, self.words, *rest), x.dtype)
 
     def look_up(self, indices: Value, *, zeros_outside: bool = False) -> Value:

@@ -9,12 +9,13 @@ from typing import TypeAlias
 from trinn.graph import builder, ops
 from trinn.graph.dims import fills
 from trinn.graph.ir import Graph, Node, Value, apply
+from trinn.graph.narrow import FLOAT16
 from trinn.graph.ops.elementwise import epilogue_accepts
 from trinn.graph.passes.expressions import Expression, is_float_work
 from trinn.graph.passes.layout import reshaped, reshaping
 from trinn.graph.passes.patterns import call
 from trinn.graph.passes.rewriting import Match, Rule, in_order, rewrite, standing_for
-from trinn.graph.types import FLOAT32
+from trinn.graph.types import BOOL, FLOAT32
 
 MayFuse: TypeAlias = Callable[[Node, Node], bool]
 """Whether an anchor may be replaced by a fused node, which only those who know the backends can say."""
@@ -31,7 +32,9 @@ def fuse_epilogues(graph: Graph, may_fuse: MayFuse = always) -> Graph:
 def _fuse(match: Match, may_fuse: MayFuse) -> Value | None:
     node = match.node
     assert isinstance(node.op, ops.Map)
-    if not is_float_work(node.op) or any(value.dtype != FLOAT32 for value in (*node.inputs, match.result)):
+    stored = {value.dtype for value in (*node.inputs, match.result)}
+    is_half = stored == {FLOAT16} and all(step.dtype in (FLOAT16, FLOAT32, BOOL) for step in node.op.steps)
+    if not (is_half or (stored == {FLOAT32} and is_float_work(node.op))):
         return None
     anchors = {anchor: value for value in node.inputs if (anchor := _anchor(match, value))}
     if not anchors:
