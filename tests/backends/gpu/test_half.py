@@ -8,8 +8,7 @@ import pytest
 from tests.backends.gpu.test_limits import limit_kernels, named
 from trinn import graph
 from trinn.backends.gpu import context
-from trinn.backends.gpu.tiles import SPARE_TILES, TENSOR_TILES, TensorTile, Tiling
-from trinn.backends.opencl.devices import has_ptx
+from trinn.backends.gpu.tiles import PACES, SPARE_TILES, Tile, Tiling, WarpgroupTile
 from trinn.backends.reference import evaluate
 from trinn.graph import ops
 from trinn.testing.case import Case, Constant, sample, weights
@@ -52,8 +51,8 @@ def test_attention_needs_no_number_of_threads(large_gpu, monkeypatch, case):
     "normalize",
     "pool-average-whole",
 )
-def test_half_kernels_round_only_their_results(opencl, case):
-    check_half(opencl, case)
+def test_half_kernels_round_only_their_results(each_driver, case):
+    check_half(each_driver, case)
 
 
 def padded_keys(keys):
@@ -70,9 +69,18 @@ def padded_keys(keys):
         (9, 200, 128, 128, [padded_keys(200)[::-1]]),
     ],
 )
-def test_attention_at_the_edges_of_its_blocks(opencl, queries, keys, depth, width, masks):
+def test_attention_at_the_edges_of_its_blocks(each_driver, queries, keys, depth, width, masks):
     inputs = [sample(2, queries, 3, depth), sample(2, keys, 3, depth), sample(2, keys, 3, width), *masks]
-    check_half(opencl, Case("", ops.Attention(depth**-0.5), inputs))
+    check_half(each_driver, Case("", ops.Attention(depth**-0.5), inputs))
+
+
+@pytest.mark.parametrize("masks", [[], [padded_keys(100)]], ids=["plain", "padded"])
+@pytest.mark.parametrize("depth", [32, 64, 128])
+def test_attention_that_fills_a_large_device(each_driver, depth, masks):
+    if not each_driver.backend.limits.has_ptx:
+        pytest.skip("needs NVIDIA's tensor cores")
+    inputs = [sample(16, 300, 8, depth), sample(16, 100, 8, depth), sample(16, 100, 8, depth), *masks]
+    check_half(each_driver, Case("", ops.Attention(depth**-0.5), inputs))
 
 
 def test_attention_that_is_not_fused_is_refused(opencl):
@@ -81,19 +89,19 @@ def test_attention_that_is_not_fused_is_refused(opencl):
 
 
 @pytest.mark.parametrize("slices", [1, 3])
-@pytest.mark.parametrize(
-    "tile", [*TENSOR_TILES, *(tile for tile in SPARE_TILES if isinstance(tile, TensorTile))], ids=str
-)
-def test_every_tile_of_the_tensor_cores(opencl, opencl_device, monkeypatch, tile, slices):
-    if not has_ptx(opencl_device):
+@pytest.mark.parametrize("tile", [x for x in (*PACES, *SPARE_TILES) if not isinstance(x, Tile)], ids=str)
+def test_every_tile_of_the_tensor_cores(each_driver, monkeypatch, tile, slices):
+    limits = each_driver.backend.limits
+    if not (limits.is_hopper if isinstance(tile, WarpgroupTile) else limits.has_ptx):
         pytest.skip("needs NVIDIA's tensor cores")
     monkeypatch.setattr(context, "choose_tiling", lambda *problem: Tiling(tile, slices))
     for case in [
         Case("", ops.MatMul(), [sample(131, 328), weights(328, 136, depth=328), weights(136)]),
         Case("", ops.MatMul(), [sample(3, 5, 8), sample(3, 8, 8)]),
+        Case("", ops.MatMul(), [sample(300, 712), weights(712, 520, depth=712)]),
         Case("", ops.MatMul(), [sample(2, 40, 77), sample(2, 77, 24, scale=0.1)]),
         filtered("", graph.conv, (2, 13, 11, 24), 72, (3, 3), padding=1),
         filtered("", graph.conv, (1, 9, 9, 32), 16, (3, 3), groups=2),
         filtered("", graph.conv, (1, 21, 20, 3), 64, (7, 7), strides=2, padding=3),
     ]:
-        check_half(opencl, case)
+        check_half(each_driver, case)

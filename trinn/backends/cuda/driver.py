@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 from trinn.backends.caching import progress, read_entry, write_entry
-from trinn.backends.cuda import library
+from trinn.backends.cuda import hopper, library
 from trinn.backends.cuda.graphs import COPIES
 from trinn.backends.cuda.library import Context, Handle, address_of, ask, check
 from trinn.backends.cuda.tasks import CudaTask
@@ -77,13 +77,20 @@ class CudaDriver(Driver):
             )
         self._twin = twins[0]
         self.identity = identity_of(self._twin)
-        self.limits = replace(limits_of(self._twin), buffer_bytes=self._twin.global_mem_size)
+        limits = limits_of(self._twin)
+        is_hopper = limits.has_ptx and self._is_hopper()
+        self.limits = replace(limits, buffer_bytes=self._twin.global_mem_size, is_hopper=is_hopper)
         self._compiling: cl.Context | None = None
         self._lock = threading.Lock()
 
+    def _is_hopper(self) -> bool:
+        capability = self._twin.compute_capability_major_nv, self._twin.compute_capability_minor_nv
+        version = ask("tell its version", "cuDriverGetVersion")
+        return capability == hopper.CAPABILITY and version >= hopper.OLDEST_DRIVER
+
     def open(self, *, traced: bool) -> Config:
         claim_drivers("CUDA")
-        self._context = Context(self._device)
+        self._context = Context(self._device, overlaps_kernels=self.limits.is_hopper)
         self._streams = [self._new_stream() for _ in Lane]
         self._side_stream, self._clock = self._new_stream(), self._new_stream()
         config = configure(self._twin, self.limits)
@@ -94,13 +101,16 @@ class CudaDriver(Driver):
 
     def build(self, source: ProgramSource) -> Handle:
         """The driver turns the PTX into machine code, and keeps that in a cache of its own."""
-        name, text = source.files[-1], read_source("cuda") + render(source, ptx=has_ptx(self._twin))
+        prelude = read_source("cuda") + (hopper.PRELUDE if self.limits.is_hopper else "")
+        name, text = source.files[-1], prelude + render(source, ptx=has_ptx(self._twin))
         path = binary_path("cuda", self._twin, name, text)
         if (ptx := read_entry(path)) is None:
             progress.info("compiling cuda kernel %s", name)
             write_entry(path, ptx := self._compile(name, text))
         if b"%envreg" in ptx:
             raise BuildError(f"{name} reads a register that only OpenCL sets; see cuda.cl")
+        if self.limits.is_hopper:
+            ptx = hopper.adapt(ptx, source)
         return self._context.make(f"load {name}", "cuModuleLoadData", "cuModuleUnload", ptx)
 
     def _compile(self, name: str, text: str) -> bytes:

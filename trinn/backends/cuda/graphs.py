@@ -26,6 +26,9 @@ _KERNEL_NODE_PARAMS = struct.Struct("Q7I2Q")
 _MEMCPY3D = struct.Struct("32x3Q32x" * 2 + "3Q")
 """The source's and the target's kind, host address and device address; then width, height and depth."""
 
+_PROGRAMMATIC_EDGE = struct.pack("3B5x", 1, 0, 1)
+"""A `CUgraphEdgeData`: its two ports and its type."""
+
 Command: TypeAlias = Sequence[int]
 """A row that launches a kernel, copies, or records an event."""
 
@@ -38,10 +41,14 @@ class Graph:
         self._graph = context.make("make a graph", "cuGraphCreate", "cuGraphDestroy", 0)
         self._nodes = array("Q", bytes(WORD * len(commands)))
         first, calls = self._nodes.buffer_info()[0], _Calls(context)
+        launch = address_of("cuLaunchKernel")
         for number, command in enumerate(commands):
             node = first + number * WORD
-            after = (node - WORD, 1) if number else (0, 0)
+            overlaps = context.overlaps_kernels and number and command[0] == commands[number - 1][0] == launch
+            after = (node - WORD, 1) if number and not overlaps else (0, 0)
             calls.add("cuGraphAdd{}Node", command, node, self._graph.value, *after)
+            if overlaps:
+                calls.add_overlap(self._graph.value, node - WORD, node)
         check("make a graph", calls.make())
         self._executable = context.make(
             "make a graph", "cuGraphInstantiateWithFlags", "cuGraphExecDestroy", self._graph.value, 0
@@ -71,6 +78,11 @@ class _Calls:
         """`function` has a gap for the kind of node."""
         kind, *description = self._describe(*command)
         self._words.extend(row(address_of(function.format(kind)), *leading, *description))
+
+    def add_overlap(self, graph: int, earlier: int, later: int) -> None:
+        """Let a kernel start when an earlier one says so. Both are addresses of their nodes' handles."""
+        function = address_of("cuGraphAddDependencies_v2")
+        self._words.extend(row(function, graph, earlier, later, self._keep(_PROGRAMMATIC_EDGE), 1))
 
     def make(self) -> int:
         with self._context:

@@ -68,7 +68,10 @@ class Context:
     It is current only inside `with`, so a thread keeps whatever device such a library has given it.
     """
 
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, *, overlaps_kernels: bool) -> None:
+        self.overlaps_kernels = overlaps_kernels
+        """Whether its kernels wait for their inputs themselves, so that a graph may start them early."""
+
         self.handle = ask("open the device", "cuDevicePrimaryCtxRetain", device)
         # These two never block, and winning the GIL back would take longer than they do.
         self._push = _function(address_of("cuCtxPushCurrent_v2"), 1, holds_gil=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,8 @@ LANES = 4
 PLAIN_QUADS = 4
 """How much of a result a thread of `cl/plain_attention.cl` holds. Small GPUs have few registers."""
 
-TENSOR_THREADS, TENSOR_QUERIES = 128, 64
-"""A work-group of `cl/tensor_attention.cl`, and how many queries, and keys at a time, it takes."""
+TENSOR_THREADS, TENSOR_BYTES = 128, 48 << 10
+"""The least work-group of `cl/tensor_attention.cl`, and the most local memory that it takes on any device."""
 
 
 class Block(NamedTuple):
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
-        return 4 * ((self.queries + self.keys) * (self.head + 4) + self.queries * (self.keys + 8))
+        return 4 * ((self.queries + self.keys) * (self.head + 4) + self.queries * (self.keys + 9))
 
 
 BLOCKS = [
@@ -99,9 +99,12 @@ def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Laun
     if block is None:
         source = ProgramSource(("heads", "plain_attention"), context.limits.threads, macros)
         grid = (batch, heads, ceil_div(width, 4 * PLAIN_QUADS) * queries)
-    elif keys and _has_tensor_cores(context.limits, q, block) and has_runs_of(CHUNK):
-        source = ProgramSource(("heads", "tensor_cores", "tensor_attention"), TENSOR_THREADS, macros)
-        grid = (batch, heads, ceil_div(queries, TENSOR_QUERIES))
+    elif keys and _has_tensor_cores(context.limits, q) and has_runs_of(CHUNK):
+        kind = "NO_MASK" if mask is ABSENT else "MASK_OF_PAIRS" if mask_strides[2] else "MASK_OF_KEYS"
+        source = _tensor_source(
+            context.limits, block.head, batch * heads * queries, (*macros, ("MASK", kind))
+        )
+        grid = (batch, heads, ceil_div(queries, source.threads // 2))
     else:
         source = ProgramSource(("heads", "attention"), block.threads, (*macros, ("KEYS", block.keys)))
         grid = (batch, heads, ceil_div(queries, block.queries))
@@ -115,10 +118,23 @@ def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Laun
     return Launch(source, source.files[-1], groups, [Struct(fields)])
 
 
-def _has_tensor_cores(limits: Limits, q: Tensor, block: Block) -> bool:
-    local_bytes = 3 * TENSOR_QUERIES * block.head * q.dtype.itemsize
-    fits = local_bytes <= limits.local_bytes and limits.group_size >= TENSOR_THREADS
+def _has_tensor_cores(limits: Limits, q: Tensor) -> bool:
+    fits = limits.local_bytes >= TENSOR_BYTES and limits.group_size >= TENSOR_THREADS
     return limits.has_ptx and q.dtype == np.float16 and fits
+
+
+def _tensor_source(
+    limits: Limits, head: int, queries: int, macros: Sequence[tuple[str, Any]]
+) -> ProgramSource:
+    """Two warpgroups that share their keys read half as much, which pays once the device is full."""
+    files = ["heads", "tensor_cores", "tensor_attention"]
+    if not limits.is_hopper:
+        return ProgramSource(tuple(files), TENSOR_THREADS, (*macros, ("KEYS", 64 if head <= 64 else 32)))
+    files.insert(2, "warpgroups")
+    is_full = queries >= 2 * TENSOR_THREADS * limits.compute_units and limits.group_size >= 2 * TENSOR_THREADS
+    threads = TENSOR_THREADS * (1 + is_full)
+    resident = (512 if head <= 64 else 256) // threads
+    return ProgramSource(tuple(files), threads, (*macros, ("KEYS", 64), ("RESIDENT", resident)))
 
 
 def _in_steps(op: ops.Attention, context: PlanContext) -> Iterator[Launch]:

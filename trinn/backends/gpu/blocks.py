@@ -20,7 +20,7 @@ from trinn.backends.gpu.launches import (
     storage_macro,
 )
 from trinn.backends.gpu.limits import Limits, ceil_div
-from trinn.backends.gpu.products import Product, multiply
+from trinn.backends.gpu.products import Product, multiply, stream
 from trinn.backends.gpu.structs import Matrices, pack_divisor
 from trinn.backends.gpu.support import Support, any_dtype
 from trinn.backends.tensor import Tensor
@@ -30,12 +30,6 @@ from trinn.graph.types import INT64, DType, TensorType
 
 _MOST_STREAMED_ROWS = 16
 """For more, the weights are unpacked into the workspace, and the tiled product reads them there."""
-
-_BAND = 4
-"""The rows that share one pass over the weights."""
-
-_MOST_THREADS = 128
-"""Of a work-group that streams. Four of its threads add up the sums of all."""
 
 _UNPACKED_AT_ONCE = 1 << 23
 """How many weights the workspace holds: 32 MB of float32, which stay in a large GPU's L2 cache."""
@@ -64,15 +58,12 @@ def _takes(op: ops.BlockMatMul, dtype: DType, limits: Limits) -> bool:
 @Support(ops.BlockMatMul, takes=_takes, has_bias=True, has_large_scratch=True)
 def plan_block_matmul(op: ops.BlockMatMul, context: PlanContext, epilogue: Epilogue) -> Iterator[Launch]:
     (x, words), layout, rows = context.inputs[:2], op.format, epilogue.rows
-    threads = min(context.limits.threads, _MOST_THREADS)
-    if rows > _MOST_STREAMED_ROWS or threads < GROUP // 4:
-        yield from _unpack_and_multiply(layout, context, epilogue)
-        return
-    band = 1 if rows == 1 else _BAND
-    source = epilogue.source(["blocks"], threads, ROWS=band, **_macros(layout))
-    groups = ceil_div(rows, band) * layout.shape[0]
-    yield Launch(
-        source, "multiply_blocks", groups, [*_weights(layout, words), x, x.pitch, rows, epilogue.argument]
+    if rows > _MOST_STREAMED_ROWS or context.limits.threads < GROUP // 4:
+        return _unpack_and_multiply(layout, context, epilogue)
+    is_whole = layout.depth % 4 == 0
+    weights, macros = _weights(layout, words), _macros(layout)
+    return iter(
+        [stream(context.limits, x, "blocks", weights, epilogue, is_whole=is_whole, LINES=2, **macros)]
     )
 
 

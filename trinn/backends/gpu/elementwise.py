@@ -20,14 +20,16 @@ from trinn.backends.gpu.launches import (
     Struct,
     storage_macro,
 )
+from trinn.backends.gpu.limits import ceil_div
 from trinn.backends.gpu.strides import (
+    Sizes,
     broadcast_strides_of,
     has_whole_quads,
     in_quads,
     merge_axes,
     with_unit_rows,
 )
-from trinn.backends.gpu.structs import pack_shape, pack_strides
+from trinn.backends.gpu.structs import MAX_RANK, pack_shape, pack_strides
 from trinn.backends.gpu.support import Support, any_dtype
 from trinn.backends.tensor import Tensor
 from trinn.graph.ops import Map, ScalarOp
@@ -36,6 +38,9 @@ from trinn.graph.types import FLOAT32
 
 UNCHANGED = translate(Map((ScalarOp("input", FLOAT32),)), anchored=True)
 """The epilogue of an anchor that has none."""
+
+TURNS, LEAN_RANK = 4, 3
+"""A thread of a large, lean map has so many loads of each operand on their way, which fills the bus."""
 
 
 @Support(Map, any_dtype)
@@ -53,8 +58,23 @@ def plan_map(expression: Expression, context: PlanContext) -> Iterator[Launch]:
     for tensor, strides in zip(tensors, merged, strict=True):
         fields += [tensor, pack_strides(strides)]
     macros = (storage_macro(y), ("RESULT", storage(y.dtype)), ("DIVIDES", int(expression.divides)))
-    source = ProgramSource(("map",), context.limits.threads, macros, expression.code)
-    yield Launch.over(math.prod(quads), source, "map", [Struct([*fields, *expression.literals])])
+    is_lean = context.limits.is_gpu and _is_lean([y, *operands], shape, merged)
+    turns = TURNS if is_lean and math.prod(quads) >= TURNS * context.limits.busy_threads else 1
+    walk = ("TURNS", turns), ("RANK", LEAN_RANK if is_lean else MAX_RANK), ("WHOLE_QUADS", int(is_lean))
+    source = ProgramSource(("map",), context.limits.threads, macros + walk, expression.code)
+    yield Launch.over(
+        ceil_div(math.prod(quads), turns), source, "map", [Struct([*fields, *expression.literals])]
+    )
+
+
+def _is_lean(tensors: Sequence[Tensor], shape: Sizes, strides: Sequence[Sizes]) -> bool:
+    """Whether a map has few axes, and each tensor whole quads or one number to a row. That spares checks."""
+    if len(shape) > LEAN_RANK or shape[-1] % 4:
+        return False
+    return all(
+        step == 0 or (step == 1 and tensor.dtype.itemsize <= 4 and has_whole_quads([tensor], outer))
+        for tensor, (*outer, step) in zip(tensors, strides, strict=True)
+    )
 
 
 @dataclass(slots=True, eq=False)

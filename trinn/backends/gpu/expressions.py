@@ -40,7 +40,7 @@ _ON_FLOATS = {
     "pow": "pow({0}, {1})",
     "neg": "-{0}",
     "abs": "fabs({0})",
-    "sigmoid": "1 / (1 + exp(-{0}))",
+    "sigmoid": "SIGMOID({0})",
     "round": "rint({0})",
 }
 # Only unsigned arithmetic is certain to wrap round; the compiler narrows it again.
@@ -100,15 +100,18 @@ def widening(dtype: DType) -> str:
     return "widen_half" if dtype == np.float16 else "AS_STORED"
 
 
-def translate(op: Map, *, anchored: bool = False) -> Expression:
-    """With `anchored`, input 0 is the result of an anchor, and is in a register already."""
+def translate(op: Map, *, anchored: bool = False, is_narrowed: bool = False) -> Expression:
+    """With `anchored`, input 0 is the result of an anchor, and is in a register already.
+
+    It is rounded as if it had been stored, unless the node `is_narrowed`, and the model asks for no rounding.
+    """
     operands: dict[int, tuple[str, DType]] = {}
     literals: dict[str, ScalarOp] = {}
     names: list[str] = []
     lines: list[str] = []
     for step in op.steps:
         if step.primitive == "input" and anchored and step.constant == 0:
-            name = "anchor"
+            name = "round_to_half(anchor)" if step.dtype == np.float16 and not is_narrowed else "anchor"
         elif step.primitive == "input":
             name, _ = operands.setdefault(int(step.constant), (f"operand{len(operands)}", step.dtype))
         elif step.primitive == "literal":

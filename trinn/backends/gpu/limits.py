@@ -32,6 +32,9 @@ class Limits:
     has_ptx: bool = False
     """Whether kernels may hold NVIDIA's own instructions, up to those of compute capability 8.0."""
 
+    is_hopper: bool = False
+    """Whether they may also hold those of 9.0, and take all of its local memory: see `cuda/hopper.py`."""
+
     shares_memory: bool = False
     """Whether it is an integrated GPU, which can work in the host's memory."""
 

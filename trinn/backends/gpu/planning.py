@@ -40,7 +40,7 @@ def _registered(op: ops.Op) -> tuple[Support, Callable[..., Iterator[Launch]]] |
 def planner_for(node: Node) -> Planner:
     op, arity, expression = node.op, len(node.inputs), UNCHANGED
     if isinstance(op, ops.Fused):
-        arity, expression = op.arity, translate(op.epilogue, anchored=True)
+        arity, expression = op.arity, translate(op.epilogue, anchored=True, is_narrowed=node.is_narrowed)
         op = op.anchor
     entry = _registered(op)
     assert entry is not None, op

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -16,10 +16,10 @@ from trinn.backends.gpu.context import PlanContext
 from trinn.backends.gpu.elementwise import Epilogue
 from trinn.backends.gpu.launches import ABSENT, Argument, Check, Launch, ProgramSource, SharedWith, Struct
 from trinn.backends.gpu.limits import Limits, ceil_div
-from trinn.backends.gpu.strides import Sizes, broadcast_strides_of, merge_axes
+from trinn.backends.gpu.strides import Sizes, broadcast_strides_of, has_whole_quads, merge_axes
 from trinn.backends.gpu.structs import Matrices, pack_divisor, pack_shape, pack_strides
 from trinn.backends.gpu.support import Support
-from trinn.backends.gpu.tiles import Problem, TensorTile, Tile, Tiling
+from trinn.backends.gpu.tiles import AnyTile, Problem, Tile, Tiling
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.dims import row_major_strides
@@ -29,6 +29,12 @@ MAX_BATCH_RANK = 5
 
 CHUNK = 8
 """How many halves the tensor cores' kernels move at once."""
+
+BAND, STREAMED_COLUMNS = 4, 16
+"""The most rows, and the columns, of a work-group of `cl/few_rows.cl`."""
+
+SMALL_MATRIX, DEEPEST_STREAMED = 1 << 17, 8192
+"""Several bands find so many weights in the cache. A greater depth is better cut into slices."""
 
 _SIZES = struct.Struct("6i")
 
@@ -73,6 +79,13 @@ class Product:
         return self.a.has_runs_of(4) and self.b.has_runs_of(4) and self.run % 4 == self.columns % 4 == 0
 
     @property
+    def is_thin(self) -> bool:
+        """Whether it is one plain product with so few rows that streaming `b` past them beats tiles."""
+        is_plain = math.prod(self.batch) == 1 and self.windows is None and self.b.step == 1
+        has_few = self.rows <= BAND or (self.rows <= 8 * BAND and self.depth * self.columns <= SMALL_MATRIX)
+        return is_plain and has_few and 0 < self.depth <= DEEPEST_STREAMED
+
+    @property
     def layout(self) -> bytes:
         """The `Layout` of `cl/products.cl`."""
         pitch = struct.pack("i", self.a.pitch)
@@ -87,13 +100,24 @@ class Product:
         half = self.a.tensor.dtype.type is np.float16
         tensor_cores = limits.has_ptx and half and self.b.has_runs_of(CHUNK) and self.columns % CHUNK == 0
         sizes = math.prod(self.batch), self.rows, self.columns, self.depth
-        return Problem(*sizes, windowed=self.windows is not None, half=half, tensor_cores=tensor_cores)
+        return Problem(
+            *sizes, self.windows is not None, half, tensor_cores, tensor_cores and limits.is_hopper
+        )
 
 
 def multiply(context: PlanContext, product: Product, epilogue: Epilogue) -> Iterator[Launch]:
     """Plan a product in tiles. The grid's axes are the batch's, then the slice, row and column."""
     a, b, limits = product.a, product.b, context.limits
-    tile, slices = tiling = context.tiling(product.problem(limits))
+    problem = product.problem(limits)
+    if limits.is_gpu and product.is_thin and problem not in context.tunings and limits.threads >= 4:
+        weights: list[Argument] = [
+            struct.pack("3i", product.depth, product.columns, b.pitch),
+            b.tensor,
+            ABSENT,
+        ]
+        yield stream(limits, a.tensor, "dense", weights, epilogue, is_whole=product.has_whole_quads, LINES=4)
+        return
+    tile, slices = tiling = context.tiling(problem)
     source = _source(limits, product, tiling, epilogue)
     batch, (a_strides, b_strides, row_shifts, column_shifts) = _over_grid(
         product.batch, a.strides, b.strides, product.row_shifts, product.column_shifts
@@ -117,6 +141,26 @@ def multiply(context: PlanContext, product: Product, epilogue: Epilogue) -> Iter
         yield Launch(source, tile.kernel, math.prod(grid), [fields, epilogue.argument])
 
 
+def stream(
+    limits: Limits,
+    x: Tensor,
+    reader: str,
+    weights: Sequence[Argument],
+    epilogue: Epilogue,
+    *,
+    is_whole: bool,
+    **macros: int,
+) -> Launch:
+    """Plan `cl/few_rows.cl`, with the file that reads its `WEIGHTS`. `is_whole` speaks of their quads."""
+    band = 1 if epilogue.rows == 1 else BAND
+    is_whole = is_whole and limits.is_gpu and epilogue.has_whole_quads and has_whole_quads([x], [x.pitch])
+    source = epilogue.source(
+        [reader, "few_rows"], limits.threads, ROWS=band, WHOLE_QUADS=int(is_whole), **macros
+    )
+    groups = ceil_div(epilogue.rows, band) * ceil_div(epilogue.columns, STREAMED_COLUMNS)
+    return Launch(source, "few_rows", groups, [*weights, x, x.pitch, epilogue.rows, epilogue.argument])
+
+
 @functools.lru_cache(maxsize=1024)
 def _over_grid(batch: Sizes, *strides: Sizes) -> tuple[Sizes, tuple[bytes, ...]]:
     """Merge the axes of a batch, and pack each set of its strides for the whole grid."""
@@ -132,7 +176,7 @@ def _duties(limits: Limits, slices: int) -> list[Duty]:
 
 def _source(limits: Limits, product: Product, tiling: Tiling, epilogue: Epilogue) -> ProgramSource:
     tile, slices = tiling
-    if isinstance(tile, TensorTile):
+    if not isinstance(tile, Tile):
         promises = {"WHOLE_QUADS": epilogue.has_whole_quads, "WHOLE_CHUNKS": product.has_whole_chunks}
     else:  # on a CPU the checks that this spares cost less than building a second program does
         promises = {"WHOLE_QUADS": limits.is_gpu and product.has_whole_quads and epilogue.has_whole_quads}
@@ -141,7 +185,7 @@ def _source(limits: Limits, product: Product, tiling: Tiling, epilogue: Epilogue
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def _tile_source(tile: Tile | TensorTile, **flags: bool) -> ProgramSource:
+def _tile_source(tile: AnyTile, **flags: bool) -> ProgramSource:
     macros = tile.macros | {name: int(flag) for name, flag in flags.items()}
     return ProgramSource(tile.files, tile.threads, tuple(macros.items()))
 

@@ -6,13 +6,16 @@ import bisect
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from trinn.backends.gpu.limits import WARP, Limits, ceil_div
 
 
 class Problem(NamedTuple):
-    """All that the choice depends on. `tensor_cores` says that the operands suit them."""
+    """All that the choice depends on. `tensor_cores` says that the operands suit them.
+
+    `warpgroups` adds that Hopper's `wgmma` may be used, which only one of a card's two drivers can.
+    """
 
     batch: int
     rows: int
@@ -21,6 +24,7 @@ class Problem(NamedTuple):
     windowed: bool = False
     half: bool = False
     tensor_cores: bool = False
+    warpgroups: bool = False
 
 
 class Tile(NamedTuple):
@@ -71,7 +75,7 @@ class TensorTile(NamedTuple):
 
     @property
     def files(self) -> tuple[str, ...]:
-        return "products", "tensor_cores", "tensor_gemm"
+        return "products", "tensor_cores", "warp_tiles", "tensor_gemm"
 
     @property
     def threads(self) -> int:
@@ -87,14 +91,52 @@ class TensorTile(NamedTuple):
         return dict(zip(names, self, strict=True))
 
 
-def fits(tile: Tile | TensorTile, limits: Limits) -> bool:
+class WarpgroupTile(NamedTuple):
+    """The same for Hopper, where a warpgroup has each 64 rows, and local memory is beyond OpenCL's limit."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+
+    @property
+    def kernel(self) -> str:
+        return "tensor_gemm"
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return "products", "tensor_cores", "warpgroups", "warpgroup_tiles", "tensor_gemm"
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.rows
+
+    @property
+    def local_bytes(self) -> int:
+        return 0
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """As many groups are `RESIDENT` as 227 KB hold, if a thread has 52 registers beside its sums."""
+        ring_bytes = self.stages * 2 * self.depth * (self.rows + self.columns)
+        resident = min(
+            (227 << 10) // (ring_bytes + 1024), (1 << 16) // (self.threads * (self.columns // 2 + 52))
+        )
+        names = ("TILE_ROWS", "TILE_COLUMNS", "TILE_DEPTH", "STAGES", "RESIDENT")
+        return dict(zip(names, (*self, resident), strict=True))
+
+
+AnyTile: TypeAlias = Tile | TensorTile | WarpgroupTile
+
+
+def fits(tile: AnyTile, limits: Limits) -> bool:
     return tile.threads <= limits.group_size and tile.local_bytes <= limits.local_bytes
 
 
 class Tiling(NamedTuple):
     """With more than one slice, each sums a part of the depth, and the parts are then added up."""
 
-    tile: Tile | TensorTile
+    tile: AnyTile
     slices: int
 
 
@@ -107,16 +149,22 @@ class Pace(NamedTuple):
 
 
 # The paces are fitted to the layers of ResNet-50 and MiniLM at batches of 1 and 32 on an NVIDIA H200.
-GPU_TILES: dict[Tile | TensorTile, Pace] = {
+GPU_TILES: dict[AnyTile, Pace] = {
     Tile(64, 128, 16, 2, 2): Pace(latency=12, per_group=45.6, epilogue=1200),
     Tile(64, 64, 16, 2, 1): Pace(latency=3.5, per_group=25.4, epilogue=490),
     Tile(32, 32, 32, 1, 1): Pace(latency=6.6, per_group=9.2, epilogue=160),
 }
-TENSOR_TILES: dict[Tile | TensorTile, Pace] = {
+TENSOR_TILES: dict[AnyTile, Pace] = {
     TensorTile(128, 64, 64, 32, 64, 2): Pace(latency=6.1, per_group=3.1, epilogue=1600),
     TensorTile(64, 64, 64, 32, 32, 3): Pace(latency=3.3, per_group=2.3, epilogue=780),
     TensorTile(32, 64, 64, 32, 16, 4): Pace(latency=2.0, per_group=1.9, epilogue=460),
 }
+WARPGROUP_TILES: dict[AnyTile, Pace] = {
+    WarpgroupTile(128, 128, 64, 3): Pace(latency=3.5, per_group=4.0, epilogue=900),
+    WarpgroupTile(128, 64, 64, 3): Pace(latency=3.0, per_group=2.6, epilogue=500),
+    WarpgroupTile(64, 64, 64, 5): Pace(latency=1.8, per_group=1.7, epilogue=400),
+}
+PACES = GPU_TILES | TENSOR_TILES | WARPGROUP_TILES
 SPARE_TILES = (
     Tile(128, 128, 16, 2, 2),
     Tile(128, 64, 16, 2, 2),
@@ -128,6 +176,19 @@ SPARE_TILES = (
     TensorTile(64, 128, 32, 32, 64, 4),
     TensorTile(64, 64, 32, 32, 32, 4),
     TensorTile(32, 32, 64, 32, 16, 4),
+    WarpgroupTile(128, 256, 64, 4),
+    WarpgroupTile(256, 128, 64, 4),
+    WarpgroupTile(128, 192, 64, 5),
+    WarpgroupTile(128, 128, 64, 6),
+    WarpgroupTile(128, 128, 32, 6),
+    WarpgroupTile(128, 64, 64, 4),
+    WarpgroupTile(128, 32, 64, 3),
+    WarpgroupTile(64, 128, 64, 4),
+    WarpgroupTile(64, 128, 64, 3),
+    WarpgroupTile(64, 64, 64, 3),
+    WarpgroupTile(64, 64, 64, 2),
+    WarpgroupTile(64, 32, 64, 8),
+    WarpgroupTile(64, 32, 64, 3),
 )
 """Only a tuner picks these."""
 
@@ -151,22 +212,22 @@ def plain_tile(limits: Limits) -> Tile:
 
 
 @functools.lru_cache(maxsize=64)
-def _tiles(limits: Limits, tensor_cores: bool, spares: bool = False) -> list[Tile | TensorTile]:
-    kind = TensorTile if tensor_cores else Tile
-    tiles = [*GPU_TILES, *TENSOR_TILES, *(SPARE_TILES if spares else ())]
-    return [tile for tile in tiles if isinstance(tile, kind) and fits(tile, limits)]
+def _tiles(limits: Limits, tensor_cores: bool, warpgroups: bool, spares: bool = False) -> list[AnyTile]:
+    kinds = (TensorTile, WarpgroupTile) if warpgroups else TensorTile if tensor_cores else Tile
+    tiles = [*PACES, *(SPARE_TILES if spares else ())]
+    return [tile for tile in tiles if isinstance(tile, kinds) and fits(tile, limits)]
 
 
 def tilings(limits: Limits, problem: Problem, *, spares: bool = False) -> list[Tiling]:
     """List the tilings that are worth considering. There may be none."""
     return [
         Tiling(tile, slices)
-        for tile in _tiles(limits, problem.tensor_cores, spares)
+        for tile in _tiles(limits, problem.tensor_cores, problem.warpgroups, spares)
         for slices in _cuts(limits, problem, tile)[1]
     ]
 
 
-def _cuts(limits: Limits, problem: Problem, tile: Tile | TensorTile) -> tuple[int, Sequence[int]]:
+def _cuts(limits: Limits, problem: Problem, tile: AnyTile) -> tuple[int, Sequence[int]]:
     """Count the tiles of a product, and list the numbers of slices that its depth may be cut into."""
     batch, rows, columns, depth = problem[:4]
     count = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -181,8 +242,8 @@ def choose_tiling(limits: Limits, problem: Problem) -> Tiling:
     """Choose the tiling that takes the fewest nanoseconds by its tile's `Pace`."""
     best, least, units = None, math.inf, limits.compute_units
     meeting = ARRIVAL_NANOSECONDS if limits.has_ptx else LAUNCH_NANOSECONDS
-    for tile in _tiles(limits, problem.tensor_cores) if limits.is_gpu else ():
-        latency, per_group, epilogue = (TENSOR_TILES if problem.tensor_cores else GPU_TILES)[tile]
+    for tile in _tiles(limits, problem.tensor_cores, problem.warpgroups) if limits.is_gpu else ():
+        latency, per_group, epilogue = PACES[tile]
         count, slice_counts = _cuts(limits, problem, tile)
         for slices in slice_counts:
             terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth

@@ -15,7 +15,7 @@ from trinn.backends.gpu.launches import Argument, Launch, ProgramSource, storage
 from trinn.backends.gpu.limits import Limits, ceil_div
 from trinn.backends.gpu.products import Product, Windows, multiply
 from trinn.backends.gpu.reductions import reduce
-from trinn.backends.gpu.strides import Sizes
+from trinn.backends.gpu.strides import Sizes, has_whole_quads
 from trinn.backends.gpu.structs import Matrices, pack_divisor
 from trinn.backends.gpu.support import Support
 from trinn.backends.tensor import Tensor
@@ -27,6 +27,10 @@ _UNIT_AXIS = ops.Axis(size=1, output=1, kernel=1, stride=1, dilation=1, before=0
 
 LARGE_WINDOW = 32
 """From this many taps, a window that is the whole image is shared by a team of threads."""
+
+
+MOST_TAPS_AT_ONCE = 9
+"""A depthwise thread keeps a row of its windows in registers, if it has no more taps than this."""
 
 
 def is_depthwise(op: ops.Conv | ops.ConvTranspose, weights: Sequence[int]) -> bool:
@@ -54,14 +58,7 @@ def unless_planar(op: ops.Conv | ops.ConvTranspose | ops.Pool, node: Node, limit
     return "windows can have one or two spatial axes" if len(op.strides) > 2 else None
 
 
-def _unless_convolvable(op: ops.Conv, node: Node, limits: Limits) -> str | None:
-    weights = node.inputs[1].type.value
-    if weights is not None and is_depthwise(op, weights.shape) and not np.isfinite(weights).all():
-        return "a weight is not finite, and would miss the zeros of the padding"
-    return unless_planar(op, node, limits)
-
-
-@Support(ops.Conv, objection=_unless_convolvable, has_bias=True, pack=pack_weights)
+@Support(ops.Conv, objection=unless_planar, has_bias=True, pack=pack_weights)
 @Support(ops.ConvTranspose, objection=unless_planar, has_bias=True, pack=pack_weights, has_large_scratch=True)
 def plan_filter(
     op: ops.Conv | ops.ConvTranspose, context: PlanContext, epilogue: Epilogue, *, packed: bool
@@ -85,7 +82,7 @@ def plan_filter(
         )
 
     if is_depthwise(op, weights.shape):
-        yield _over_pixels(context, "depthwise", axes, epilogue, x, x.pitch, weights, b.pitch, b.step)
+        yield _depthwise(context, axes, b, epilogue)
     elif isinstance(op, ops.Conv):
         yield from multiply(context, product(epilogue.rows, _windows(weights.shape[-1], axes)), epilogue)
     else:
@@ -93,7 +90,9 @@ def plan_filter(
         patches = context.scratch(pixels, groups * columns, dtype=x.dtype)
         if pixels:
             yield from multiply(context, product(pixels), Epilogue(patches, context.overflow))
-        yield _over_pixels(context, "add_patches", axes, epilogue, patches)
+        count, places = pack_pixels(context.output, axes)
+        source = epilogue.source(["pixels", "add_patches"], context.limits.threads)
+        yield Launch.over(count, source, "add_patches", [places, patches, epilogue.argument])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -109,12 +108,21 @@ def _windows(channels: int, axes: Sequence[ops.Axis]) -> Windows | None:
     return None if is_pointwise else Windows(channels, pack_axes(axes))
 
 
-def _over_pixels(
-    context: PlanContext, name: str, axes: Sequence[ops.Axis], epilogue: Epilogue, *own: Argument
-) -> Launch:
-    count, pixels = pack_pixels(context.output, axes)
-    source = epilogue.source(["pixels", name], context.limits.threads)
-    return Launch.over(count, source, name, [pixels, *own, epilogue.argument])
+def _depthwise(context: PlanContext, axes: Sequence[ops.Axis], b: Matrices, epilogue: Epilogue) -> Launch:
+    """On a CPU, what a program for each kind of window would gain is less than building it costs."""
+    x, y, limits, across = context.inputs[0], context.output, context.limits, axes[-1]
+    is_whole = epilogue.has_whole_quads and has_whole_quads([x], [x.pitch]) and b.has_runs_of(4)
+    run = taps = stride = 1
+    overlaps = across.dilation == 1 and across.stride <= 2 and 1 < across.kernel <= MOST_TAPS_AT_ONCE
+    if limits.is_gpu and is_whole and overlaps:
+        taps, stride = across.kernel, across.stride
+        run = 7 if across.output % 7 == 0 else 8
+        run = 2 if y.size < run * limits.busy_threads else 4 if stride > 1 else run
+    count, pixels = pack_pixels(y, [*axes[:-1], across._replace(output=ceil_div(across.output, run))])
+    macros = {"RUN": run, "TAPS": taps, "STRIDE": stride, "WHOLE_QUADS": int(limits.is_gpu and is_whole)}
+    source = epilogue.source(["pixels", "depthwise"], min(limits.threads, 128), **macros)
+    arguments: list[Argument] = [pixels, across.output, x, x.pitch, b.tensor, b.pitch, b.step]
+    return Launch.over(count, source, "depthwise", [*arguments, epilogue.argument])
 
 
 @Support(ops.Pool, objection=unless_planar)
@@ -134,7 +142,7 @@ def plan_pool(op: ops.Pool, context: PlanContext) -> Iterator[Launch]:
 def pack_pixels(y: Tensor, axes: Sequence[ops.Axis]) -> tuple[int, bytes]:
     """The number of threads, and the `Pixels` of `cl/pixels.cl`."""
     quads = ceil_div(y.shape[-1], 4)
-    count = math.prod(y.shape[:-1]) * quads
+    count = y.shape[0] * math.prod(axis.output for axis in axes) * quads
     return count, struct.pack("ii", count, y.shape[-1]) + pack_divisor(quads) + pack_axes(axes)
 
 

@@ -1,9 +1,9 @@
 // Attention in one pass, with scores that never leave local memory.
 //
 // A work-group takes QUERIES queries of one head, and KEYS keys at a time. For the scores, a thread has
-// 4 queries by KEYS_EACH keys. For the softmax and the mixture, a team of LANES threads has one query.
-// Its sums are relative to the highest score so far, and are scaled down when that rises.
-// Rows of q, k and v are padded with zeros to HEAD numbers.
+// 4 queries by KEYS_EACH keys, and for the mixture a quad of each of MIXED queries. For the softmax, a team of
+// LANES threads has one query. Sums are relative to the highest score so far, and are scaled down when that
+// rises. Rows of q, k and v are padded with zeros to HEAD numbers.
 
 #define QUERIES (THREADS / LANES)
 #define LANES 4
@@ -12,6 +12,8 @@
 #define KEYS_EACH (KEYS / THREADS_ACROSS)
 #define HEAD_QUADS (HEAD / 4)
 #define KEY_QUADS (KEYS / 4)
+#define MIXED (HEAD_QUADS / LANES)
+#define MIXED_APART (QUERIES / MIXED)
 
 // The spare quad spreads rows over the memory banks.
 typedef float4 HeadRow[HEAD_QUADS + 1];
@@ -49,6 +51,7 @@ KERNEL attention(HEAD_PARAMETERS) {
     local HeadRow key_rows[KEYS];  // the keys, and then their values
     local ScoreRow scores[QUERIES];
     local float4 shares[QUERIES];  // a number from each lane of a team
+    local float fadings[QUERIES];
 
     const Position block = locate(get_group_id(0), heads.grid);
     const int first_query = block.s0 * QUERIES;
@@ -56,19 +59,21 @@ KERNEL attention(HEAD_PARAMETERS) {
     const int across = get_local_id(0) % THREADS_ACROSS;
     const int team = get_local_id(0) / LANES;
     const int lane = get_local_id(0) % LANES;
+    const int mixed_row = get_local_id(0) / HEAD_QUADS;
+    const int mixed_quad = get_local_id(0) % HEAD_QUADS;
     const bool is_masked = mask;
     const int queries = heads.queries, keys = heads.keys;
     SEEK_HEAD(block);
     q += first_query * heads.q.pitch;
-    y += (first_query + team) * heads.y.pitch;
+    y += first_query * heads.y.pitch + 4 * mixed_quad;
     fetch_rows(query_rows, QUERIES, q, heads.q.pitch, queries - first_query, heads.depth);
 
     float peak = LOWEST_PEAK;
     float total = 0;
     const float share = ldexp(1.0f, clz(keys) - 32);  // under 1 / keys, so that the mixture cannot overflow
-    float4 mixture[HEAD_QUADS / LANES];
+    float4 mixture[MIXED];
 #pragma unroll
-    for (int i = 0; i < HEAD_QUADS / LANES; i++) mixture[i] = 0;
+    for (int i = 0; i < MIXED; i++) mixture[i] = 0;
 
     for (int first_key = 0; first_key < keys; first_key += KEYS) {
         const int existing = keys - first_key;
@@ -98,8 +103,7 @@ KERNEL attention(HEAD_PARAMETERS) {
         const float fading = exp(peak - new_peak);
         peak = new_peak;
         total *= fading;
-#pragma unroll
-        for (int i = 0; i < HEAD_QUADS / LANES; i++) mixture[i] *= fading;
+        if (lane == 0) fadings[team] = fading;
 #pragma unroll
         for (int i = 0; i < KEY_QUADS; i += LANES) {
             const float4 weights = exp(scores[team][i + lane] - peak) * share;
@@ -108,15 +112,16 @@ KERNEL attention(HEAD_PARAMETERS) {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
+#pragma unroll
+        for (int i = 0; i < MIXED; i++) mixture[i] *= fadings[mixed_row + i * MIXED_APART];
 #pragma unroll 4
         for (int quad = 0; quad < KEY_QUADS; quad++) {
-            const float4 weights = scores[team][quad];
             local const HeadRow *values = key_rows + 4 * quad;
 #pragma unroll
-            for (int i = 0; i < HEAD_QUADS / LANES; i++) {
-                const int own = i * LANES + lane;
-                mixture[i] = mixture[i] + weights.x * values[0][own] + weights.y * values[1][own] +
-                             weights.z * values[2][own] + weights.w * values[3][own];
+            for (int i = 0; i < MIXED; i++) {
+                const float4 weights = scores[mixed_row + i * MIXED_APART][quad];
+                mixture[i] = mixture[i] + weights.x * values[0][mixed_quad] + weights.y * values[1][mixed_quad] +
+                             weights.z * values[2][mixed_quad] + weights.w * values[3][mixed_quad];
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -124,11 +129,11 @@ KERNEL attention(HEAD_PARAMETERS) {
 
     ((local float *)shares)[get_local_id(0)] = total;
     barrier(CLK_LOCAL_MEM_FENCE);
-    const float factor = keys ? 1 / sum_of(shares[team]) : 0;
 #pragma unroll
-    for (int i = 0; i < HEAD_QUADS / LANES; i++) {
-        const int column = 4 * (i * LANES + lane);
-        const int count = first_query + team < queries ? heads.width - column : 0;
-        store_quad(mixture[i] * factor, y + column, count);
+    for (int i = 0; i < MIXED; i++) {
+        const int row = mixed_row + i * MIXED_APART;
+        const float factor = keys ? 1 / sum_of(shares[row]) : 0;
+        const int count = first_query + row < queries ? heads.width - 4 * mixed_quad : 0;
+        store_quad(mixture[i] * factor, y + row * heads.y.pitch, count);
     }
 }

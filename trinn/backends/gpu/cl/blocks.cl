@@ -13,7 +13,7 @@ typedef struct {
     Divisor code_lines;
 } Format;
 
-#define WEIGHTS Format format, INPUT(uint, words), global const float *table
+#define WEIGHTS Format format, TENSOR(const uint, words), global const float *table
 
 #if HAS_TABLE
 #define NUMBER(code) table[code]
@@ -52,50 +52,11 @@ HELPER float4 weights_at(Piece piece, int step, global const float *table) {
 }
 
 #ifdef ROWS
-// A work-group streams 16 columns past ROWS rows. Its threads take the lines in turn, and then add up.
-KERNEL multiply_blocks(WEIGHTS, INPUT(real, x), int x_pitch, int rows, EPILOGUE_PARAMETERS) {
-    local float4 shared[THREADS];
-    SEEK(words);
-    SEEK(x);
-    const int thread = get_local_id(0);
-    const int bands = (rows + ROWS - 1) / ROWS;
-    const int first_row = get_group_id(0) % bands * ROWS;
-    const int column = get_group_id(0) / bands * 16 + thread % LINE_QUADS * 4;
-
-    float4 sums[ROWS];
-#pragma unroll
-    for (int row = 0; row < ROWS; row++) sums[row] = 0;
-    for (int line = thread / LINE_QUADS; line * PER_WORD < format.depth; line += THREADS / LINE_QUADS) {
-        const Piece piece = load_piece(words, format, column, line);
-#pragma unroll
-        for (int step = 0; step < PER_WORD; step += 4) {
-            const int term = line * PER_WORD + step;
-            const float4 first = weights_at(piece, step, table), second = weights_at(piece, step + 1, table);
-            const float4 third = weights_at(piece, step + 2, table), fourth = weights_at(piece, step + 3, table);
-#pragma unroll
-            for (int row = 0; row < ROWS; row++) {
-                // Rows past the end repeat the last one, and are never stored.
-                const float4 left = load_quad(x + min(first_row + row, rows - 1) * x_pitch + term, format.depth - term);
-                sums[row] += (left.x * first + left.y * second) + (left.z * third + left.w * fourth);
-            }
-        }
-    }
-
-#pragma unroll
-    for (int row = 0; row < ROWS; row++) {
-        shared[thread] = sums[row];
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (thread < LINE_QUADS) {
-            float4 total = 0;
-            for (int other = thread; other < THREADS; other += LINE_QUADS) total += shared[other];
-            sums[row] = total;
-        }
-        barrier(CLK_LOCAL_MEM_FENCE);
-    }
-#pragma unroll
-    for (int row = 0; row < ROWS; row++)
-        if (thread < LINE_QUADS && first_row + row < rows)
-            finish(sums[row], first_row + row, column, format.columns - column, EPILOGUE_ARGUMENTS);
+HELPER void prefetch_piece(global const uint *words, Format format, int column, int line) {
+    const int within = take_digit(&line, format.code_lines);
+    global const uint *block = find_block(words, format, column, line);
+    prefetch_line(block);
+    prefetch_line(block + (format.header_lines + within) * 16);
 }
 #else
 // Writes `4 * quads` columns from `first` on, as a matrix of that pitch. A thread takes one piece.

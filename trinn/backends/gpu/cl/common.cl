@@ -1,10 +1,15 @@
 // What every program starts with. The structs mirror what structs.py and launches.py pack.
-// PTX says that the device is a recent one of NVIDIA's, whose own instructions can be written inline.
+// PTX says that the device is a recent one of NVIDIA's, whose own instructions can be written inline, and
+// HOPPER that it also has those of compute capability 9.0: see cuda/hopper.py.
 //
 // No kernel keeps a private array of structs across a barrier: Mesa 25.0 reads it back as zeros.
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#ifndef HOPPER
+#define HOPPER 0
 #endif
 
 #define KERNEL kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
@@ -73,12 +78,17 @@ typedef struct {
     Divisor sizes[MAX_RANK];
 } Shape;
 
-HELPER Position locate(int index, Shape shape) {
+// A constant `most_axes` spares the work for the others.
+HELPER Position locate_within(int index, Shape shape, int most_axes) {
     int digits[MAX_RANK];
 #pragma unroll
     for (int axis = 0; axis < MAX_RANK; axis++)
-        digits[axis] = axis < shape.rank ? take_digit(&index, shape.sizes[axis]) : 0;
+        digits[axis] = axis < most_axes && axis < shape.rank ? take_digit(&index, shape.sizes[axis]) : 0;
     return (Position)(digits[0], digits[1], digits[2], digits[3], digits[4], digits[5], digits[6], digits[7]);
+}
+
+HELPER Position locate(int index, Shape shape) {
+    return locate_within(index, shape, MAX_RANK);
 }
 
 HELPER int offset_of(Position position, Strides strides) {
@@ -125,7 +135,29 @@ HELPER float from_neighbour(float own, int flip) {
     asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(other) : "f"(own), "r"(flip));
     return other;
 }
+
+// It errs by two units in the last place, and gives 0 in place of a subnormal.
+HELPER float fast_exp2(float power) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+    return result;
+}
 #endif
+
+// Has a line of 128 bytes on its way into the device's cache.
+HELPER void prefetch_line(global const void *address) {
+#if PTX
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+#endif
+}
+
+// On Hopper a kernel starts before the one before it has ended. One that calls this may until then only
+// prefetch, and all its threads must call it. Any other waits at its start.
+HELPER void await_inputs(void) {
+#if HOPPER
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // Unlike fmax and fmin, these keep a NaN. They work on scalars and on vectors.
 #define MAXIMUM(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))

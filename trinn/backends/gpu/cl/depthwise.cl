@@ -1,27 +1,54 @@
-// A convolution in which each channel has a window of its own. It is bound by memory, not by arithmetic,
-// and the cache serves the pixels that neighbouring windows share.
+// A convolution in which each channel has a window of its own.
+//
+// A thread has a quad of channels of RUN neighbouring pixels, whose windows are STRIDE apart and overlap, so it
+// reads TAPS taps of each at once. The threads of a work-group lie above each other, and the cache serves the
+// rows that they share. Here the outputs of `pixels.across` are runs, and a row of the result has `width` pixels.
 
-KERNEL depthwise(Pixels pixels, INPUT(real, x), int x_pitch,
+#define SPAN ((RUN - 1) * STRIDE + TAPS)
+
+KERNEL depthwise(Pixels pixels, int width, INPUT(real, x), int x_pitch,
                  INPUT(real, weights), int tap_step, int channel_step, EPILOGUE_PARAMETERS) {
-    if (get_global_id(0) >= pixels.count) return;
-    const Place place = find_place(get_global_id(0), pixels);
+    int index = get_global_id(0);
+    if (index >= pixels.count) return;
+    const int channel = 4 * take_digit(&index, pixels.quads), count = pixels.channels - channel;
+    const int top = take_digit(&index, pixels.down.output);
+    const int left = RUN * take_digit(&index, pixels.across.output);
+    const int image = index, taps_across = pixels.across.taps.value;
     SEEK(x);
     SEEK(weights);
-    x += place.channel;
-    weights += place.channel * channel_step;
+    x += channel;
+    weights += channel * channel_step;
 
-    float4 sums = 0;
-    for (int i = 0; i < pixels.down.taps.value; i++) {
-        const int row = window_start(place.y, pixels.down) + i * pixels.down.dilation;
-        if (!is_inside(row, pixels.down)) continue;
-        for (int j = 0; j < pixels.across.taps.value; j++) {
-            const int column = window_start(place.x, pixels.across) + j * pixels.across.dilation;
-            if (!is_inside(column, pixels.across)) continue;
-            const int tap = i * pixels.across.taps.value + j;
-            const int pixel = input_pixel(place.image, row, column, pixels);
-            const float4 values = load_quad(x + pixel * x_pitch, place.count);
-            sums += values * load_spaced_quad(weights + tap * tap_step, channel_step, place.count);
+    float4 sums[RUN];
+#pragma unroll
+    for (int i = 0; i < RUN; i++) sums[i] = 0;
+#if TAPS == 3
+#pragma unroll 3
+#endif
+    for (int down = 0; down < pixels.down.taps.value; down++) {
+        const int row = window_start(top, pixels.down) + down * pixels.down.dilation;
+        const bool has_row = is_inside(row, pixels.down);
+        for (int first = 0; first < (TAPS == 1 ? taps_across : 1); first++) {
+            const int column = window_start(left, pixels.across) + first * pixels.across.dilation;
+            const int pixel = input_pixel(image, has_row ? row : 0, column, pixels);
+            float4 values[SPAN];
+#pragma unroll
+            for (int i = 0; i < SPAN; i++) {
+                const bool exists = has_row && is_inside(column + i, pixels.across);
+                values[i] = load_quad(x + (pixel + i) * x_pitch, exists ? WHOLE_OR(count) : 0);
+            }
+#pragma unroll
+            for (int tap = 0; tap < TAPS; tap++) {
+                global const real *own = weights + (down * taps_across + first + tap) * tap_step;
+                const float4 factors = load_spaced_quad(own, channel_step, WHOLE_OR(count));
+#pragma unroll
+                for (int i = 0; i < RUN; i++) sums[i] += values[i * STRIDE + tap] * factors;
+            }
         }
     }
-    finish(sums, place.pixel, place.channel, place.count, EPILOGUE_ARGUMENTS);
+
+    int rows[RUN];
+#pragma unroll
+    for (int i = 0; i < RUN; i++) rows[i] = (image * pixels.down.output.value + top) * width + min(left + i, width - 1);
+    finish_rows(sums, rows, RUN, width - left, channel, WHOLE_OR(count), EPILOGUE_ARGUMENTS);
 }

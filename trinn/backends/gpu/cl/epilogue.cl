@@ -36,7 +36,7 @@ typedef struct {
 #define LANE_w(type, name, widen) , name##_quads[i].w
 #define EVALUATE(lane) expression(anchors.lane OPERANDS(LANE_##lane) LITERALS(LITERAL_ARGUMENT))
 
-#define MOST_ROWS 4
+#define MOST_ROWS 8
 
 // Ends the quads that start at `column` in `height` rows, of which only the first `existing` are stored.
 // All are read, and before any is stored, so that their loads overlap.

@@ -63,8 +63,9 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
     FIND_BESIDE_RESULT(float4, partials);
     SEEK_MATRIX(a, product.a, tile);
     SEEK_MATRIX(b, product.b, tile);
+    prefetch_tile(b, start, end, product, tile, EPILOGUE_ARGUMENTS);
+    await_inputs();
     b += b_column * product.b.step;
-    prefetch_operands(product, tile, EPILOGUE_ARGUMENTS);
 
     // Rows past the end repeat the last one, and are never stored.
     Row a_rows[A_FETCHES];
@@ -110,6 +111,6 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
     for (int block = 0; block < ROW_QUADS * COLUMN_QUADS; block++) {
         const int top = first_row + 4 * (down + block / COLUMN_QUADS * THREADS_DOWN);
         const int left = first_column + 4 * (across + block % COLUMN_QUADS * THREADS_ACROSS);
-        finish_block(sums + 4 * block, top, 1, left, product, tile, EPILOGUE_ARGUMENTS);
+        finish_block(sums + 4 * block, 4, top, 1, left, product, tile, EPILOGUE_ARGUMENTS);
     }
 }

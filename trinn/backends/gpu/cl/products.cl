@@ -86,7 +86,7 @@ typedef struct {
 } Product;
 
 #define PRODUCT_PARAMETERS                                                          \
-    Product product, global const real *a, global const real *restrict b,           \
+    Product product, global const real *a, global const real *b,                    \
     global float4 *partials, EPILOGUE_PARAMETERS
 
 // A small product fills the device by cutting its depth into slices, whose sums meet in `partials`.
@@ -143,30 +143,39 @@ HELPER bool join_slices(float4 *sums, Product product, Position position, global
     return true;
 }
 
-// Ends a quad in each of four rows that are `spacing` apart. Rows past the end repeat the last one.
-HELPER void finish_block(const float4 *sums, int top, int spacing, int left, Product product, Position tile,
-                         EPILOGUE_PARAMETERS) {
-    int rows[4];
+// Ends a quad in each of `height` rows that are `spacing` apart. Rows past the end repeat the last one.
+HELPER void finish_block(const float4 *sums, int height, int top, int spacing, int left, Product product,
+                         Position tile, EPILOGUE_PARAMETERS) {
+    int rows[MOST_ROWS];
 #pragma unroll
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < height; i++)
         rows[i] = min(top + i * spacing, product.rows - 1) + offset_of(tile, product.row_shifts);
     const int existing = (product.rows - top + spacing - 1) / spacing;
     const int column = left + offset_of(tile, product.column_shifts);
-    finish_rows(sums, rows, 4, existing, column, product.columns - left, EPILOGUE_ARGUMENTS);
+    finish_rows(sums, rows, height, existing, column, product.columns - left, EPILOGUE_ARGUMENTS);
 }
 
-// Has the epilogue's operands on their way into the cache while the tile is multiplied.
-HELPER void prefetch_operands(Product product, Position tile, EPILOGUE_PARAMETERS) {
+// Has the epilogue's operands on their way into the cache while the tile is multiplied. Where the kernel may
+// have to wait for its inputs, the top tiles also fetch `b`, whose terms from `start` to `end` they will read.
+HELPER void prefetch_tile(global const real *b, int start, int end, Product product, Position tile,
+                          EPILOGUE_PARAMETERS) {
 #if PTX
-    const int lines_across = (TILE_COLUMNS * sizeof(real) + 127) / 128;
-    const int top = tile.s1 * TILE_ROWS + get_local_id(0) / lines_across;
+    const int lines_across = (TILE_COLUMNS * sizeof(real) + 127) / 128, rows_at_once = THREADS / lines_across;
+    const int down = get_local_id(0) / lines_across;
     const int left = tile.s0 * TILE_COLUMNS + get_local_id(0) % lines_across * 128 / sizeof(real);
-    if (top >= min(product.rows, (tile.s1 + 1) * TILE_ROWS) || left >= product.columns) return;
-    const int row = top + offset_of(tile, product.row_shifts);
+    if (left >= product.columns) return;
+    if (HOPPER && tile.s1 == 0 && product.b.step == 1) {
+#pragma unroll 1
+        for (int term = start + down; term < end; term += rows_at_once)
+            prefetch_line(b + (term * product.b.pitch + left));
+    }
     const int column = left + offset_of(tile, product.column_shifts);
-#define PREFETCH(type, name, widen) \
-    asm volatile("prefetch.global.L2 [%0];" :: "l"(name + (row * epilogue.name##_pitch + column)));
+#define PREFETCH(type, name, widen) prefetch_line(name + (row * epilogue.name##_pitch + column));
     OPERANDS(SEEK_OPERAND)
-    OPERANDS(PREFETCH)
+#pragma unroll
+    for (int own = down; own < TILE_ROWS; own += rows_at_once) {
+        const int row = min(tile.s1 * TILE_ROWS + own, product.rows - 1) + offset_of(tile, product.row_shifts);
+        OPERANDS(PREFETCH)
+    }
 #endif
 }

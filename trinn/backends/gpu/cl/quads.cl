@@ -59,6 +59,9 @@ typedef float4 RealQuad;
 #define HAS_PART(count) ((count) > 0)
 #endif
 
+// The count of a quad that is known to exist, as a constant if it can be.
+#define WHOLE_OR(count) (WHOLE_QUADS ? 4 : (count))
+
 // The reals are `step` apart, and those that do not exist read as 0.
 HELPER float4 load_spaced_quad(global const real *start, int step, int count) {
     float4 quad = 0;

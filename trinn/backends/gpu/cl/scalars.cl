@@ -28,8 +28,17 @@ HELPER ushort bfloat_bits(float x) {
 
 // A function that rounds to 1 or -1 beyond one limit for floats and another for doubles. A driver may stay
 // a unit in the last place short of that for ever, and `x * (1 + tanh(x))` would then grow with x.
+// NVIDIA's does not.
 #define SATURATED(function, x, float_limit, double_limit) \
-    (fabs(x) > (sizeof(x) == 4 ? float_limit : double_limit) ? sign(x) : function(x))
+    (!PTX && fabs(x) > (sizeof(x) == 4 ? float_limit : double_limit) ? sign(x) : function(x))
+
+// An exact exponential and division take longer than a float16 tensor takes to move. The fast ones err by
+// about a millionth, and storing the result by 500 times that.
+#if PTX && HALF
+#define SIGMOID(x) (sizeof(x) == 4 ? native_recip(1 + fast_exp2((float)(x) * -M_LOG2E_F)) : 1 / (1 + exp(-(x))))
+#else
+#define SIGMOID(x) (1 / (1 + exp(-(x))))
+#endif
 
 // Dividing by 0, or the lowest long by -1, traps on some processors.
 HELPER long signed_div(long a, long b) {

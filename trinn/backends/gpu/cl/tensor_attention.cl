@@ -1,55 +1,114 @@
 // Attention in float16 on NVIDIA's tensor cores, with scores that never leave the registers.
 //
-// A work-group takes ROWS queries of one head, and ROWS keys at a time. Each warp has 16 of the queries.
-// A thread has parts of two of their rows, so its peaks and totals are pairs. As in attention.cl, sums are
-// relative to the highest score so far, and rows are padded with zeros to HEAD numbers.
+// A work-group takes QUERIES queries of one head, and KEYS keys at a time, while the next are on their way.
+// Each warp has 16 of the queries. A thread has parts of two of their rows, so its peaks and totals are pairs.
+// As in attention.cl, sums are relative to the highest score so far, and rows are padded with zeros to HEAD.
 
-#define ROWS (THREADS / 32 * 16)
+#define QUERIES (THREADS / 2)
 #define CHUNKS (HEAD / 8)
+#define WARP_TOP ((uint)get_local_id(0) / 32 * 16)
 
-// Starts to fill ROWS rows, of which the first `existing` are read and have `width` numbers.
-HELPER void start_rows(local uint4 *rows, global const real *source, int pitch, int existing, int width) {
-    const int chunk = get_local_id(0) % CHUNKS;
+// The values of MASK.
+enum { NO_MASK, MASK_OF_KEYS, MASK_OF_PAIRS };
+
+// Starts to fill `count` rows, of which the first `existing` are read and have `width` numbers.
+HELPER void start_rows(local uint4 *rows, int count, global const real *source, int pitch, int existing,
+                       int width) {
+    const uint chunk = get_local_id(0) % CHUNKS;
 #pragma unroll
-    for (int first = 0; first < ROWS; first += THREADS / CHUNKS) {
+    for (int first = 0; first < count; first += THREADS / CHUNKS) {
         const int row = first + get_local_id(0) / CHUNKS;
         const bool exists = row < existing && 8 * chunk < width;
-        start_copy(rows + swizzled(row, chunk, CHUNKS), source, exists ? row * pitch + 8 * chunk : -1);
+        start_copy(rows + swizzled(row, chunk, count, CHUNKS), source, exists ? row * pitch + 8 * chunk : -1);
     }
 }
 
-// Adds the products of the warp's queries, from row `top`, with every key.
-HELPER void compare(local const uint4 *queries, local const uint4 *keys, uint top, uint lane, float4 *sums) {
+// A stage holds the keys from `first` on, and then their values.
+HELPER void start_stage(local uint4 *stage, int first, Heads heads, global const real *k, global const real *v) {
+    const int existing = heads.keys - first;
+    start_rows(stage, KEYS, k + first * heads.k.pitch, heads.k.pitch, existing, heads.depth);
+    start_rows(stage + KEYS * CHUNKS, KEYS, v + first * heads.v.pitch, heads.v.pitch, existing, heads.width);
+    commit_copies();
+}
+
+// Starts to add the products of the warp's queries with every key.
+HELPER void compare(local const uint4 *queries, local const uint4 *keys, uint lane, float4 *sums) {
+#if HOPPER
+    hold_sums(sums, KEYS / 8);
+    begin_products();
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+        const ulong left = describe(queries, WARP_TOP / 64 * 64, chunk, QUERIES, CHUNKS);
+        START_PRODUCT(KEYS, sums, left, describe(keys, 0, chunk, KEYS, CHUNKS), 0);
+    }
+    commit_products();
+#else
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
         uint left[4];
-        LOAD_SQUARE(left, "", queries + swizzled(top + lane % 16, chunk + lane / 16, CHUNKS));
+        LOAD_SQUARE(left, "", queries + swizzled(WARP_TOP + lane % 16, chunk + lane / 16, QUERIES, CHUNKS));
 #pragma unroll
-        for (int i = 0; i < ROWS / 8; i += 2) {
+        for (int i = 0; i < KEYS / 8; i += 2) {
             uint right[4];
             const uint key = 8 * (i + lane / 16) + lane % 8;
-            LOAD_SQUARE(right, "", keys + swizzled(key, chunk + lane / 8 % 2, CHUNKS));
+            LOAD_SQUARE(right, "", keys + swizzled(key, chunk + lane / 8 % 2, KEYS, CHUNKS));
             sums[i] = multiply_add(left, right, sums[i]);
             sums[i + 1] = multiply_add(left, right + 2, sums[i + 1]);
         }
     }
+#endif
 }
 
-// Adds the weighted values. Two neighbouring blocks of sums lie in a warp just as a left square must.
+// Starts to add the weighted values. Two neighbouring blocks of sums lie in a warp just as a left square must.
 HELPER void blend(const float4 *weights, local const uint4 *values, uint lane, float4 *mixture) {
+    uint squares[KEYS / 16][4];
 #pragma unroll
-    for (int i = 0; i < ROWS / 8; i += 2) {
-        const float4 first = weights[i], second = weights[i + 1];
-        const uint left[4] = {narrow_pair(first.x, first.y), narrow_pair(first.z, first.w),
-                              narrow_pair(second.x, second.y), narrow_pair(second.z, second.w)};
+    for (int i = 0; i < KEYS / 8; i++) {
+        squares[i / 2][i % 2 * 2] = narrow_pair(weights[i].x, weights[i].y);
+        squares[i / 2][i % 2 * 2 + 1] = narrow_pair(weights[i].z, weights[i].w);
+    }
+#if HOPPER
+    hold_sums(mixture, CHUNKS);
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < KEYS / 16; i++)
+        START_PRODUCT_OF_SQUARE(HEAD, mixture, squares[i], describe(values, 16 * i, 0, KEYS, CHUNKS));
+    commit_products();
+#else
+#pragma unroll
+    for (int i = 0; i < KEYS / 16; i++) {
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
             uint right[4];
-            LOAD_SQUARE(right, ".trans", values + swizzled(8 * i + lane % 16, chunk + lane / 16, CHUNKS));
-            mixture[chunk] = multiply_add(left, right, mixture[chunk]);
-            mixture[chunk + 1] = multiply_add(left, right + 2, mixture[chunk + 1]);
+            LOAD_SQUARE(right, ".trans", values + swizzled(16 * i + lane % 16, chunk + lane / 16, KEYS, CHUNKS));
+            mixture[chunk] = multiply_add(squares[i], right, mixture[chunk]);
+            mixture[chunk + 1] = multiply_add(squares[i], right + 2, mixture[chunk + 1]);
         }
     }
+#endif
+}
+
+HELPER void await_sums(float4 *sums, int quads) {
+#if HOPPER
+    AWAIT_PRODUCTS(0);
+    hold_sums(sums, quads);
+#endif
+}
+
+// What the mask adds for a key and the next. Queries and keys past the end repeat the last one.
+HELPER float2 biases_of(int query, int key, Heads heads, global const float *mask) {
+    if (MASK == MASK_OF_PAIRS) mask += min(query, heads.queries - 1) * heads.mask.pitch;
+    return (float2)(mask[min(key, heads.keys - 1) * heads.mask.step],
+                    mask[min(key + 1, heads.keys - 1) * heads.mask.step]);
+}
+
+// Without a mask, scores are kept as powers of two, which spares a multiplication. A mask's would overflow.
+#define UNIT (MASK == NO_MASK ? M_LOG2E_F : 1.0f)
+
+// The fast exponential errs far less than rounding the weights to float16 does.
+HELPER float2 weights_of(float2 scores) {
+    const float2 powers = MASK == NO_MASK ? scores : scores * M_LOG2E_F;
+    return (float2)(fast_exp2(powers.x), fast_exp2(powers.y));
 }
 
 HELPER float2 pair_from_neighbour(float2 own, int flip) {
@@ -57,19 +116,18 @@ HELPER float2 pair_from_neighbour(float2 own, int flip) {
 }
 
 KERNEL tensor_attention(HEAD_PARAMETERS) {
-    local uint4 query_rows[ROWS * CHUNKS] __attribute__((aligned(128)));
-    local uint4 key_rows[ROWS * CHUNKS] __attribute__((aligned(128)));
-    local uint4 value_rows[ROWS * CHUNKS] __attribute__((aligned(128)));
+    LOCAL_CHUNKS(query_rows, (QUERIES + 4 * KEYS) * CHUNKS);
+    local uint4 *stages = query_rows + QUERIES * CHUNKS;
 
     const Position block = locate(get_group_id(0), heads.grid);
     const uint lane = get_local_id(0) % 32;
-    const uint warp_top = get_local_id(0) / 32 * 16;
-    const int first_query = block.s0 * ROWS;
-    const int upper = first_query + warp_top + lane / 4, lower = upper + 8;
-    const bool is_masked = mask;
+    const int first_query = block.s0 * QUERIES;
+    const int upper = first_query + WARP_TOP + lane / 4, lower = upper + 8;
+    const float scale = heads.scale * UNIT;
     SEEK_HEAD(block);
     q += first_query * heads.q.pitch;
-    start_rows(query_rows, q, heads.q.pitch, heads.queries - first_query, heads.depth);
+    start_rows(query_rows, QUERIES, q, heads.q.pitch, heads.queries - first_query, heads.depth);
+    start_stage(stages, 0, heads, k, v);
 
     float2 peaks = LOWEST_PEAK;
     float2 totals = 0;
@@ -77,46 +135,51 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
 #pragma unroll
     for (int i = 0; i < CHUNKS; i++) mixture[i] = 0;
 
-    for (int first_key = 0; first_key < heads.keys; first_key += ROWS) {
-        const int existing = heads.keys - first_key;
-        start_rows(key_rows, k + first_key * heads.k.pitch, heads.k.pitch, existing, heads.depth);
-        start_rows(value_rows, v + first_key * heads.v.pitch, heads.v.pitch, existing, heads.width);
-        float4 scores[ROWS / 8];
-        float4 biases[ROWS / 8];
+#pragma unroll 1
+    for (int first_key = 0, turn = 0; first_key < heads.keys; first_key += KEYS, turn ^= 1) {
+        local const uint4 *stage = stages + turn * 2 * KEYS * CHUNKS;
+        const int own_key = first_key + 2 * (lane % 4);
+        float4 scores[KEYS / 8];
 #pragma unroll
-        for (int i = 0; i < ROWS / 8; i++) {
-            const int key = first_key + 8 * i + 2 * (lane % 4);
-#define BIAS(query, key) bias_of(query, key, heads, mask, is_masked)
-            biases[i] = (float4)(BIAS(upper, key), BIAS(upper, key + 1),
-                                 BIAS(lower, key), BIAS(lower, key + 1));
-            scores[i] = 0;
+        for (int i = 0; i < KEYS / 8; i++) scores[i] = 0;
+        AWAIT_COPIES(0);
+        compare(query_rows, stage, lane, scores);
+        if (first_key + KEYS < heads.keys)
+            start_stage(stages + (turn ^ 1) * 2 * KEYS * CHUNKS, first_key + KEYS, heads, k, v);
+        float4 biases[KEYS / 8];
+#pragma unroll
+        for (int i = 0; i < KEYS / 8 * (MASK != NO_MASK); i++) {
+            biases[i].lo = biases_of(upper, own_key + 8 * i, heads, mask);
+            biases[i].hi = biases_of(lower, own_key + 8 * i, heads, mask);
         }
-        asm volatile("cp.async.wait_all;" ::: "memory");
-        barrier(CLK_LOCAL_MEM_FENCE);
+        await_sums(scores, KEYS / 8);
 
-        compare(query_rows, key_rows, warp_top, lane, scores);
+#pragma unroll
+        for (int i = 0; i < KEYS / 8; i++)
+            scores[i] = MASK == NO_MASK ? scores[i] * scale : scores[i] * scale + biases[i];
+        if (first_key + KEYS > heads.keys) {
+#pragma unroll
+            for (int i = 0; i < KEYS / 8; i++)
+                scores[i] = own_key + 8 * i + (int4)(0, 1, 0, 1) < heads.keys ? scores[i] : -INFINITY;
+        }
         float2 new_peaks = peaks;
 #pragma unroll
-        for (int i = 0; i < ROWS / 8; i++) {
-            scores[i] = scores[i] * heads.scale + biases[i];
-            new_peaks = fmax(new_peaks, fmax(scores[i].even, scores[i].odd));
-        }
+        for (int i = 0; i < KEYS / 8; i++) new_peaks = fmax(new_peaks, fmax(scores[i].even, scores[i].odd));
         new_peaks = fmax(new_peaks, pair_from_neighbour(new_peaks, 1));
         new_peaks = fmax(new_peaks, pair_from_neighbour(new_peaks, 2));
 
-        // The fast exponential errs far less than rounding the weights to float16 does.
-        const float2 fading = native_exp(peaks - new_peaks);
+        const float2 fading = weights_of(peaks - new_peaks);
         peaks = new_peaks;
         totals *= fading;
 #pragma unroll
         for (int i = 0; i < CHUNKS; i++) mixture[i] *= fading.xxyy;
 #pragma unroll
-        for (int i = 0; i < ROWS / 8; i++) {
-            scores[i] = native_exp(scores[i] - peaks.xxyy);
+        for (int i = 0; i < KEYS / 8; i++) {
+            scores[i] = (float4)(weights_of(scores[i].lo - peaks.x), weights_of(scores[i].hi - peaks.y));
             totals += scores[i].even + scores[i].odd;
         }
-        blend(scores, value_rows, lane, mixture);
-        barrier(CLK_LOCAL_MEM_FENCE);
+        blend(scores, stage + KEYS * CHUNKS, lane, mixture);
+        await_sums(mixture, CHUNKS);
     }
 
     totals += pair_from_neighbour(totals, 1);

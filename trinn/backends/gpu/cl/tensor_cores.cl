@@ -4,10 +4,13 @@
 // sums for 8 columns of a square, a thread has a float4: two neighbours in row lane / 4, from column
 // 2 * (lane % 4), and then the two that lie 8 rows below.
 
-// Where a chunk lies among rows of `length` chunks, so that 8 above each other are in 8 different banks.
-HELPER uint swizzled(uint row, uint chunk, uint length) {
-    const uint spread = length < 8 ? length : 8;
-    return row * length + (chunk ^ (row * spread / 8 % spread));
+// A matrix of `rows` by `length` chunks lies in panels of up to 8 chunks across, one after another. Within a
+// row they are shuffled, so that 8 above each other are in 8 different banks. `wgmma` expects just this.
+#define PANEL(length) ((length) < 8 ? (length) : 8)
+
+HELPER uint swizzled(uint row, uint chunk, uint rows, uint length) {
+    const uint panel = PANEL(length);
+    return (chunk / panel * rows + row) * panel + (chunk % panel ^ row * panel / 8 % panel);
 }
 
 HELPER uint address_of(local const uint4 *chunk) {
@@ -20,6 +23,33 @@ HELPER void start_copy(local uint4 *target, global const real *source, int offse
                  :: "r"(address_of(target)), "l"(source + max(offset, 0)), "r"(offset < 0 ? 0 : 16)
                  : "memory");
 }
+
+HELPER void commit_copies(void) {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until every thread's copies have arrived, but for the last `pending` batches that it committed.
+// `wgmma` reads local memory by another way, which needs a fence of its own.
+#define AWAIT_COPIES(pending)                                                 \
+    do {                                                                      \
+        asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");   \
+        if (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); \
+        barrier(CLK_LOCAL_MEM_FENCE);                                         \
+    } while (0)
+
+#if HOPPER
+// Text that OpenCL's assembler would refuse. It is a comment until cuda/hopper.py reveals it.
+#define HIDDEN(text) "/*hopper " text " hopper*/"
+
+// Declares `count` chunks of local memory, which may be more than the 48 KB that OpenCL allows.
+#define LOCAL_CHUNKS(name, count)                                                          \
+    uint name##_address;                                                                   \
+    asm volatile(HIDDEN("{ .shared .align 1024 .b8 " #name "[%1]; mov.u32 %0, " #name "; }") \
+                 : "=r"(name##_address) : "n"(16 * (count)));                              \
+    local uint4 *name = (local uint4 *)(size_t)name##_address
+#else
+#define LOCAL_CHUNKS(name, count) local uint4 name[count] __attribute__((aligned(128)))
+#endif
 
 // The warp reads a square, of which each thread names one chunk.
 #define LOAD_SQUARE(square, form, chunk)                                                  \
