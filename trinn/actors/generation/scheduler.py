@@ -13,6 +13,7 @@ from trinn.actors.generation.pool import KEPT_BYTES, PagePool
 from trinn.actors.generation.sequence import Counts, Sequence
 from trinn.actors.generation.steps import DecoderStep, choose
 from trinn.actors.ledger import Crowded
+from trinn.actors.mailbox import Mailbox
 from trinn.actors.request import Ticket
 from trinn.actors.stages import StageRunner
 from trinn.actors.system import ActorSystem
@@ -20,6 +21,9 @@ from trinn.errors import MemoryLimitError
 from trinn.graph.ops.paged import PAGE
 
 MOST_SEQUENCES = 64
+
+FEW_CALLERS = 4
+"""Reading a token takes a caller about 50 µs. So few delay the next step less than it could delay them."""
 
 CHUNK, CHUNK_BESIDE_STREAMS = 256, 64
 """How many tokens of prompts a step takes. More would gain little, and would keep the streams waiting."""
@@ -41,6 +45,7 @@ class Scheduler:
         self.sequences: list[Sequence] = []
         self.pages, self.counts = Pages(self._kept), Counts()
         self._arrived, self._claims = trio.lowlevel.ParkingLot(), system.manager.claims
+        self._news = Mailbox[Sequence]()
         self._suspects: set[Sequence] = set()
         """Those of a step that failed. Each goes alone until it has a token, to tell whose fault it was."""
         self._most_tokens = self._most_pages = math.inf
@@ -62,6 +67,17 @@ class Scheduler:
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._announce)
+            await self._schedule()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _announce(self) -> None:
+        """Wake many callers only once the next step has reached its device, so that the two overlap."""
+        while True:
+            await _wake_after_a_turn(await self._news.receive())
+
+    async def _schedule(self) -> None:
         try:
             while True:
                 while self.sequences:
@@ -158,6 +174,10 @@ class Scheduler:
                 self.pages.commit(sequence, count)
                 if sequence in choices:
                     sequence.add(choices[sequence])
+                    if len(choices) > FEW_CALLERS:
+                        self._news.send(sequence)
+                    else:
+                        sequence.changed.unpark_all()
                     self._suspects.discard(sequence)
                     if sequence.has_turned:
                         self.pages.take_back(sequence)
@@ -208,3 +228,9 @@ class Scheduler:
         others = {each: n for each, n in caches.items() if each is not self.pool.account}
         could_fit = nbytes < (self.pool.room + 1) * self.pool.page_bytes + sum(others.values())
         return Crowded(message, others if could_fit else ())
+
+
+async def _wake_after_a_turn(sequences: list[Sequence]) -> None:
+    await trio.lowlevel.checkpoint()
+    for sequence in sequences:
+        sequence.changed.unpark_all()

@@ -72,6 +72,7 @@ class Sequence:
         return Choice(token, float(logprobs[token]))
 
     def add(self, choice: Choice) -> None:
+        """Take a token. Whoever chose it then wakes those that are parked in `changed`."""
         if math.isnan(choice.logprob):
             self.error = KernelError(f"the logits after {len(self.tokens)} tokens are NaN or infinite")
         elif choice.token in self.ends:
@@ -81,7 +82,6 @@ class Sequence:
             self.unread.append(choice)
             self.generated += 1
             self.finish_reason = "length" if len(self.tokens) >= self.limit else None
-        self.changed.unpark_all()
 
     def fail(self, error: Exception) -> None:
         self.error = error
