@@ -81,6 +81,11 @@ def warm_caches(backend: str, subject: Subject, precision: Precision) -> None:
         trio.run(run_each_case)
 
 
+def warm_compiler(subject: Subject, case: int) -> None:
+    """Fill `torch.compile`'s cache, so that the networks compile side by side."""
+    _peers(subject, subject.cases[case], "float16", compiled=True)
+
+
 async def examine(subject: Subject, precision: Precision, options: argparse.Namespace) -> list[Row]:
     """The first backend is the one that is streamed and profiled."""
     rows, first = [Row(case.title, precision) for case in subject.cases], options.backends[0]
@@ -172,7 +177,11 @@ def _peers(subject: Subject, case: Case, precision: Precision, compiled: bool) -
         return {subjects.OUTPUT: await peer.run(case.feeds)}
 
     engines: dict[str, Engine] = {}
-    for name in ["torch", "compiled"][: 1 + compiled] if torch.cuda.is_available() else []:
+    for name in (
+        ["torch", "compiled"][: 1 + (compiled and precision == "float16")]
+        if torch.cuda.is_available()
+        else []
+    ):
         network = torch.load(subject.network, weights_only=False, mmap=True)
         try:
             peer = CudaGraph(network, case.feeds, half=precision == "float16", compiled=name == "compiled")
@@ -242,7 +251,7 @@ def main() -> int:
     add("--record", action="store_true", help="only write MODEL.npz beside each MODEL")
     add("--small", action="store_true", help="shrink the networks, for OpenCL on a CPU")
     add("--profile", action="store_true", help="also time each kind of operation on the device")
-    add("--compile", action="store_true", help="also time torch.compile, which takes minutes")
+    add("--compile", action="store_true", help="also time torch.compile in float16, which takes minutes")
     options = parser.parse_args()
     if options.record:
         for path in options.models:
@@ -254,7 +263,9 @@ def main() -> int:
             export = partial(subjects.exported, folder=Path(folder), small=options.small)
             chosen[:0] = pool.map(export, options.networks)
             warmings = itertools.product(options.backends, chosen, TOLERANCES)
-            for warming in [pool.submit(warm_caches, *each) for each in warmings]:
+            cases = itertools.product(chosen[: len(options.networks) * options.compile], (0, 1))
+            futures = [pool.submit(warm_compiler, *each) for each in cases]
+            for warming in futures + [pool.submit(warm_caches, *each) for each in warmings]:
                 warming.result()
         return 0 if compare(chosen, options) else 1
 

@@ -66,6 +66,9 @@ class Config:
     integer_speedup: float = 1
     """How many times `flops` the backend reaches in products of 8-bit numbers."""
 
+    half_speedup: float = 1
+    """The same for float16."""
+
     simulated: bool = False
     """Whether the backend is a `Simulation`."""
 

@@ -156,6 +156,13 @@ class FakeCuda:
         self.alive[memory.ctypes.data] = memory
         put(result, memory.ctypes.data)
 
+    def cuMemHostGetDevicePointer_v2(self, result, address, flags):
+        pinned = [
+            (start, thing) for start, thing in list(self.alive.items()) if isinstance(thing, np.ndarray)
+        ]
+        assert any(start <= address < start + memory.nbytes for start, memory in pinned)
+        put(result, address)
+
     def cuModuleLoadData(self, result, image):
         """Its "PTX" is the OpenCL C itself: see `install`."""
         if (text := ctypes.string_at(image).decode()) not in self._programs:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends.gpu.test_half import check_half
-from tests.backends.gpu.test_limits import LARGE_GPU, launches_of
+from tests.backends.gpu.test_limits import LARGE_GPU, launches_of, named
 from tests.backends.test_cases import check
 from trinn import graph
 from trinn.backends.opencl import OpenCLBackend
@@ -61,7 +61,16 @@ def test_an_infinite_depthwise_weight_meets_the_zeros_of_the_padding(gpu):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 4, 4), (1, 1028, 20), (1, 1025, 17), (3, 260, 36), (4, 7, 3), (30, 48, 10)],
+    [
+        (1, 4, 4),
+        (1, 1028, 20),
+        (1, 1025, 17),
+        (3, 260, 36),
+        (4, 7, 3),
+        (30, 48, 10),
+        (1, 600, 1540),
+        (2, 70, 8200),
+    ],
 )
 def test_few_rows(gpu, rows, depth, columns):
     case = Case(
@@ -70,6 +79,12 @@ def test_few_rows(gpu, rows, depth, columns):
     assert [launch.entry for launch in launches_of(gpu, case)] == ["few_rows"]
     check(gpu, case, gaps=True)
     check_half(gpu, case)
+
+
+@named("paged-")
+def test_paged_attention_with_a_gpu_s_kernels(large_gpu, gpu, case):
+    check(large_gpu, case, gaps=True)
+    check(gpu, case, gaps=False)
 
 
 @pytest.mark.parametrize("other", [(3, 67, 100), (100,), (3, 1, 100), (67, 1)])

@@ -8,7 +8,7 @@ import pytest
 from tests.backends.gpu.test_limits import limit_kernels, named
 from trinn import graph
 from trinn.backends.gpu import context
-from trinn.backends.gpu.tiles import PACES, SPARE_TILES, Tile, Tiling, WarpgroupTile
+from trinn.backends.gpu.tiles import SPARE_TILES, TENSOR_TILES, WARPGROUP_TILES, Tile, Tiling, WarpgroupTile
 from trinn.backends.reference import evaluate
 from trinn.graph import ops
 from trinn.testing.case import Case, Constant, sample, weights
@@ -89,7 +89,9 @@ def test_attention_that_is_not_fused_is_refused(opencl):
 
 
 @pytest.mark.parametrize("slices", [1, 3])
-@pytest.mark.parametrize("tile", [x for x in (*PACES, *SPARE_TILES) if not isinstance(x, Tile)], ids=str)
+@pytest.mark.parametrize(
+    "tile", [x for x in (*(TENSOR_TILES | WARPGROUP_TILES), *SPARE_TILES) if not isinstance(x, Tile)], ids=str
+)
 def test_every_tile_of_the_tensor_cores(each_driver, monkeypatch, tile, slices):
     limits = each_driver.backend.limits
     if not (limits.is_hopper if isinstance(tile, WarpgroupTile) else limits.has_ptx):

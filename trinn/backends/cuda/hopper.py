@@ -31,4 +31,4 @@ def _adapt_kernel(text: str, resident: int | None) -> str:
     """Make it wait for its inputs, and take so few registers that `resident` groups fit a compute unit."""
     signature, _, body = text.partition("{")
     limit = f".minnctapersm {resident}\n" if resident else ""
-    return f"{signature}{limit}{{{'' if _AWAIT in body else _AWAIT}{body}"
+    return f"{signature}{limit}{{{'' if 'griddepcontrol.wait' in body else _AWAIT}{body}"

@@ -94,6 +94,12 @@ class Context:
     def call(self, action: str, function: str, *arguments: Any) -> None:
         check(action, self.status_of(function, *arguments))
 
+    def is_pinned(self, address: int) -> bool:
+        """Whether the device can reach this host memory, by the same address."""
+        found = ctypes.c_uint64()
+        status = self.status_of("cuMemHostGetDevicePointer_v2", ctypes.byref(found), address, 0)
+        return not status and found.value == address
+
     def make(self, action: str, maker: str, destroyer: str, *arguments: Any) -> Handle:
         with self:
             return Handle(self, ask(action, maker, *arguments), destroyer)

@@ -7,7 +7,7 @@ import itertools
 import time
 from collections.abc import Collection, Iterator, Sequence
 
-from trinn.backends.cuda.graphs import Command, Graph
+from trinn.backends.cuda.graphs import COPIES, Command, Graph
 from trinn.backends.cuda.library import Context, Handle, address_of, check
 from trinn.backends.gpu.native import NEVER, ROW_WORDS
 from trinn.backends.gpu.tasks import Part, Task
@@ -29,6 +29,7 @@ class CudaTask(Task):
     ) -> None:
         super().__init__(steps, streams)
         self._context, self._streams, self._clock = context, streams, clock
+        self._unchecked, self._is_pinned = set(range(len(steps))), True
         self._has_run: set[Part] = set()
         self._graphs: dict[Part, _PartGraph] = {}
 
@@ -36,6 +37,7 @@ class CudaTask(Task):
         """The graphs hear of it at their next launch, which spares the event loop."""
         for graph in self._graphs.values():
             graph.moved.update(changed)
+        self._unchecked.update(changed)
         return super().relocate(steps, changed)
 
     def start(self, part: Part, stop: ctypes.c_bool = NEVER) -> None:
@@ -49,6 +51,26 @@ class CudaTask(Task):
             with self._context:
                 check("start an operation", part.rows.replay(stop))
             self._has_run.add(part)
+
+    def starts_quickly(self) -> bool:
+        """A kernel's first launch may wait for the device, and so does a copy that is not pinned."""
+        for part in self.parts:
+            if part not in (self._has_run if len(part.rows) < FEWEST_NODES else self._graphs):
+                return False
+        while self._unchecked and self._is_pinned:
+            commands = self.commands_of(self._unchecked.pop())
+            self._is_pinned = all(map(self._is_reachable, commands))
+        return self._is_pinned
+
+    def _is_reachable(self, command: Command) -> bool:
+        """Whether it is a launch or a copy, and touches only the device's memory and pinned memory."""
+        function, target, source = command[:3]
+        if function == address_of("cuLaunchKernel"):
+            return True
+        up, down, within = (address_of(name) for name, _, _ in COPIES.values())
+        if function in (up, down):
+            return self._context.is_pinned(source if function == up else target)
+        return function == within
 
     def spans(self, part: Part, began: float) -> list[Span]:
         if self._clock is None or part not in self._graphs:

@@ -95,15 +95,14 @@ def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Laun
 
     is_whole = context.limits.is_gpu and has_runs_of(4)
     size = ("HEAD", block.head) if block else ("QUADS_EACH", PLAIN_QUADS)
-    macros = (storage_macro(q), size, ("WHOLE_QUADS", int(is_whole)))
+    macros: tuple[tuple[str, Any], ...] = (storage_macro(q), size, ("WHOLE_QUADS", int(is_whole)))
     if block is None:
         source = ProgramSource(("heads", "plain_attention"), context.limits.threads, macros)
         grid = (batch, heads, ceil_div(width, 4 * PLAIN_QUADS) * queries)
     elif keys and _has_tensor_cores(context.limits, q) and has_runs_of(CHUNK):
         kind = "NO_MASK" if mask is ABSENT else "MASK_OF_PAIRS" if mask_strides[2] else "MASK_OF_KEYS"
-        source = _tensor_source(
-            context.limits, block.head, batch * heads * queries, (*macros, ("MASK", kind))
-        )
+        macros += ("MASK", kind), ("MASK_STEP", mask_strides[3])
+        source = _tensor_source(context.limits, block.head, batch * heads * queries, macros)
         grid = (batch, heads, ceil_div(queries, source.threads // 2))
     else:
         source = ProgramSource(("heads", "attention"), block.threads, (*macros, ("KEYS", block.keys)))

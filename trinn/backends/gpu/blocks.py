@@ -44,7 +44,7 @@ def _weights(layout: ops.BlockFormat, words: Tensor) -> list[Argument]:
 
 
 def _macros(layout: ops.BlockFormat) -> dict[str, int]:
-    return {"BITS": layout.bits, "HAS_TABLE": int(bool(layout.table))}
+    return {"BITS": layout.bits, "HAS_TABLE": int(bool(layout.table)), "LINE_QUADS": GROUP // 4}
 
 
 def _source(limits: Limits, layout: ops.BlockFormat, target: Tensor) -> ProgramSource:

@@ -29,7 +29,7 @@ _ON_ANY = {
 }
 _ON_FLOATS = {
     **{name: name + "({0})" for name in ["sqrt", "exp", "log", "sin", "cos", "atan", "floor", "ceil"]},
-    "erf": "SATURATED(erf, {0}, 3.92f, 5.93f)",
+    "erf": "ERF({0})",
     "tanh": "SATURATED(tanh, {0}, 9.02f, 19.1f)",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",

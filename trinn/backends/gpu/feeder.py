@@ -1,4 +1,4 @@
-"""The one thread that puts work on a device's queues, and that notices when it has ended."""
+"""The thread that puts work on a device's queues, and that notices when it has ended."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from trinn.backends.interface import Token
 
 # Waiting for an event spins a core on some drivers, and a callback costs a thread, so events are polled.
 # A pause is a share of the time that the work has taken so far, which bounds how late its end is seen.
+# Pauses also shrink round the time at which it is due.
 PAUSE_SHARE = 1 / 32
 SHORTEST_PAUSE, LONGEST_PAUSE = 20e-6, 2e-3
 
@@ -70,6 +71,9 @@ class Feeder:
         return not self._uncollected
 
     def submit(self, job: Job) -> None:
+        """Waking the thread takes longer than launching a graph does, so the caller starts what is quick."""
+        if job.is_quick and all(other.is_enqueued for other in self._uncollected):
+            job.enqueue(self._driver, self._reports)
         self._uncollected.add(job)
         self._waiting.put(job)
 
@@ -112,7 +116,8 @@ class Feeder:
             return True
         if not isinstance(job, Job):
             return job is _WAKE
-        job.enqueue(self._driver, self._reports)
+        if not job.is_enqueued:
+            job.enqueue(self._driver, self._reports)
         for lane, event in job.frontier if self._watchers else ():
             self._watchers[lane].events.put(event)
         if not self._running:
@@ -121,8 +126,9 @@ class Feeder:
         return True
 
     def _pause(self) -> float:
-        elapsed = time.perf_counter() - self._last_progress
-        return min(max(elapsed * PAUSE_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)
+        now = time.perf_counter()
+        pause = min((now - self._last_progress) * PAUSE_SHARE, abs(self._running[0].due - now) / 4)
+        return min(max(pause, SHORTEST_PAUSE), LONGEST_PAUSE)
 
     def _retire(self) -> None:
         """Jobs on one lane end in order, so the first that is still running spares a look at the rest."""

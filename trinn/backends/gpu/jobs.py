@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,6 +46,10 @@ class Job(Token):
         self.frontier: list[Mark] = []
         """What comes next must follow these: its own last mark, or before that, those of `after`."""
 
+        self.is_enqueued = False
+        self.due = math.inf
+        """When it will end if it takes as long as the task's last run."""
+
         self._task = task
         self._after = after
         self._enqueued: list[_Enqueued] = []
@@ -53,10 +58,14 @@ class Job(Token):
     def has_commands(self) -> bool:
         return bool(self._enqueued)
 
+    @property
+    def is_quick(self) -> bool:
+        return self._task.starts_quickly()
+
     def enqueue(self, driver: Driver, reports: Reports) -> None:
         """Once it fails or is cancelled, nothing more of it is enqueued."""
         self.frontier = [mark for earlier in self._after for mark in earlier.frontier]
-        self._after = ()
+        self._after, self.due = (), time.perf_counter() + self._task.seconds
         try:
             for part in self._task.parts:
                 if not self.cancelled and self.error is None:
@@ -64,6 +73,7 @@ class Job(Token):
         except Exception as error:  # no mark may follow its commands, so only a wait shows their end
             self._fail(error)
             driver.finish()
+        self.is_enqueued = True
 
     def _enqueue(self, part: Part, driver: Driver, reports: Reports) -> None:
         if awaited := [mark.event for mark in self.frontier if mark.lane != part.lane]:

@@ -30,8 +30,8 @@ MAX_BATCH_RANK = 5
 CHUNK = 8
 """How many halves the tensor cores' kernels move at once."""
 
-BAND, STREAMED_COLUMNS = 4, 16
-"""The most rows, and the columns, of a work-group of `cl/few_rows.cl`."""
+BAND = 4
+"""The most rows of a work-group of `cl/few_rows.cl`."""
 
 SMALL_MATRIX, DEEPEST_STREAMED = 1 << 17, 8192
 """Several bands find so many weights in the cache. A greater depth is better cut into slices."""
@@ -109,13 +109,8 @@ def multiply(context: PlanContext, product: Product, epilogue: Epilogue) -> Iter
     """Plan a product in tiles. The grid's axes are the batch's, then the slice, row and column."""
     a, b, limits = product.a, product.b, context.limits
     problem = product.problem(limits)
-    if limits.is_gpu and product.is_thin and problem not in context.tunings and limits.threads >= 4:
-        weights: list[Argument] = [
-            struct.pack("3i", product.depth, product.columns, b.pitch),
-            b.tensor,
-            ABSENT,
-        ]
-        yield stream(limits, a.tensor, "dense", weights, epilogue, is_whole=product.has_whole_quads, LINES=4)
+    if limits.is_gpu and product.is_thin and problem not in context.tunings and limits.threads >= 16:
+        yield _stream_dense(limits, product, epilogue)
         return
     tile, slices = tiling = context.tiling(problem)
     source = _source(limits, product, tiling, epilogue)
@@ -141,6 +136,23 @@ def multiply(context: PlanContext, product: Product, epilogue: Epilogue) -> Iter
         yield Launch(source, tile.kernel, math.prod(grid), [fields, epilogue.argument])
 
 
+def _stream_dense(limits: Limits, product: Product, epilogue: Epilogue) -> Launch:
+    """Wider strips use more of each line of the cache, as long as there are enough of them."""
+    quads = 16 if product.columns >= 8192 else 8 if product.columns >= 1536 else 4
+    weights: list[Argument] = [struct.pack("3i", product.depth, product.columns, product.b.pitch)]
+    lines = 8 if product.rows == 1 and product.depth > limits.threads * 16 // quads else 4
+    return stream(
+        limits,
+        product.a.tensor,
+        "dense",
+        [*weights, product.b.tensor, ABSENT],
+        epilogue,
+        is_whole=product.has_whole_quads,
+        LINES=lines,
+        LINE_QUADS=quads,
+    )
+
+
 def stream(
     limits: Limits,
     x: Tensor,
@@ -157,7 +169,7 @@ def stream(
     source = epilogue.source(
         [reader, "few_rows"], limits.threads, ROWS=band, WHOLE_QUADS=int(is_whole), **macros
     )
-    groups = ceil_div(epilogue.rows, band) * ceil_div(epilogue.columns, STREAMED_COLUMNS)
+    groups = ceil_div(epilogue.rows, band) * ceil_div(epilogue.columns, 4 * macros["LINE_QUADS"])
     return Launch(source, "few_rows", groups, [*weights, x, x.pitch, epilogue.rows, epilogue.argument])
 
 
@@ -181,6 +193,7 @@ def _source(limits: Limits, product: Product, tiling: Tiling, epilogue: Epilogue
     else:  # on a CPU the checks that this spares cost less than building a second program does
         promises = {"WHOLE_QUADS": limits.is_gpu and product.has_whole_quads and epilogue.has_whole_quads}
     flags = {"WINDOWED": product.windows is not None, "SLICED": limits.is_gpu or slices > 1, **promises}
+    flags["BATCHED"] = not limits.is_gpu or math.prod(product.batch) > 1
     return epilogue.specialize(_tile_source(tile, **flags))
 
 

@@ -11,7 +11,7 @@ from trinn.backends.gpu.context import MAX_INDEX, PlanContext
 from trinn.backends.gpu.expressions import c_type, storage, widening
 from trinn.backends.gpu.launches import Argument, Launch, ProgramSource, SharedWith, Struct, storage_macro
 from trinn.backends.gpu.limits import Limits, ceil_div
-from trinn.backends.gpu.strides import Sizes, in_quads, merge_axes
+from trinn.backends.gpu.strides import Sizes, has_whole_quads, in_quads, merge_axes
 from trinn.backends.gpu.structs import pack_shape, pack_strides
 from trinn.backends.gpu.support import Support
 from trinn.backends.tensor import Tensor
@@ -22,6 +22,9 @@ from trinn.graph.types import FLOAT32, DType
 
 LONGEST_RUN = 64
 """Where each thread of a work-group would have more quads than this, idle groups take slices of the work."""
+
+TURNS = 8
+"""So many loads of a thread are on their way at once, on a GPU."""
 
 ACCURATE_RUN = 256
 """A float32 sum of many more numbers than this may drift."""
@@ -114,7 +117,12 @@ def _call(
     fields: list[Argument] = [SharedWith(x, y), y, pack_shape(kept), pack_shape(reduced)]
     fields += map(pack_strides, (kept_strides, reduced_strides, y_strides))
     fields += [keeps_rows, width, step, lanes, slices, y.size // slices, divisor]
-    source = ProgramSource(("reduce",), limits.threads, (storage_macro(y), *_macros(kind, x.dtype, y.dtype)))
+    is_whole = (
+        step == 1 and x.dtype.itemsize <= 4 and has_whole_quads([x], [width, *kept_strides, *reduced_strides])
+    )
+    turns = TURNS if limits.is_gpu and is_whole and len(reduced) == 1 else 1
+    macros = storage_macro(y), ("TURNS", turns), *_macros(kind, x.dtype, y.dtype)
+    source = ProgramSource(("reduce",), limits.threads, macros)
     return Launch(source, "reduce", ceil_div(teams * lanes, limits.threads) * slices, [Struct(fields)])
 
 

@@ -30,6 +30,9 @@ HELD = 4
 With 8, an H200 holds fewer threads at a time, and is slower at nearly every width.
 """
 
+MOST_HELD = 6
+"""The same for a norm that takes each row in one turn, and holds its scale and bias too."""
+
 LINE_QUADS = 8
 """So many threads read a whole cache line between them."""
 
@@ -45,7 +48,14 @@ def _team_size(limits: Limits, rows: int, width: int) -> int:
     return min(1 << (max(holding, filling, 1) - 1).bit_length(), limits.threads)
 
 
-def _source(limits: Limits, name: str, x: Tensor, is_whole: bool, **flags: bool) -> ProgramSource:
+def _one_turn(limits: Limits, rows: int, quads: int) -> tuple[int, int]:
+    """Choose a team that holds a whole row, and each thread's quads: many, unless the device stands idle."""
+    held = MOST_HELD if rows * quads > limits.busy_threads else 1
+    lanes = min(1 << (max(ceil_div(quads, held), LINE_QUADS) - 1).bit_length(), limits.threads)
+    return lanes, ceil_div(quads, lanes)
+
+
+def _source(limits: Limits, name: str, x: Tensor, is_whole: bool, **flags: int) -> ProgramSource:
     """On a CPU the checks that whole quads spare cost less than building a second program does."""
     values = {"HELD": HELD, "WHOLE_QUADS": limits.is_gpu and is_whole, **flags}
     macros = (storage_macro(x), *((macro, int(value)) for macro, value in values.items()))
@@ -84,9 +94,12 @@ def softmax(
 def plan_normalize(op: ops.Normalize, context: PlanContext) -> Iterator[Launch]:
     (x, scale, bias), y = context.inputs, context.output
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    lanes = _team_size(context.limits, rows, width)
+    is_whole = has_whole_quads([x, y, scale, bias], [width, x.pitch, y.pitch])
+    lanes, macros = _team_size(context.limits, rows, width), {"LANES": 0}
+    if context.limits.is_gpu and is_whole and 0 < width <= 4 * MOST_HELD * context.limits.threads:
+        lanes, held = _one_turn(context.limits, rows, width // 4)
+        macros = {"LANES": lanes, "HELD": held, "CENTER": op.center}
     fields: list[Argument] = [SharedWith(x, y), y, scale, bias, context.overflow, x.pitch, y.pitch]
     fields += [rows, width, lanes, op.center, np.float32(op.epsilon)]
-    is_whole = has_whole_quads([x, y, scale, bias], [width, x.pitch, y.pitch])
-    source = _source(context.limits, "normalize", x, is_whole)
+    source = _source(context.limits, "normalize", x, is_whole, **macros)
     yield Launch.over(rows * lanes, source, "normalize_rows", [Struct(fields)])

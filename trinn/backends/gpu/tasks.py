@@ -54,6 +54,10 @@ class Task(CommandList, ABC):
     def start(self, part: Part, stop: ctypes.c_bool = NEVER) -> None:
         """Enqueue a part. Another thread may set `stop`, which skips what is not yet enqueued."""
 
+    def starts_quickly(self) -> bool:
+        """Whether enqueuing all of it takes only a few calls, which never block."""
+        return False
+
     @abstractmethod
     def spans(self, part: Part, began: float) -> list[Span]:
         """If it is traced, the times of a part that has ended, which the host `began` to start then."""

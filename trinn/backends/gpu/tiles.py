@@ -141,11 +141,12 @@ class Tiling(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """Nanoseconds on a compute unit: for a term of the depth, in all and per group, and to end a tile."""
+    """Nanoseconds on a compute unit: for a term, in all and per group; to end a tile; and to start."""
 
     latency: float
     per_group: float
     epilogue: float
+    start: float = 0
 
 
 # The paces are fitted to the layers of ResNet-50 and MiniLM at batches of 1 and 32 on an NVIDIA H200.
@@ -160,11 +161,14 @@ TENSOR_TILES: dict[AnyTile, Pace] = {
     TensorTile(32, 64, 64, 32, 16, 4): Pace(latency=2.0, per_group=1.9, epilogue=460),
 }
 WARPGROUP_TILES: dict[AnyTile, Pace] = {
-    WarpgroupTile(128, 128, 64, 3): Pace(latency=3.5, per_group=4.0, epilogue=900),
-    WarpgroupTile(128, 64, 64, 3): Pace(latency=3.0, per_group=2.6, epilogue=500),
-    WarpgroupTile(64, 64, 64, 5): Pace(latency=1.8, per_group=1.7, epilogue=400),
+    WarpgroupTile(128, 192, 64, 5): Pace(0, 10.33, 5250, 1470),
+    WarpgroupTile(128, 128, 64, 3): Pace(0.75, 7.26, 3020, 2050),
+    WarpgroupTile(128, 32, 64, 3): Pace(3.05, 3.64, 1035, 1560),
+    WarpgroupTile(64, 128, 64, 3): Pace(0.7, 4.41, 1330, 2820),
+    WarpgroupTile(64, 64, 64, 3): Pace(1.12, 2.89, 710, 2200),
+    WarpgroupTile(64, 32, 64, 8): Pace(1.14, 2.18, 900, 1500),
+    TensorTile(32, 64, 64, 32, 16, 4): Pace(1.72, 2.92, 410, 1650),
 }
-PACES = GPU_TILES | TENSOR_TILES | WARPGROUP_TILES
 SPARE_TILES = (
     Tile(128, 128, 16, 2, 2),
     Tile(128, 64, 16, 2, 2),
@@ -178,16 +182,14 @@ SPARE_TILES = (
     TensorTile(32, 32, 64, 32, 16, 4),
     WarpgroupTile(128, 256, 64, 4),
     WarpgroupTile(256, 128, 64, 4),
-    WarpgroupTile(128, 192, 64, 5),
+    WarpgroupTile(128, 64, 64, 3),
+    WarpgroupTile(64, 64, 64, 5),
     WarpgroupTile(128, 128, 64, 6),
     WarpgroupTile(128, 128, 32, 6),
     WarpgroupTile(128, 64, 64, 4),
-    WarpgroupTile(128, 32, 64, 3),
     WarpgroupTile(64, 128, 64, 4),
-    WarpgroupTile(64, 128, 64, 3),
-    WarpgroupTile(64, 64, 64, 3),
     WarpgroupTile(64, 64, 64, 2),
-    WarpgroupTile(64, 32, 64, 8),
+    WarpgroupTile(64, 256, 64, 2),
     WarpgroupTile(64, 32, 64, 3),
 )
 """Only a tuner picks these."""
@@ -211,10 +213,14 @@ def plain_tile(limits: Limits) -> Tile:
     return next(tile for tile in PLAIN_TILES if fits(tile, limits))
 
 
+def _paces(tensor_cores: bool, warpgroups: bool) -> dict[AnyTile, Pace]:
+    return WARPGROUP_TILES if warpgroups else TENSOR_TILES if tensor_cores else GPU_TILES
+
+
 @functools.lru_cache(maxsize=64)
 def _tiles(limits: Limits, tensor_cores: bool, warpgroups: bool, spares: bool = False) -> list[AnyTile]:
     kinds = (TensorTile, WarpgroupTile) if warpgroups else TensorTile if tensor_cores else Tile
-    tiles = [*PACES, *(SPARE_TILES if spares else ())]
+    tiles = [*_paces(tensor_cores, warpgroups), *(SPARE_TILES if spares else ())]
     return [tile for tile in tiles if isinstance(tile, kinds) and fits(tile, limits)]
 
 
@@ -243,11 +249,11 @@ def choose_tiling(limits: Limits, problem: Problem) -> Tiling:
     best, least, units = None, math.inf, limits.compute_units
     meeting = ARRIVAL_NANOSECONDS if limits.has_ptx else LAUNCH_NANOSECONDS
     for tile in _tiles(limits, problem.tensor_cores, problem.warpgroups) if limits.is_gpu else ():
-        latency, per_group, epilogue = PACES[tile]
+        latency, per_group, epilogue, start = _paces(problem.tensor_cores, problem.warpgroups)[tile]
         count, slice_counts = _cuts(limits, problem, tile)
         for slices in slice_counts:
             terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth
-            time = terms * latency + ceil_div(count * slices, units) * (terms * per_group + epilogue)
+            time = start + terms * latency + ceil_div(count * slices, units) * (terms * per_group + epilogue)
             if slices > 1:
                 collected = slices * tile.rows * tile.columns * ceil_div(count, units)
                 time = time + meeting + collected / PARTIALS_PER_NANOSECOND

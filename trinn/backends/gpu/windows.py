@@ -113,13 +113,16 @@ def _depthwise(context: PlanContext, axes: Sequence[ops.Axis], b: Matrices, epil
     x, y, limits, across = context.inputs[0], context.output, context.limits, axes[-1]
     is_whole = epilogue.has_whole_quads and has_whole_quads([x], [x.pitch]) and b.has_runs_of(4)
     run = taps = stride = 1
+    down = axes[0].kernel if len(axes) > 1 else 1
     overlaps = across.dilation == 1 and across.stride <= 2 and 1 < across.kernel <= MOST_TAPS_AT_ONCE
     if limits.is_gpu and is_whole and overlaps:
         taps, stride = across.kernel, across.stride
         run = 7 if across.output % 7 == 0 else 8
         run = 2 if y.size < run * limits.busy_threads else 4 if stride > 1 else run
+    is_unrolled = run > 1 and down <= (MOST_TAPS_AT_ONCE if run == 2 else 3)
     count, pixels = pack_pixels(y, [*axes[:-1], across._replace(output=ceil_div(across.output, run))])
     macros = {"RUN": run, "TAPS": taps, "STRIDE": stride, "WHOLE_QUADS": int(limits.is_gpu and is_whole)}
+    macros["TAPS_DOWN"] = down if is_unrolled else 0
     source = epilogue.source(["pixels", "depthwise"], min(limits.threads, 128), **macros)
     arguments: list[Argument] = [pixels, across.output, x, x.pitch, b.tensor, b.pitch, b.step]
     return Launch.over(count, source, "depthwise", [*arguments, epilogue.argument])

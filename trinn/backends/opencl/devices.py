@@ -102,6 +102,7 @@ def configure(device: cl.Device, limits: Limits) -> Config:
         flops=peak / 3 if gpu else peak / 5,
         bandwidth=peak / 40,
         overhead=10e-6 if gpu else 40e-6,
+        half_speedup=12 if limits.is_hopper else 6 if limits.has_ptx else 1,
         half_precision=True,
         joins_projections=True,
         can_copy=True,

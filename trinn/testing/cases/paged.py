@@ -50,6 +50,7 @@ def paged_cases() -> Iterator[Case]:
     grouped = _case("grouped", plain, [1, 35, 16], pairs=8)
     yield grouped
     yield _case("one token", replace(plain, heads=3, kv_heads=3), [1], pairs=8)
+    yield _case("few tokens", replace(plain, heads=10, depth=44, width=36, window=45), [60], pairs=8)
     yield _case("edges of pages", plain, [15, 17, 1, 1, 64, 65])
     yield _case("several blocks of keys", replace(plain, heads=3, kv_heads=1), [275], pairs=3)
     yield _case("window", replace(plain, heads=2, window=3), [70, 2], pairs=8)

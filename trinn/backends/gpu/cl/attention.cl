@@ -66,6 +66,7 @@ KERNEL attention(HEAD_PARAMETERS) {
     SEEK_HEAD(block);
     q += first_query * heads.q.pitch;
     y += first_query * heads.y.pitch + 4 * mixed_quad;
+    await_inputs(false);
     fetch_rows(query_rows, QUERIES, q, heads.q.pitch, queries - first_query, heads.depth);
 
     float peak = LOWEST_PEAK;

@@ -2,7 +2,6 @@
 // that reads a uint4 has a quad of columns, and the threads of a work-group read consecutive bytes.
 
 #define PER_WORD (32 / BITS)
-#define LINE_QUADS 4
 
 typedef struct {
     int depth;
@@ -52,11 +51,8 @@ HELPER float4 weights_at(Piece piece, int step, global const float *table) {
 }
 
 #ifdef ROWS
-HELPER void prefetch_piece(global const uint *words, Format format, int column, int line) {
-    const int within = take_digit(&line, format.code_lines);
-    global const uint *block = find_block(words, format, column, line);
-    prefetch_line(block);
-    prefetch_line(block + (format.header_lines + within) * 16);
+HELPER ulong bytes_of(Format format) {
+    return 64ul * ((format.columns + 15) / 16) * format.blocks * (format.header_lines + format.code_lines.value);
 }
 #else
 // Writes `4 * quads` columns from `first` on, as a matrix of that pitch. A thread takes one piece.

@@ -144,18 +144,26 @@ HELPER float fast_exp2(float power) {
 }
 #endif
 
-// Has a line of 128 bytes on its way into the device's cache.
-HELPER void prefetch_line(global const void *address) {
-#if PTX
-    asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+// On Hopper a kernel starts before the one before it has ended. One that calls this may until then only
+// prefetch, and all its threads must call it. Any other waits at its start, and lets the next one start.
+// A large kernel should not: the next one's groups would crowd onto the compute units that fall free first.
+HELPER void await_inputs(bool lets_next_start) {
+#if HOPPER
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (lets_next_start) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// On Hopper a kernel starts before the one before it has ended. One that calls this may until then only
-// prefetch, and all its threads must call it. Any other waits at its start.
-HELPER void await_inputs(void) {
+// Has the groups fetch an equal part each of a tensor into the device's cache, if it would stay there.
+HELPER void prefetch_tensor(global const void *start, ulong bytes) {
 #if HOPPER
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    if (get_local_id(0) != 0 || bytes > 16 << 20) return;
+    const uint groups = get_num_groups(0), whole = (uint)bytes & ~15;
+    const uint part = (whole / groups + 128) & ~127, first = part * (uint)get_group_id(0);
+    if (first < whole) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                     :: "l"(((size_t)start & ~15ul) + first), "r"(min(part, whole - first)));
+    }
 #endif
 }
 

@@ -1,7 +1,6 @@
 // Weights that are a plain matrix, in the terms of blocks.cl, so that few_rows.cl can stream either.
 
 #define PER_WORD 4
-#define LINE_QUADS 4
 
 typedef struct {
     int depth;
@@ -29,8 +28,6 @@ HELPER float4 weights_at(Piece piece, int step, global const float *table) {
     return piece.rows[step];
 }
 
-// The four threads of a line take a row each.
-HELPER void prefetch_piece(global const real *words, Format format, int column, int line) {
-    const int term = min(line * PER_WORD + column / 4 % LINE_QUADS, format.depth - 1);
-    prefetch_line(words + (term * format.pitch + column / 16 * 16));
+HELPER ulong bytes_of(Format format) {
+    return ((format.depth - 1) * format.pitch + format.columns) * sizeof(real);
 }

@@ -3,6 +3,7 @@
 // A thread has a quad of channels of RUN neighbouring pixels, whose windows are STRIDE apart and overlap, so it
 // reads TAPS taps of each at once. The threads of a work-group lie above each other, and the cache serves the
 // rows that they share. Here the outputs of `pixels.across` are runs, and a row of the result has `width` pixels.
+// TAPS_DOWN is the window's height if all its rows are to be read at once, and else 0.
 
 #define SPAN ((RUN - 1) * STRIDE + TAPS)
 
@@ -22,10 +23,10 @@ KERNEL depthwise(Pixels pixels, int width, INPUT(real, x), int x_pitch,
     float4 sums[RUN];
 #pragma unroll
     for (int i = 0; i < RUN; i++) sums[i] = 0;
-#if TAPS == 3
-#pragma unroll 3
+#if TAPS_DOWN
+#pragma unroll
 #endif
-    for (int down = 0; down < pixels.down.taps.value; down++) {
+    for (int down = 0; down < (TAPS_DOWN ? TAPS_DOWN : pixels.down.taps.value); down++) {
         const int row = window_start(top, pixels.down) + down * pixels.down.dilation;
         const bool has_row = is_inside(row, pixels.down);
         for (int first = 0; first < (TAPS == 1 ? taps_across : 1); first++) {

@@ -1,12 +1,10 @@
 // A product with few rows, which is bound by reading its weights: those of blocks.cl or of dense.cl.
 //
-// A work-group streams 16 columns past ROWS rows. Its threads take the lines in turn, and then add up.
+// A work-group streams LINE_QUADS quads of columns past ROWS rows. Its threads take the lines in turn, LINES
+// at once, and then add up.
 
 // So many neighbouring threads add up their sums among themselves.
 #define TEAM (PTX && THREADS >= 32 ? 32 : LINE_QUADS)
-
-#define FOR_EACH_LINE(line) \
-    for (int line = thread / LINE_QUADS; line * PER_WORD < format.depth; line += THREADS / LINE_QUADS)
 
 KERNEL few_rows(WEIGHTS, TENSOR(const real, x), int x_pitch, int rows, EPILOGUE_PARAMETERS) {
     local float4 shared[ROWS][THREADS / TEAM][LINE_QUADS];
@@ -15,12 +13,9 @@ KERNEL few_rows(WEIGHTS, TENSOR(const real, x), int x_pitch, int rows, EPILOGUE_
     const uint thread = get_local_id(0), quad = thread % LINE_QUADS;
     const uint bands = ROWS == 1 ? 1 : (rows + ROWS - 1) / ROWS;
     const int first_row = (uint)get_group_id(0) % bands * ROWS;
-    const int column = (uint)get_group_id(0) / bands * 16 + 4 * quad;
-#if HOPPER
-#pragma unroll 1
-    FOR_EACH_LINE(line) prefetch_piece(words, format, column, line);
-    await_inputs();
-#endif
+    const int column = (uint)get_group_id(0) / bands * 4 * LINE_QUADS + 4 * quad;
+    prefetch_tensor(words, bytes_of(format));
+    await_inputs(true);
 
     float4 sums[ROWS];
 #pragma unroll

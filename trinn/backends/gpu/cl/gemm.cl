@@ -43,7 +43,7 @@ HELPER void multiply(local const Stage *stage, int down, int across, float4 *sum
 
 KERNEL gemm(PRODUCT_PARAMETERS) {
     local Stage stages[2];
-    const Position tile = locate(get_group_id(0), product.grid);
+    const Position tile = locate_tile(product);
     const Layout layout = product.layout;
     const int first_column = tile.s0 * TILE_COLUMNS;
     const int first_row = tile.s1 * TILE_ROWS;
@@ -63,8 +63,7 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
     FIND_BESIDE_RESULT(float4, partials);
     SEEK_MATRIX(a, product.a, tile);
     SEEK_MATRIX(b, product.b, tile);
-    prefetch_tile(b, start, end, product, tile, EPILOGUE_ARGUMENTS);
-    await_inputs();
+    prefetch_and_await(b, product, tile, EPILOGUE_ARGUMENTS);
     b += b_column * product.b.step;
 
     // Rows past the end repeat the last one, and are never stored.

@@ -1,4 +1,4 @@
-// Layer and RMS normalisation.
+// Layer and RMS normalisation. LANES is the size of a team that takes its row in one turn, or else 0.
 
 // Of `count` numbers: the sums of their distances from `centre`, and of the squares of those. Plain squares
 // would cancel where the mean is large, so a thread's centre follows the mean of what it has read.
@@ -36,7 +36,7 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
                       global Report *report) {
     local float totals[THREADS];
     local float square_totals[THREADS];
-    const int lanes = rows.lanes;
+    const int lanes = LANES ? LANES : rows.lanes;
     const int lane = get_local_id(0) & (lanes - 1);
     const int row = (int)get_global_id(0) / lanes;
     const int length = row < rows.count ? rows.width : 0;
@@ -50,7 +50,28 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
 
     // Numbers are taken about the row's first, or rounding a large mean would drown the deviations.
     const float origin = load_quad(x, rows.center ? min(length, 4) : 0).x;
-    float4 held[HELD];
+    float4 held[HELD], largest = 0;
+#if LANES
+    RealQuad scales[HELD], biases[HELD];  // they are on their way while the team adds up
+    float4 sums = 0, squares = 0;
+    FOR_EACH_QUAD(i, column, 0) {
+        held[i] = load_quad(x + column, length - column);
+        scales[i] = *(global const RealQuad *)(scale + min(column, rows.width - 4));
+        biases[i] = *(global const RealQuad *)(bias + min(column, rows.width - 4));
+    }
+    FOR_EACH_QUAD(i, column, 0) sums += held[i] = column < length ? held[i] - origin : 0;
+    const float mean = CENTER ? across_team(sum_of(sums), false, lanes, totals) / rows.width : 0;
+    FOR_EACH_QUAD(i, column, 0) {
+        held[i] -= mean;
+        if (column < length) squares += held[i] * held[i];
+    }
+    const float factor = rsqrt(across_team(sum_of(squares), false, lanes, square_totals) / rows.width + rows.epsilon);
+    FOR_EACH_QUAD(i, column, 0) {
+        const float4 result = held[i] * factor * widen_quad(scales[i]) + widen_quad(biases[i]);
+        store_quad(result, y + column, length - column);
+        if (column < length) largest = largest_finite(largest, result);
+    }
+#else
     Moments own = {0, 0, 0, 0};
     for (int start = 0; start < length; start += TURN) {
         FOR_EACH_QUAD(i, column, start) held[i] = load_quad(x + column, length - column) - origin;
@@ -78,7 +99,6 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
     const float variance = across_team(own.squares, false, lanes, square_totals) / rows.width;
     const float factor = rsqrt(MAXIMUM(variance, 0.0f) + rows.epsilon);  // rounding may leave it negative
 
-    float4 largest = 0;
     for (int start = last_turn(length, TURN); start >= 0; start -= TURN) {
         if (start + TURN < length) {
             FOR_EACH_QUAD(i, column, start) held[i] = load_quad(x + column, length - column) - origin;
@@ -91,5 +111,6 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
             largest = largest_finite(largest, result);
         }
     }
+#endif
     check_range(largest, 4, report, rows.complaint);
 }

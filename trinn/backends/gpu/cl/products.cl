@@ -89,6 +89,11 @@ typedef struct {
     Product product, global const real *a, global const real *b,                    \
     global float4 *partials, EPILOGUE_PARAMETERS
 
+// Most products are not BATCHED, and knowing it spares a shallow tile a tenth of its instructions.
+HELPER Position locate_tile(Product product) {
+    return locate_within(get_group_id(0), product.grid, BATCHED ? MAX_RANK : 3);
+}
+
 // A small product fills the device by cutting its depth into slices, whose sums meet in `partials`.
 // OpenCL makes a group's writes visible only to later launches, so one launch leaves the sums and a
 // second collects them. PTX has a fence for the whole device, so there a tile's last group collects.
@@ -155,27 +160,21 @@ HELPER void finish_block(const float4 *sums, int height, int top, int spacing, i
     finish_rows(sums, rows, height, existing, column, product.columns - left, EPILOGUE_ARGUMENTS);
 }
 
-// Has the epilogue's operands on their way into the cache while the tile is multiplied. Where the kernel may
-// have to wait for its inputs, the top tiles also fetch `b`, whose terms from `start` to `end` they will read.
-HELPER void prefetch_tile(global const real *b, int start, int end, Product product, Position tile,
-                          EPILOGUE_PARAMETERS) {
+// Waits for the kernel's inputs. By then `b` and the epilogue's operands are on their way into the cache.
+HELPER void prefetch_and_await(global const real *b, Product product, Position tile, EPILOGUE_PARAMETERS) {
 #if PTX
+    if (!BATCHED && product.b.step == 1 && product.depth > 0)
+        prefetch_tensor(b, ((product.depth - 1) * product.b.pitch + product.columns) * sizeof(real));
     const int lines_across = (TILE_COLUMNS * sizeof(real) + 127) / 128, rows_at_once = THREADS / lines_across;
-    const int down = get_local_id(0) / lines_across;
     const int left = tile.s0 * TILE_COLUMNS + get_local_id(0) % lines_across * 128 / sizeof(real);
-    if (left >= product.columns) return;
-    if (HOPPER && tile.s1 == 0 && product.b.step == 1) {
-#pragma unroll 1
-        for (int term = start + down; term < end; term += rows_at_once)
-            prefetch_line(b + (term * product.b.pitch + left));
-    }
-    const int column = left + offset_of(tile, product.column_shifts);
-#define PREFETCH(type, name, widen) prefetch_line(name + (row * epilogue.name##_pitch + column));
+    const int column = min(left, product.columns - 1) + offset_of(tile, product.column_shifts);
+#define PREFETCH(type, name, widen) \
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(name + (row * epilogue.name##_pitch + column)));
     OPERANDS(SEEK_OPERAND)
-#pragma unroll
-    for (int own = down; own < TILE_ROWS; own += rows_at_once) {
+    for (int own = get_local_id(0) / lines_across; own < TILE_ROWS; own += rows_at_once) {
         const int row = min(tile.s1 * TILE_ROWS + own, product.rows - 1) + offset_of(tile, product.row_shifts);
         OPERANDS(PREFETCH)
     }
+    await_inputs(product.rows <= 32);
 #endif
 }

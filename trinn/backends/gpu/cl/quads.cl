@@ -11,6 +11,7 @@
 #if HALF
 typedef ushort real;
 typedef uint2 RealQuad;
+#define AS_REAL_QUAD as_uint2
 #define READ_REAL(pointer) vload_half(0, (global const half *)(pointer))
 #define WRITE_REAL(value, pointer) vstore_half_rte(value, 0, (global half *)(pointer))
 
@@ -36,6 +37,10 @@ HELPER float4 widen_quad(RealQuad bits) {
 #define WRITE_QUAD(quad, start) \
     (*(global RealQuad *)(start) = (uint2)(narrow_pair(quad.x, quad.y), narrow_pair(quad.z, quad.w)))
 #else
+HELPER float4 widen_quad(RealQuad bits) {
+    return vload_half4(0, (private const half *)&bits);
+}
+
 #define READ_QUAD(start) vloada_half4(0, (global const half *)(start))
 #define WRITE_QUAD(quad, start) vstorea_half4_rte(quad, 0, (global half *)(start))
 #endif
@@ -43,6 +48,8 @@ HELPER float4 widen_quad(RealQuad bits) {
 #else
 typedef float real;
 typedef float4 RealQuad;
+#define AS_REAL_QUAD as_float4
+#define widen_quad(quad) (quad)
 #define READ_REAL(pointer) (*(pointer))
 #define WRITE_REAL(value, pointer) (*(pointer) = (value))
 #define READ_QUAD(start) (*(global const float4 *)(start))

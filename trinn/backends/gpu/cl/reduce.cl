@@ -3,7 +3,8 @@
 //
 // ELEMENT is how the input is stored and WIDEN reads it. TOTAL is the running result's type, and RESULT the
 // output's. IDENTITY starts a total. Either COMBINE merges two totals, or BEATS compares two elements and
-// the result is a position.
+// the result is a position. A thread loads TURNS quads at once. More than one promises that all are whole and
+// aligned, and that the reduced axes merge into one.
 
 #if HALF
 #define WRITE_RESULT WRITE_REAL
@@ -68,17 +69,28 @@ KERNEL reduce(Reduction walk, global const ELEMENT *x, global RESULT *y) {
 
     const Total nothing = {IDENTITY, INT_MAX};
     Total totals[4] = {nothing, nothing, nothing, nothing};
-    for (int index = slice * lanes + lane; index < length; index += lanes * walk.slices) {
-        const Position position = walk.reduced.rank == 1 ? (Position)(index, 0, 0, 0, 0, 0, 0, 0)
-                                                         : locate(index, walk.reduced);
-        const int count = walk.width - 4 * (keeps_rows ? place.s0 : position.s0);
-        global const ELEMENT *start = x + offset_of(position, walk.reduced_strides);
-        const QUAD_OF(ELEMENT) quad = FETCH(ELEMENT, start, walk.step, count);
-        const ELEMENT elements[4] = {quad.x, quad.y, quad.z, quad.w};
+    const int stride = lanes * walk.slices;
+    for (int first = slice * lanes + lane; first < length; first += TURNS * stride) {
+        QUAD_OF(ELEMENT) quads[TURNS];
+        int counts[TURNS];
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const Total element = {WIDEN(elements[i]), keeps_rows ? index : 4 * index + i};
-            if (i < count) totals[i] = merge(totals[i], element);
+        for (int turn = 0; turn < TURNS; turn++) {
+            const int index = min(first + turn * stride, length - 1);
+            const Position position = TURNS > 1 || walk.reduced.rank == 1 ? (Position)(index, 0, 0, 0, 0, 0, 0, 0)
+                                                                          : locate(index, walk.reduced);
+            global const ELEMENT *start = x + offset_of(position, walk.reduced_strides);
+            counts[turn] = TURNS > 1 ? 4 : walk.width - 4 * (keeps_rows ? place.s0 : position.s0);
+            quads[turn] = TURNS > 1 ? *(global const QUAD_OF(ELEMENT) *)start
+                                    : FETCH(ELEMENT, start, walk.step, counts[turn]);
+        }
+#pragma unroll
+        for (int turn = 0, index = first; turn < TURNS; turn++, index += stride) {
+            const ELEMENT elements[4] = {quads[turn].x, quads[turn].y, quads[turn].z, quads[turn].w};
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const Total element = {WIDEN(elements[i]), keeps_rows ? index : 4 * index + i};
+                if (index < length && i < counts[turn]) totals[i] = merge(totals[i], element);
+            }
         }
     }
     if (!keeps_rows) totals[0] = merge(merge(totals[0], totals[1]), merge(totals[2], totals[3]));

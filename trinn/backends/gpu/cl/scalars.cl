@@ -32,11 +32,21 @@ HELPER ushort bfloat_bits(float x) {
 #define SATURATED(function, x, float_limit, double_limit) \
     (!PTX && fabs(x) > (sizeof(x) == 4 ? float_limit : double_limit) ? sign(x) : function(x))
 
-// An exact exponential and division take longer than a float16 tensor takes to move. The fast ones err by
-// about a millionth, and storing the result by 500 times that.
+// Exact functions take longer than a float16 tensor takes to move. These err by 2e-5 of their value at
+// most, and storing the result by 25 times that.
 #if PTX && HALF
+// The polynomial is fitted to log2(1 - erf(x)) / x up to 4. Near 0 the subtraction would cancel.
+HELPER float fast_erf(float x) {
+    const float size = fabs(x), within = fmin(size, 4.0f);
+    const float high = ((1.5087376e-4f * within - 7.7643926e-4f) * within - 1.5717356e-3f) * within + 0.028661538f;
+    const float slope = ((high * within - 0.14855625f) * within - 0.91841835f) * within - 1.6279078f;
+    return size >= 0x1p-7f ? copysign(1 - fast_exp2(within * slope), x) : x * M_2_SQRTPI_F;
+}
+
+#define ERF(x) (sizeof(x) == 4 ? fast_erf(x) : erf(x))
 #define SIGMOID(x) (sizeof(x) == 4 ? native_recip(1 + fast_exp2((float)(x) * -M_LOG2E_F)) : 1 / (1 + exp(-(x))))
 #else
+#define ERF(x) SATURATED(erf, x, 3.92f, 5.93f)
 #define SIGMOID(x) (1 / (1 + exp(-(x))))
 #endif
 

@@ -8,18 +8,18 @@
 #define CHUNKS (HEAD / 8)
 #define WARP_TOP ((uint)get_local_id(0) / 32 * 16)
 
-// The values of MASK.
+// The values of MASK. It has MASK_STEP numbers from key to key.
 enum { NO_MASK, MASK_OF_KEYS, MASK_OF_PAIRS };
 
 // Starts to fill `count` rows, of which the first `existing` are read and have `width` numbers.
 HELPER void start_rows(local uint4 *rows, int count, global const real *source, int pitch, int existing,
                        int width) {
-    const uint chunk = get_local_id(0) % CHUNKS;
+    const int top = get_local_id(0) / CHUNKS, chunk = get_local_id(0) % CHUNKS;
+    rows += swizzled(top, chunk, count, CHUNKS);
 #pragma unroll
     for (int first = 0; first < count; first += THREADS / CHUNKS) {
-        const int row = first + get_local_id(0) / CHUNKS;
-        const bool exists = row < existing && 8 * chunk < width;
-        start_copy(rows + swizzled(row, chunk, count, CHUNKS), source, exists ? row * pitch + 8 * chunk : -1);
+        const bool exists = first + top < existing && 8 * chunk < width;
+        start_copy(rows + first * PANEL(CHUNKS), source + (uint)((first + top) * pitch + 8 * chunk), exists);
     }
 }
 
@@ -95,11 +95,12 @@ HELPER void await_sums(float4 *sums, int quads) {
 #endif
 }
 
-// What the mask adds for a key and the next. Queries and keys past the end repeat the last one.
-HELPER float2 biases_of(int query, int key, Heads heads, global const float *mask) {
+// What the mask adds for a key and the next. Queries past the end repeat the last one.
+HELPER float2 biases_of(int query, int key, int ahead, Heads heads, global const float *mask) {
     if (MASK == MASK_OF_PAIRS) mask += min(query, heads.queries - 1) * heads.mask.pitch;
-    return (float2)(mask[min(key, heads.keys - 1) * heads.mask.step],
-                    mask[min(key + 1, heads.keys - 1) * heads.mask.step]);
+    mask += key * MASK_STEP;
+    return (float2)(ahead < heads.keys - key ? mask[ahead * MASK_STEP] : 0,
+                    ahead + 1 < heads.keys - key ? mask[(ahead + 1) * MASK_STEP] : 0);
 }
 
 // Without a mask, scores are kept as powers of two, which spares a multiplication. A mask's would overflow.
@@ -126,6 +127,7 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
     const float scale = heads.scale * UNIT;
     SEEK_HEAD(block);
     q += first_query * heads.q.pitch;
+    await_inputs(false);
     start_rows(query_rows, QUERIES, q, heads.q.pitch, heads.queries - first_query, heads.depth);
     start_stage(stages, 0, heads, k, v);
 
@@ -149,8 +151,8 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
         float4 biases[KEYS / 8];
 #pragma unroll
         for (int i = 0; i < KEYS / 8 * (MASK != NO_MASK); i++) {
-            biases[i].lo = biases_of(upper, own_key + 8 * i, heads, mask);
-            biases[i].hi = biases_of(lower, own_key + 8 * i, heads, mask);
+            biases[i].lo = biases_of(upper, own_key, 8 * i, heads, mask);
+            biases[i].hi = biases_of(lower, own_key, 8 * i, heads, mask);
         }
         await_sums(scores, KEYS / 8);
 

@@ -17,11 +17,10 @@ HELPER uint address_of(local const uint4 *chunk) {
     return (uint)(size_t)chunk;
 }
 
-// An offset of -1 gives zeros.
-HELPER void start_copy(local uint4 *target, global const real *source, int offset) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(address_of(target)), "l"(source + max(offset, 0)), "r"(offset < 0 ? 0 : 16)
-                 : "memory");
+// A chunk that does not exist becomes zeros, and its source is not read.
+HELPER void start_copy(local uint4 *target, global const real *source, bool exists) {
+    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+                 :: "r"(address_of(target)), "l"(source), "r"((uint)exists) : "memory");
 }
 
 HELPER void commit_copies(void) {

@@ -18,8 +18,11 @@
 
 HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end,
                         Layout layout) {
-#if WHOLE_CHUNKS
-    start_copy(target, a, find_term(row, term, end, layout));
+#if WHOLE_CHUNKS && WINDOWED
+    const int offset = find_term(row, term, end, layout);
+    start_copy(target, a + (uint)max(offset, 0), offset >= 0);
+#elif WHOLE_CHUNKS
+    start_copy(target, a + (uint)row + (uint)term, term < end);
 #else
     uint pairs[4] = {0, 0, 0, 0};
 #pragma unroll
@@ -34,28 +37,29 @@ HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int 
 // Starts to fill a stage with the terms from `first` on. Those from `end` on are zeros.
 HELPER void fill(local uint4 *stage, int first, int end, global const real *a, const Row *a_rows,
                  global const real *b, int first_column, Product product) {
-    const uint thread = get_local_id(0);
+    const uint thread = get_local_id(0), across = PANEL(B_CHUNKS);
+    local uint4 *a_target = stage + swizzled(thread / A_CHUNKS, thread % A_CHUNKS, TILE_ROWS, A_CHUNKS);
 #pragma unroll
-    for (int i = 0; i < A_FETCHES; i++) {
-        const uint row = thread / A_CHUNKS + i * A_ROWS_AT_ONCE, chunk = thread % A_CHUNKS;
-        fetch_chunk(stage + swizzled(row, chunk, TILE_ROWS, A_CHUNKS), a, a_rows[i], first + 8 * chunk, end,
-                    product.layout);
-    }
+    for (int i = 0; i < A_FETCHES; i++)
+        fetch_chunk(a_target + i * THREADS, a, a_rows[i], first + thread % A_CHUNKS * 8, end, product.layout);
+
+    local uint4 *b_target = stage + B_START + swizzled(thread / across, thread % across, TILE_DEPTH, B_CHUNKS);
+    const int column = first_column + thread % across * 8;
 #pragma unroll
     for (int top = 0; top < TILE_DEPTH; top += B_ROWS_AT_ONCE) {
+        const int term = first + top + thread / across;
+        global const real *row = b + (uint)(term * product.b.pitch + column);
 #pragma unroll
-        for (int left = 0; left < B_CHUNKS; left += PANEL(B_CHUNKS)) {
-            const int row = top + thread / PANEL(B_CHUNKS), chunk = left + thread % PANEL(B_CHUNKS);
-            const int term = first + row, column = first_column + 8 * chunk;
-            start_copy(stage + B_START + swizzled(row, chunk, TILE_DEPTH, B_CHUNKS), b,
-                       term < end && column < product.columns ? term * product.b.pitch + column : -1);
+        for (int left = 0; left < B_CHUNKS; left += across) {
+            const bool exists = term < end && column + 8 * left < product.columns;
+            start_copy(b_target + (left * TILE_DEPTH + top * across), row + 8 * left, exists);
         }
     }
 }
 
 KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     LOCAL_CHUNKS(ring, STAGES * STAGE_CHUNKS > FINISHING_CHUNKS ? STAGES * STAGE_CHUNKS : FINISHING_CHUNKS);
-    const Position tile = locate(get_group_id(0), product.grid);
+    const Position tile = locate_tile(product);
     const int first_column = tile.s0 * TILE_COLUMNS;
     const int first_row = tile.s1 * TILE_ROWS + get_local_id(0) / A_CHUNKS;
     const int start = tile.s2 * product.slice_depth;
@@ -76,8 +80,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
 #pragma unroll
     for (int i = 0; i < SUM_QUADS; i++) sums[i] = 0;
 
-    prefetch_tile(b, start, end, product, tile, EPILOGUE_ARGUMENTS);
-    await_inputs();
+    prefetch_and_await(b, product, tile, EPILOGUE_ARGUMENTS);
 #pragma unroll 1
     for (int stage = 0; stage < AHEAD; stage++) {
         const int first = start + stage * TILE_DEPTH;
