@@ -8,6 +8,7 @@ import pytest
 
 from tests.backends.cpu.support import around, assert_close, built, check, noise, run, with_epilogue
 from trinn import graph
+from trinn.backends.cpu import CpuBackend
 from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, tiling
 from trinn.backends.cpu.kernels.gemv import STREAMS
 from trinn.backends.cpu.kernels.upsampling import Upsampling
@@ -17,6 +18,7 @@ from trinn.backends.cpu.staging import LANES
 from trinn.backends.reference import evaluate
 from trinn.graph import ops
 from trinn.graph.ir import apply, apply_all
+from trinn.testing.harness import opened
 
 
 @pytest.mark.parametrize("columns", around(2, PANEL // 4, PANEL // 2, PANEL * 3 // 4, PANEL, 3 * PANEL))
@@ -132,6 +134,21 @@ def test_winograd(cpu, shape, outputs, padding):
     x = noise(*shape)
     assert isinstance(cpu.backend.prepare(built(build, x)), Winograd)
     check(cpu, build, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((1, 14, 14, 40), 150), ((1, 27, 28, 17), 33), ((6, 9, 12, 16), 16)]
+)
+def test_winograd_shares_few_patches_among_many_threads_by_position(cpu, shape, outputs):
+    build = partial(graph.conv, weights=noise(outputs, 3, 3, shape[-1]), bias=noise(outputs), padding=1)
+    x = noise(*shape)
+    x[0, 5, 5, 3] = np.inf  # its patches are summed directly
+    node = built(build, x)
+    with opened(CpuBackend(threads=16)) as many:
+        kernel = many.backend.prepare(node)
+        assert kernel.workspace(node.input_types, [node.outputs[0].type]) > 4 * 36 * 9 * ROWS * outputs
+        np.testing.assert_array_equal(run(many, node, x)[0], run(cpu, node, x)[0])
+        check(many, build, noise(*shape))
 
 
 @pytest.mark.parametrize("length", around(2, LANES, LINE, 3 * LINE, 5000))

@@ -51,6 +51,9 @@ BEGAN, ENDED_TILE = 0, 2 * WORD
 SPINS = 1500
 """Looks for work before sleeping: about 50 µs, since the event loop needs a core too."""
 
+MOST_PATIENCE = 8
+"""While a task runs, many workers look up to so many times longer: each waits for the slowest at every call."""
+
 
 @inline
 def seat_at(board: int, index: int) -> int:
@@ -224,7 +227,7 @@ def sleep(board: int, worker: int) -> None:
 def serve(board: int, me: int) -> int:
     """Run one worker until the board is stopped."""
     worker = load(board + WORKERS) + me * LINE
-    idle = 0
+    idle, patience = 0, SPINS * min(max(load(board + WORKER_COUNT) // 2, 1), MOST_PATIENCE)
     while True:
         upsets = load(board + UPSETS)
         if load(board + STOPPING):
@@ -235,7 +238,7 @@ def serve(board: int, me: int) -> int:
             add(seat + HANDS, 1)
             work_on(board, seat, me, load(worker + SCRATCH), -1 if is_outranked else upsets)
             add(seat + HANDS, -1)
-        elif idle < SPINS:
+        elif idle < (patience if load(board + OUTSTANDING) else SPINS):
             relax()
         else:
             sleep(board, worker)

@@ -123,7 +123,10 @@ class Shared(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """A convolution's arguments. A tile transforms its own patches, unless `shared` holds them all."""
+    """A convolution's arguments. A tile transforms its own patches, unless `shared` holds them all.
+
+    It also multiplies them, unless `sums` holds the products of all, for one block of columns after another.
+    """
 
     multiply: int
     shared: Shared
@@ -132,6 +135,7 @@ class Arguments(NamedTuple):
     columns: int
     tile_patches: int
     tile_columns: int
+    sums: Floats
     output: Output
     remainder: EpilogueTail
 
@@ -289,10 +293,33 @@ def _sum_patch(job: Arguments, index: int, column: int, columns: int, scratch: i
         complete(job.remainder, row, pixels, column, columns, scratch)
 
 
+@inline
+def _multiply(
+    job: Arguments, left: Floats, count: int, column: int, position: int, sums: Floats, scratch: int
+) -> None:
+    """Multiply one position of `count` patches by its weights for a block of columns."""
+    row, depth = job.shared.whole.row, job.shared.whole.patches.channels
+    block = 0, count, 0, ceil_div(min(_COLUMNS, job.columns - column), LANES) * LANES
+    right = job.weights + (column * _POSITIONS + position * _COLUMNS) * depth
+    output = plain_output(sums + position * _SUMS_PITCH, _COLUMNS, pointer(0, FLOATS))
+    mode = flush_subnormals(job.output.flushes)  # a patch that holds a huge number is not even
+    multiply_matrix(job.multiply, left, row, depth, right, depth * PANEL, output, block, scratch)
+    restore_subnormals(mode)
+
+
+@Native
+def multiply_position(arguments: int, tile: int, scratch: int) -> int:
+    job = read(Arguments, arguments, 0)
+    whole, (block, position) = job.shared.whole, divmod(tile, _POSITIONS)
+    left, sums = whole.target + position * whole.pitch, job.sums + block * _POSITIONS * _SUMS_PITCH
+    _multiply(job, left, whole.number, block * _COLUMNS, position, sums, scratch)
+    return 0
+
+
 @Native
 def winograd(arguments: int, tile: int, scratch: int) -> int:
     job = read(Arguments, arguments, 0)
-    whole, depth = job.shared.whole, job.shared.whole.patches.channels
+    whole = job.shared.whole
     band, stretch = divmod(tile, ceil_div(job.columns, job.tile_columns))
     first = band * job.tile_patches
     count = min(job.tile_patches, whole.number - first)
@@ -303,20 +330,15 @@ def winograd(arguments: int, tile: int, scratch: int) -> int:
         own = Transform(whole.patches, first, count, inputs, is_even, pitch, whole.row)
         invoke(job.shared.transform, own, scratch)
 
-    sums, absent = pointer(scratch + MATRIX_SCRATCH, FLOATS), pointer(0, FLOATS)
+    sums = pointer(scratch + MATRIX_SCRATCH, FLOATS)
     start = stretch * job.tile_columns
     for column in range(start, min(start + job.tile_columns, job.columns), _COLUMNS):
         columns = min(_COLUMNS, job.columns - column)
-        block = 0, count, 0, ceil_div(columns, LANES) * LANES
-        mode = flush_subnormals(job.output.flushes)  # a patch that holds a huge number is not even
-        for position in range(_POSITIONS):
-            left = inputs + position * pitch
-            right = job.weights + (column * _POSITIONS + position * _COLUMNS) * depth
-            output = plain_output(sums + position * _SUMS_PITCH, _COLUMNS, absent)
-            multiply_matrix(
-                job.multiply, left, whole.row, depth, right, depth * PANEL, output, block, scratch
-            )
-        restore_subnormals(mode)
+        if exists(job.sums):
+            sums = job.sums + (column // _COLUMNS * _POSITIONS * _SUMS_PITCH + first * _COLUMNS)
+        else:
+            for position in range(_POSITIONS):
+                _multiply(job, inputs + position * pitch, count, column, position, sums, scratch)
         for index in range(count):
             if is_even[index]:
                 _store_patch(job, first + index, sums + index * _COLUMNS, column, columns, scratch)
@@ -361,6 +383,7 @@ class Winograd(CpuKernel[ops.Conv]):
         self.variant = self._epilogue.flushes
         self._kernel, self._multiply = winograd.address, multiply.address
         self._transform, self._transform_all = transform.address, transform_all.address
+        self._multiply_position = multiply_position.address
 
     def _private_patches(self, count: int) -> int:
         """How many patches a tile transforms for itself, or 0 if all are better transformed first."""
@@ -368,18 +391,30 @@ class Winograd(CpuKernel[ops.Conv]):
         patches = min(fitting, _MOST_PATCHES, count // (self.threads * TILES_PER_THREAD * ROWS) * ROWS)
         return patches if patches >= 2 * ROWS else 0  # fewer would wait for the weights
 
+    def _shared_sums(self, count: int) -> int:
+        """The bytes of all the products, if threads are to share them out by position, and else 0.
+
+        Otherwise more threads than blocks of columns would each read a whole block's weights, for few patches.
+        """
+        blocks = ceil_div(self._columns, _COLUMNS)
+        is_spread = (
+            blocks < self.threads and ROWS < count <= _MOST_PATCHES and not self._private_patches(count)
+        )
+        return 4 * blocks * _POSITIONS * _SUMS_PITCH if is_spread else 0
+
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
-        count = _count_patches(outputs[0].sizes)
-        return 0 if self._private_patches(count) else 4 * _POSITIONS * (count * self._row + LINE) + count
+        if self._private_patches(count := _count_patches(outputs[0].sizes)):
+            return 0
+        return self._shared_sums(count) + 4 * _POSITIONS * (count * self._row + LINE) + count
 
     def calls(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
         source, count = images(self.op, inputs), _count_patches(outputs[0].shape)
         grid = ceil_div(source.y.output, OUTPUTS), ceil_div(source.x.output, OUTPUTS)
         gains = inputs[1].address + self._gains_start
         patches = Patches(source, self._zeros, gains, inputs[0].shape[-1], *grid)
-        private = self._private_patches(count)
-        pitch = count * self._row + LINE
-        targets = (0, 0) if private else (workspace.address, workspace.address + 4 * _POSITIONS * pitch)
+        private, sums_bytes = self._private_patches(count), self._shared_sums(count)
+        pitch, target = count * self._row + LINE, workspace.address + sums_bytes
+        targets = (0, 0) if private else (target, target + 4 * _POSITIONS * pitch)
         whole = Transform(patches, 0, count, *targets, pitch, self._row)
         shared = Shared(self._transform, whole, rows_per_tile(count, _POSITIONS * self._row, self.threads))
         if private:
@@ -387,8 +422,9 @@ class Winograd(CpuKernel[ops.Conv]):
         else:
             calls = [Call(self._transform_all, shared, ceil_div(count, shared.tile_patches))]
             bands = ceil_div(2 * self.threads, ceil_div(self._columns, _COLUMNS))
-            limit = min(max(ceil_div(count, bands), ROWS), _MOST_PATCHES)
-            tile_patches, tile_columns = even_block(count, limit, ROWS), _COLUMNS
+            step = 1 if sums_bytes else ROWS
+            limit = min(max(ceil_div(count, bands), step), _MOST_PATCHES)
+            tile_patches, tile_columns = even_block(count, limit, step), _COLUMNS
         arguments = Arguments(
             self._multiply,
             shared,
@@ -397,7 +433,12 @@ class Winograd(CpuKernel[ops.Conv]):
             self._columns,
             tile_patches,
             tile_columns,
+            workspace.address if sums_bytes else 0,
             *self._epilogue.arguments(inputs, outputs[0]),
         )
+        if sums_bytes:
+            calls.append(
+                Call(self._multiply_position, arguments, ceil_div(self._columns, _COLUMNS) * _POSITIONS)
+            )
         tiles = ceil_div(count, tile_patches) * ceil_div(self._columns, tile_columns)
         return [*calls, Call(self._kernel, arguments, tiles)]
