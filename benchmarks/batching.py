@@ -109,7 +109,7 @@ async def compare(path: Path, requests: list[Request], options: argparse.Namespa
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.batching", description=__doc__)
     parser.add_argument("case", nargs="?", choices=["images", "sentences"], default="images")
-    parser.add_argument("--backend", default="opencl", help="default: opencl")
+    parser.add_argument("--backend", default="cuda", help="default: cuda")
     parser.add_argument("--callers", type=int, default=32)
     parser.add_argument("--sizes", type=int, nargs="+", default=[8, 16, 32], help="values of max_size")
     parser.add_argument("--max-wait", type=float, default=0.002, metavar="SECONDS")

@@ -11,19 +11,22 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 import trio
 from tokenizers import Tokenizer, models
+from torch import Tensor
+from torch.nn import functional
 
 import trinn
 from benchmarks.figures import markdown, milliseconds, times
 from benchmarks.judge import Judge
 
 PROMPT, NEW, CALLERS, ROUNDS = 256, 64, 32, 3
-VOCABULARY, HEAD = 49152, 64
+VOCABULARY, HEAD, KV_HEADS = 49152, 64, 5
 FORMS = ("fp16", "int4")
 
 TOLERANCE = 0.02
@@ -40,7 +43,7 @@ def export(folder: Path, layers: int) -> None:
         intermediate_size=2560,
         num_hidden_layers=layers,
         num_attention_heads=15,
-        num_key_value_heads=5,
+        num_key_value_heads=KV_HEADS,
         max_position_embeddings=8192,
         tie_word_embeddings=True,
     )
@@ -54,7 +57,7 @@ def export(folder: Path, layers: int) -> None:
         )
         for form in FORMS
     ]
-    if any([build.wait() for build in builds]):  # noqa: C419
+    if {build.wait() for build in builds} != {0}:
         raise RuntimeError("the builder failed")
 
 
@@ -92,35 +95,66 @@ async def measure(folder: Path, backend: str) -> list[float]:
     return [statistics.median(seconds[1:]) for seconds in rounds]
 
 
+class PyTorchStep:
+    """A step in float16 with a static cache, in fewer kernels than `transformers` launches."""
+
+    def __init__(self, checkpoint: Path, device: str) -> None:
+        network = transformers.LlamaForCausalLM.from_pretrained(checkpoint, dtype=torch.float16).to(device)
+        self._model, self._head = network.model, network.lm_head
+        self._places = torch.arange(PROMPT + (1 + ROUNDS) * NEW + 8, device=device)
+        self._angles = self._model.rotary_emb(self._head.weight, self._places[None])
+        shape = len(self._model.layers), 2, 1, KV_HEADS, len(self._places), HEAD
+        self._cache = self._head.weight.new_zeros(shape)
+        self.token, self.position = torch.tensor([3], device=device), torch.tensor([0], device=device)
+
+    def __call__(self) -> None:
+        """Choose the next token, and feed it back."""
+        x, mask = self._model.embed_tokens(self.token), (self._places <= self.position)[None]
+        cosines, sines = (angles[0, self.position] for angles in self._angles)
+
+        def normed(norm: Any) -> Tensor:
+            return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+        def turned(heads: Tensor) -> Tensor:
+            return (
+                heads * cosines + torch.cat([-heads[..., HEAD // 2 :], heads[..., : HEAD // 2]], -1) * sines
+            )
+
+        for layer, (keys, values) in zip(self._model.layers, self._cache, strict=True):
+            attention, given = layer.self_attn, normed(layer.input_layernorm)
+            projections = attention.q_proj, attention.k_proj, attention.v_proj
+            q, k, v = (project(given).view(1, -1, 1, HEAD) for project in projections)
+            keys.index_copy_(2, self.position, turned(k))
+            values.index_copy_(2, self.position, v)
+            grouped = turned(q).view(1, KV_HEADS, -1, HEAD)
+            x = x + attention.o_proj(
+                functional.scaled_dot_product_attention(grouped, keys, values, mask).reshape(1, -1)
+            )
+            x = x + layer.mlp(normed(layer.post_attention_layernorm))
+        self.token.copy_(self._head(normed(self._model.norm)).argmax(-1))
+        self.position.add_(1)
+
+
 @torch.no_grad()
 def pytorch_seconds(checkpoint: Path) -> float:
-    """A token in float16. The graph chooses it and feeds it back, and the host reads each."""
-    network = transformers.LlamaForCausalLM.from_pretrained(checkpoint, dtype=torch.float16).cuda().eval()
-    length = PROMPT + (1 + ROUNDS) * NEW
-    cache = transformers.StaticCache(network.config, max_cache_len=length + 8)
-    token = network(torch.tensor([prompt()]).cuda(), past_key_values=cache).logits[:, -1:].argmax(-1)
-    position, places = torch.tensor([[PROMPT]]).cuda(), torch.arange(length + 8).cuda()
-
-    def step() -> None:
-        mask = (places <= position)[None, None]
-        logits = network(token, attention_mask=mask, position_ids=position, past_key_values=cache).logits
-        token.copy_(logits.argmax(-1))
-        position.add_(1)
-
+    """A token from a CUDA graph, which the host reads."""
+    step = PyTorchStep(checkpoint, "cuda")
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         step()
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
-    rounds = []
-    for _ in range(1 + ROUNDS):
+
+    def seconds_each(count: int) -> float:
         started = time.perf_counter()
-        for _ in range(NEW):
+        for _ in range(count):
             graph.replay()
-            token.item()
-        rounds.append((time.perf_counter() - started) / NEW)
-    return statistics.median(rounds[1:])
+            step.token.item()
+        return (time.perf_counter() - started) / count
+
+    seconds_each(PROMPT)
+    return statistics.median(seconds_each(NEW) for _ in range(ROUNDS))
 
 
 def main() -> None:

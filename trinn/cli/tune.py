@@ -28,8 +28,11 @@ def tune(
         Precision, typer.Option(help="The precision that the model will be loaded with.")
     ] = "float32",
     backend: Annotated[
-        str, typer.Option(metavar="ID", help="A CUDA or OpenCL device that `trinn devices` lists.")
-    ] = "opencl",
+        str | None,
+        typer.Option(
+            metavar="ID", help="A CUDA or OpenCL device. By default, the GPU that a runtime would use."
+        ),
+    ] = None,
 ) -> None:
     """Tune a model's products for a GPU.
 
@@ -37,7 +40,7 @@ def tune(
     cached, and later runs on this device use them.
     """
     request = InputOptions.parse(inputs or (), shapes or (), seed=0, pixels=pixels)
-    tuner = _tuner(backend)
+    tuner = _tuner(backend or ("cuda" if "cuda" in registry.default_ids() else "opencl"))
 
     async def time_products(runtime: trinn.Runtime) -> list[Trial]:
         model = await load(runtime, source, precision=precision)

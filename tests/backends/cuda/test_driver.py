@@ -88,8 +88,8 @@ async def test_products_can_be_tuned(monkeypatch):
     monkeypatch.setattr(tuner, "tilings", lambda *problem, spares: [])
     device = tuner.Tuner(CudaDriver(0), "cuda")
     async with trinn.open_runtime(backends=[device]) as runtime:
-        await (await runtime.load(encoder(5))).run(sample(1, 5, 16))
-        trial = device.trial(Problem(1, 5, 16, 16))
+        await (await runtime.load(encoder(40))).run(sample(1, 40, 16))
+        trial = device.trial(Problem(1, 40, 16, 16))
     assert trial.seconds[trial.default] > 0
 
 

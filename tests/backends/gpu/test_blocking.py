@@ -81,6 +81,15 @@ def test_few_rows(gpu, rows, depth, columns):
     check_half(gpu, case)
 
 
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((2, 12, 16, 3), (4, 4)), ((2, 9, 14, 2), (2, 7)), ((1, 8, 9, 3), (4, 4)), ((3, 40, 5), (8,))],
+)
+def test_windows_that_tile_an_image(gpu, shape, window, gaps):
+    check(gpu, filtered("", graph.conv, shape, 12, window, strides=window), gaps=gaps)
+
+
 @named("paged-")
 def test_paged_attention_with_a_gpu_s_kernels(large_gpu, gpu, case):
     check(large_gpu, case, gaps=True)

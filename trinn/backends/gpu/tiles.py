@@ -160,14 +160,18 @@ TENSOR_TILES: dict[AnyTile, Pace] = {
     TensorTile(64, 64, 64, 32, 32, 3): Pace(latency=3.3, per_group=2.3, epilogue=780),
     TensorTile(32, 64, 64, 32, 16, 4): Pace(latency=2.0, per_group=1.9, epilogue=460),
 }
+# These are also fitted to a grid of round sizes. The first has a compute unit to itself, where nothing hides
+# its epilogue, so that is reckoned as a heavy one.
 WARPGROUP_TILES: dict[AnyTile, Pace] = {
-    WarpgroupTile(128, 192, 64, 5): Pace(0, 10.33, 5250, 1470),
-    WarpgroupTile(128, 128, 64, 3): Pace(0.75, 7.26, 3020, 2050),
-    WarpgroupTile(128, 32, 64, 3): Pace(3.05, 3.64, 1035, 1560),
-    WarpgroupTile(64, 128, 64, 3): Pace(0.7, 4.41, 1330, 2820),
-    WarpgroupTile(64, 64, 64, 3): Pace(1.12, 2.89, 710, 2200),
-    WarpgroupTile(64, 32, 64, 8): Pace(1.14, 2.18, 900, 1500),
-    TensorTile(32, 64, 64, 32, 16, 4): Pace(1.72, 2.92, 410, 1650),
+    WarpgroupTile(128, 192, 64, 5): Pace(0.00, 8.51, 5200, 1200),
+    WarpgroupTile(128, 128, 64, 3): Pace(0.69, 6.37, 2408, 1305),
+    WarpgroupTile(128, 64, 64, 3): Pace(1.96, 4.05, 1150, 1685),
+    WarpgroupTile(128, 32, 64, 3): Pace(2.39, 2.57, 799, 1623),
+    WarpgroupTile(64, 128, 64, 3): Pace(1.05, 3.56, 1306, 1956),
+    WarpgroupTile(64, 64, 64, 5): Pace(0.86, 2.47, 1138, 1485),
+    WarpgroupTile(64, 64, 64, 2): Pace(4.40, 2.19, 522, 2095),
+    WarpgroupTile(64, 32, 64, 8): Pace(0.77, 2.04, 838, 1533),
+    TensorTile(32, 64, 64, 32, 16, 4): Pace(1.33, 2.56, 440, 1733),
 }
 SPARE_TILES = (
     Tile(128, 128, 16, 2, 2),
@@ -182,14 +186,9 @@ SPARE_TILES = (
     TensorTile(32, 32, 64, 32, 16, 4),
     WarpgroupTile(128, 256, 64, 4),
     WarpgroupTile(256, 128, 64, 4),
-    WarpgroupTile(128, 64, 64, 3),
-    WarpgroupTile(64, 64, 64, 5),
     WarpgroupTile(128, 128, 64, 6),
-    WarpgroupTile(128, 128, 32, 6),
-    WarpgroupTile(128, 64, 64, 4),
     WarpgroupTile(64, 128, 64, 4),
-    WarpgroupTile(64, 64, 64, 2),
-    WarpgroupTile(64, 256, 64, 2),
+    WarpgroupTile(64, 64, 64, 3),
     WarpgroupTile(64, 32, 64, 3),
 )
 """Only a tuner picks these."""

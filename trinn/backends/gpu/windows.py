@@ -68,13 +68,13 @@ def plan_filter(
     groups, columns, depth = as_matrices(op, weights.shape)
     b = Matrices(weights, (columns * depth,), *((columns, 1) if packed else (1, depth)))
 
-    def product(rows: int, windows: Windows | None = None) -> Product:
+    def product(rows: int, windows: Windows | None = None, pixels: int = 1) -> Product:
         return Product(
             batch=(groups,),
             rows=rows,
             columns=columns,
             depth=depth,
-            a=Matrices(x, (weights.shape[-1],), x.pitch),
+            a=Matrices(x, (weights.shape[-1],), pixels * x.pitch),
             b=b,
             row_shifts=(0,),
             column_shifts=(columns,),
@@ -84,7 +84,8 @@ def plan_filter(
     if is_depthwise(op, weights.shape):
         yield _depthwise(context, axes, b, epilogue)
     elif isinstance(op, ops.Conv):
-        yield from multiply(context, product(epilogue.rows, _windows(weights.shape[-1], axes)), epilogue)
+        windows, pixels = _windows(weights.shape[-1], axes, x.pitch == weights.shape[-1])
+        yield from multiply(context, product(epilogue.rows, windows, pixels), epilogue)
     else:
         pixels = math.prod(x.shape[:-1])
         patches = context.scratch(pixels, groups * columns, dtype=x.dtype)
@@ -102,10 +103,18 @@ def _axes(op: ops.Conv | ops.ConvTranspose, image: Sizes, weights: Sizes) -> tup
 
 
 @functools.lru_cache(maxsize=1024)
-def _windows(channels: int, axes: Sequence[ops.Axis]) -> Windows | None:
-    """Describe a convolution's windows, unless it is pointwise and so a plain product."""
+def _windows(channels: int, axes: Sequence[ops.Axis], is_dense: bool) -> tuple[Windows | None, int]:
+    """Describe a convolution's windows, unless it is a plain product, and say how many pixels count as one.
+
+    Where windows tile a dense image, a row of one is a pixel of many channels, which wide loads can fetch.
+    """
+    *others, across = axes
+    is_tiled = across[2:] == (across.kernel, across.kernel, 1, 0, 0) and across.size % across.kernel == 0
+    pixels = across.kernel if is_dense and is_tiled else 1
+    if pixels > 1:
+        axes = [*others, _UNIT_AXIS._replace(size=across.output, output=across.output)]
     is_pointwise = all(axis[2:] == _UNIT_AXIS[2:] for axis in axes)
-    return None if is_pointwise else Windows(channels, pack_axes(axes))
+    return None if is_pointwise else Windows(pixels * channels, pack_axes(axes)), pixels
 
 
 def _depthwise(context: PlanContext, axes: Sequence[ops.Axis], b: Matrices, epilogue: Epilogue) -> Launch:
@@ -119,10 +128,9 @@ def _depthwise(context: PlanContext, axes: Sequence[ops.Axis], b: Matrices, epil
         taps, stride = across.kernel, across.stride
         run = 7 if across.output % 7 == 0 else 8
         run = 2 if y.size < run * limits.busy_threads else 4 if stride > 1 else run
-    is_unrolled = run > 1 and down <= (MOST_TAPS_AT_ONCE if run == 2 else 3)
     count, pixels = pack_pixels(y, [*axes[:-1], across._replace(output=ceil_div(across.output, run))])
     macros = {"RUN": run, "TAPS": taps, "STRIDE": stride, "WHOLE_QUADS": int(limits.is_gpu and is_whole)}
-    macros["TAPS_DOWN"] = down if is_unrolled else 0
+    macros["TAPS_DOWN"] = down if run > 1 and down <= 3 else 0
     source = epilogue.source(["pixels", "depthwise"], min(limits.threads, 128), **macros)
     arguments: list[Argument] = [pixels, across.output, x, x.pitch, b.tensor, b.pitch, b.step]
     return Launch.over(count, source, "depthwise", [*arguments, epilogue.argument])

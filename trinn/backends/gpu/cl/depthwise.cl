@@ -7,16 +7,18 @@
 
 #define SPAN ((RUN - 1) * STRIDE + TAPS)
 
-KERNEL depthwise(Pixels pixels, int width, INPUT(real, x), int x_pitch,
-                 INPUT(real, weights), int tap_step, int channel_step, EPILOGUE_PARAMETERS) {
+KERNEL depthwise(Pixels pixels, int width, TENSOR(const real, x), int x_pitch,
+                 TENSOR(const real, weights), int tap_step, int channel_step, EPILOGUE_PARAMETERS) {
+    SEEK(x);
+    SEEK(weights);
+    prefetch_tensor(weights, pixels.down.taps.value * pixels.across.taps.value * pixels.channels * sizeof(real));
+    await_inputs(true);
     int index = get_global_id(0);
     if (index >= pixels.count) return;
     const int channel = 4 * take_digit(&index, pixels.quads), count = pixels.channels - channel;
     const int top = take_digit(&index, pixels.down.output);
     const int left = RUN * take_digit(&index, pixels.across.output);
     const int image = index, taps_across = pixels.across.taps.value;
-    SEEK(x);
-    SEEK(weights);
     x += channel;
     weights += channel * channel_step;
 

@@ -32,8 +32,7 @@ typedef struct {
 } Rows;
 
 KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
-                      global const real *restrict scale, global const real *restrict bias,
-                      global Report *report) {
+                      global const real *scale, global const real *bias, global Report *report) {
     local float totals[THREADS];
     local float square_totals[THREADS];
     const int lanes = LANES ? LANES : rows.lanes;
@@ -45,6 +44,7 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
     SEEK_BY(rows, y);
     SEEK_BY(rows, scale);
     SEEK_BY(rows, bias);
+    await_inputs(rows.count <= FEW_ROWS);
     x += row * rows.x_pitch;
     y += row * rows.y_pitch;
 

@@ -175,6 +175,6 @@ HELPER void prefetch_and_await(global const real *b, Product product, Position t
         const int row = min(tile.s1 * TILE_ROWS + own, product.rows - 1) + offset_of(tile, product.row_shifts);
         OPERANDS(PREFETCH)
     }
-    await_inputs(product.rows <= 32);
+    await_inputs(product.rows <= FEW_ROWS);
 #endif
 }

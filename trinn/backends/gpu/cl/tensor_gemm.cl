@@ -16,8 +16,7 @@
 // How many stages are on their way.
 #define AHEAD (STAGES - 1 - LAG)
 
-HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end,
-                        Layout layout) {
+HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end, Layout layout) {
 #if WHOLE_CHUNKS && WINDOWED
     const int offset = find_term(row, term, end, layout);
     start_copy(target, a + (uint)max(offset, 0), offset >= 0);
@@ -34,17 +33,21 @@ HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int 
 #endif
 }
 
-// Starts to fill a stage with the terms from `first` on. Those from `end` on are zeros.
+// Starts to fill a stage with the terms from `first` on. Those from `end` on are zeros, and so are rows past
+// the end: if they repeated the last one, all groups would queue for the same line of the cache.
 HELPER void fill(local uint4 *stage, int first, int end, global const real *a, const Row *a_rows,
-                 global const real *b, int first_column, Product product) {
+                 global const real *b, Position tile, Product product) {
     const uint thread = get_local_id(0), across = PANEL(B_CHUNKS);
     local uint4 *a_target = stage + swizzled(thread / A_CHUNKS, thread % A_CHUNKS, TILE_ROWS, A_CHUNKS);
 #pragma unroll
-    for (int i = 0; i < A_FETCHES; i++)
-        fetch_chunk(a_target + i * THREADS, a, a_rows[i], first + thread % A_CHUNKS * 8, end, product.layout);
+    for (int i = 0; i < A_FETCHES; i++) {
+        const bool exists = (int)(tile.s1 * TILE_ROWS + thread / A_CHUNKS) < product.rows - i * A_ROWS_AT_ONCE;
+        fetch_chunk(a_target + i * THREADS, a, a_rows[i], first + thread % A_CHUNKS * 8, exists ? end : 0,
+                    product.layout);
+    }
 
     local uint4 *b_target = stage + B_START + swizzled(thread / across, thread % across, TILE_DEPTH, B_CHUNKS);
-    const int column = first_column + thread % across * 8;
+    const int column = tile.s0 * TILE_COLUMNS + thread % across * 8;
 #pragma unroll
     for (int top = 0; top < TILE_DEPTH; top += B_ROWS_AT_ONCE) {
         const int term = first + top + thread / across;
@@ -60,7 +63,6 @@ HELPER void fill(local uint4 *stage, int first, int end, global const real *a, c
 KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     LOCAL_CHUNKS(ring, STAGES * STAGE_CHUNKS > FINISHING_CHUNKS ? STAGES * STAGE_CHUNKS : FINISHING_CHUNKS);
     const Position tile = locate_tile(product);
-    const int first_column = tile.s0 * TILE_COLUMNS;
     const int first_row = tile.s1 * TILE_ROWS + get_local_id(0) / A_CHUNKS;
     const int start = tile.s2 * product.slice_depth;
     const int end = min(start + product.slice_depth, product.depth);
@@ -70,7 +72,6 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     SEEK_MATRIX(a, product.a, tile);
     SEEK_MATRIX(b, product.b, tile);
 
-    // Rows past the end repeat the last one, and are never stored.
     Row a_rows[A_FETCHES];
 #pragma unroll
     for (int i = 0; i < A_FETCHES; i++)
@@ -84,7 +85,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
 #pragma unroll 1
     for (int stage = 0; stage < AHEAD; stage++) {
         const int first = start + stage * TILE_DEPTH;
-        if (first < end) fill(ring + stage * STAGE_CHUNKS, first, end, a, a_rows, b, first_column, product);
+        if (first < end) fill(ring + stage * STAGE_CHUNKS, first, end, a, a_rows, b, tile, product);
         commit_copies();
     }
 #pragma unroll 1
@@ -93,7 +94,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
         local const uint4 *stage = ring + oldest * STAGE_CHUNKS;
         AWAIT_COPIES(AHEAD - 1);
         if (IS_ASYNCHRONOUS) multiply(stage, stage + B_START, sums);
-        if (next < end) fill(ring + filling * STAGE_CHUNKS, next, end, a, a_rows, b, first_column, product);
+        if (next < end) fill(ring + filling * STAGE_CHUNKS, next, end, a, a_rows, b, tile, product);
         commit_copies();
 #if IS_ASYNCHRONOUS
         AWAIT_PRODUCTS(LAG);
