@@ -52,7 +52,7 @@ SPINS = 1500
 """Looks for work before sleeping: about 50 µs, since the event loop needs a core too."""
 
 MOST_PATIENCE = 8
-"""While a task runs, many workers look up to so many times longer: each waits for the slowest at every call."""
+"""While a task runs, many workers look up to so many times longer, since each call waits for the slowest."""
 
 
 @inline

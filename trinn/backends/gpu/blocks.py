@@ -60,10 +60,10 @@ def plan_block_matmul(op: ops.BlockMatMul, context: PlanContext, epilogue: Epilo
     (x, words), layout, rows = context.inputs[:2], op.format, epilogue.rows
     if rows > _MOST_STREAMED_ROWS or context.limits.threads < GROUP // 4:
         return _unpack_and_multiply(layout, context, epilogue)
-    is_whole = layout.depth % 4 == 0
+    left, is_whole = Matrices(x, (), x.pitch), layout.depth % 4 == 0
     weights, macros = _weights(layout, words), _macros(layout)
     return iter(
-        [stream(context.limits, x, "blocks", weights, epilogue, is_whole=is_whole, LINES=2, **macros)]
+        [stream(context.limits, left, "blocks", weights, epilogue, is_whole=is_whole, LINES=2, **macros)]
     )
 
 

@@ -16,7 +16,7 @@ from trinn.backends.gpu.context import PlanContext
 from trinn.backends.gpu.elementwise import Epilogue
 from trinn.backends.gpu.launches import ABSENT, Argument, Check, Launch, ProgramSource, SharedWith, Struct
 from trinn.backends.gpu.limits import Limits, ceil_div
-from trinn.backends.gpu.strides import Sizes, broadcast_strides_of, has_whole_quads, merge_axes
+from trinn.backends.gpu.strides import Sizes, broadcast_strides_of, merge_axes
 from trinn.backends.gpu.structs import Matrices, pack_divisor, pack_shape, pack_strides
 from trinn.backends.gpu.support import Support
 from trinn.backends.gpu.tiles import AnyTile, Problem, Tile, Tiling
@@ -143,7 +143,7 @@ def _stream_dense(limits: Limits, product: Product, epilogue: Epilogue) -> Launc
     lines = 8 if product.rows == 1 and product.depth > limits.threads * 16 // quads else 4
     return stream(
         limits,
-        product.a.tensor,
+        product.a,
         "dense",
         [*weights, product.b.tensor, ABSENT],
         epilogue,
@@ -155,7 +155,7 @@ def _stream_dense(limits: Limits, product: Product, epilogue: Epilogue) -> Launc
 
 def stream(
     limits: Limits,
-    x: Tensor,
+    x: Matrices,
     reader: str,
     weights: Sequence[Argument],
     epilogue: Epilogue,
@@ -165,12 +165,12 @@ def stream(
 ) -> Launch:
     """Plan `cl/few_rows.cl`, with the file that reads its `WEIGHTS`. `is_whole` speaks of their quads."""
     band = 1 if epilogue.rows == 1 else BAND
-    is_whole = is_whole and limits.is_gpu and epilogue.has_whole_quads and has_whole_quads([x], [x.pitch])
+    is_whole = is_whole and limits.is_gpu and epilogue.has_whole_quads and x.has_runs_of(4)
     source = epilogue.source(
         [reader, "few_rows"], limits.threads, ROWS=band, WHOLE_QUADS=int(is_whole), **macros
     )
     groups = ceil_div(epilogue.rows, band) * ceil_div(epilogue.columns, 4 * macros["LINE_QUADS"])
-    return Launch(source, "few_rows", groups, [*weights, x, x.pitch, epilogue.rows, epilogue.argument])
+    return Launch(source, "few_rows", groups, [*weights, x.tensor, x.pitch, epilogue.rows, epilogue.argument])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -394,7 +394,7 @@ class Winograd(CpuKernel[ops.Conv]):
     def _shared_sums(self, count: int) -> int:
         """The bytes of all the products, if threads are to share them out by position, and else 0.
 
-        Otherwise more threads than blocks of columns would each read a whole block's weights, for few patches.
+        Or else several threads would each read a whole block of columns' weights, for a few patches.
         """
         blocks = ceil_div(self._columns, _COLUMNS)
         is_spread = (
