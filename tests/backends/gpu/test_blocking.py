@@ -90,6 +90,10 @@ def test_windows_that_tile_an_image(gpu, shape, window, gaps):
     check(gpu, filtered("", graph.conv, shape, 12, window, strides=window), gaps=gaps)
 
 
+def test_a_gapped_image_needs_no_more_workspace_than_a_dense_one(large_gpu):
+    check(large_gpu, filtered("", graph.conv, (1, 32, 128), 64, (8,), strides=(8,)), gaps=True)
+
+
 @named("paged-")
 def test_paged_attention_with_a_gpu_s_kernels(large_gpu, gpu, case):
     check(large_gpu, case, gaps=True)

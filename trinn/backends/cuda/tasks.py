@@ -17,6 +17,9 @@ from trinn.backends.linking import Step
 FEWEST_NODES = 3
 """Fewer commands are enqueued as fast as a graph is."""
 
+FEW_MOVED = 8
+"""So many steps of a graph are updated sooner than a thread wakes."""
+
 
 class CudaTask(Task):
     """A shape that comes only once never pays for a graph.
@@ -57,6 +60,8 @@ class CudaTask(Task):
         for part in self.parts:
             if part not in (self._has_run if len(part.rows) < FEWEST_NODES else self._graphs):
                 return False
+        if any(len(graph.moved) > FEW_MOVED for graph in self._graphs.values()):
+            return False
         while self._unchecked and self._is_pinned:
             commands = self.commands_of(self._unchecked.pop())
             self._is_pinned = all(map(self._is_reachable, commands))

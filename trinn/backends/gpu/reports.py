@@ -44,8 +44,8 @@ class Reports:
 
     def read(self, receipt: Receipt) -> tuple[int, int]:
         """Frees a receipt that has been filled, and gives the complaint's number, or 0, and the detail."""
-        self._receipts.append(receipt)
         number, detail = receipt.report.item()
+        self._receipts.append(receipt)  # only now, since another thread may take it at once
         return number, detail
 
     def _add_receipts(self) -> None:

@@ -6,6 +6,7 @@ import functools
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -84,7 +85,10 @@ def plan_filter(
     if is_depthwise(op, weights.shape):
         yield _depthwise(context, axes, b, epilogue)
     elif isinstance(op, ops.Conv):
-        windows, pixels = _windows(weights.shape[-1], axes, x.pitch == weights.shape[-1])
+        windows, pixels = _windows(weights.shape[-1], axes, groups == 1)
+        if pixels > 1 and x.gap:  # the workspace was sized for the product of a dense image
+            windows, pixels = _windows(weights.shape[-1], axes, False)
+            context = replace(context, may_slice=False)
         yield from multiply(context, product(epilogue.rows, windows, pixels), epilogue)
     else:
         pixels = math.prod(x.shape[:-1])

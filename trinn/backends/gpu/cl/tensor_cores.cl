@@ -19,8 +19,13 @@ HELPER uint address_of(local const uint4 *chunk) {
 
 // A chunk that does not exist becomes zeros, and its source is not read.
 HELPER void start_copy(local uint4 *target, global const real *source, bool exists) {
-    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+#if HOPPER  // this form takes fewer instructions, and older drivers lack it
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
                  :: "r"(address_of(target)), "l"(source), "r"((uint)exists) : "memory");
+#else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(address_of(target)), "l"(source), "r"(exists ? 16 : 0) : "memory");
+#endif
 }
 
 HELPER void commit_copies(void) {

@@ -29,11 +29,12 @@ def skip_layer_normalization(
     bias: Value | None = None,
     *,
     epsilon: float = EPSILON,
-    output_count: int,
 ) -> list[Value]:
-    total, given = _residual(x, skip, bias, scale, shift, is_given=output_count > 3)
-    y, mean, inverse = norms.layer_normalization(total, scale, shift, epsilon=epsilon, output_count=3)
-    return [narrowed(y, x.dtype), mean, inverse, given]
+    total = _residual(x, skip, bias, scale, shift)
+    y, mean, inverse = norms.layer_normalization(
+        total, widened(scale), shift and widened(shift), epsilon=epsilon, output_count=3
+    )
+    return [narrowed(y, x.dtype), mean, inverse, narrowed(total, x.dtype)]
 
 
 @lowers("SkipSimplifiedLayerNormalization", domain=MICROSOFT, types="T -> T float float T")
@@ -46,28 +47,26 @@ def skip_simplified_layer_normalization(
     epsilon: float = EPSILON,
     output_count: int,
 ) -> list[Value]:
-    total, given = _residual(x, skip, bias, scale, is_given=output_count > 3)
-    y, wide = norms.rms_normalization(total, scale, epsilon=epsilon), widened(total)
-    squares = builder.cast(builder.reduce(wide * wide, "mean", [-1], keep_axes=True), FLOAT32)
+    """A sum that is an output is stored once, and normalised from there.
+
+    No mean is subtracted, so rounding it moves the result by no more than rounding the result does.
+    """
+    total = _residual(x, skip, bias, scale)
+    given = narrowed(total, x.dtype)
+    y = norms.rms_normalization(given if output_count > 3 else total, scale, epsilon=epsilon)
+    squares = builder.cast(builder.reduce(total * total, "mean", [-1], keep_axes=True), FLOAT32)
     mean, inverse = filled(0, squares, *sizes_of(squares)), 1 / elementwise("sqrt", squares + epsilon)
     return [narrowed(y, x.dtype), mean, inverse, given]
 
 
-def _residual(
-    x: Value, skip: Value, bias: Value | None, *others: Value | None, is_given: bool
-) -> tuple[Value, Value]:
-    """The sum to normalise, and the sum as an output. If it `is_given` they are one, so it is stored once.
-
-    Either term may be the product that the bias came from, and it goes back there.
-    """
+def _residual(x: Value, skip: Value, bias: Value | None, *others: Value | None) -> Value:
+    """The widened sum. Either term may be the product that the bias came from, and it goes back there."""
     require_rank(x.type, 1, "the input", or_more=True)
     for vector in filter(None, [bias, *others]):
         require_shape(vector.type, x.shape[-1:], "each of the scale and the biases")
     if skip.producer and isinstance(skip.producer.op, ops.MatMul):
         x, skip = skip, x
-    total = (widened(x) if bias is None else widened(x) + widened(bias)) + widened(skip)
-    given = narrowed(total, x.dtype)
-    return given if is_given else total, given
+    return (widened(x) if bias is None else widened(x) + widened(bias)) + widened(skip)
 
 
 @lowers("EmbedLayerNormalization", domain=MICROSOFT, types="I I T T T T T I -> T int32 T")
