@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from trinn.backends.cpu import clock
@@ -32,7 +30,7 @@ class Launched(Token):
 class Workers:
     """Threads that enter native code once, and take the GIL again only to end.
 
-    `SCHED_BATCH` does not make them faster.
+    They are not pinned to cores, nor scheduled as `SCHED_BATCH`: neither makes them faster.
     """
 
     def __init__(self, count: int, capacity: int, doorbell: socket.socket) -> None:
@@ -67,7 +65,6 @@ class Workers:
         ]
         for thread in self._threads:
             thread.start()
-        _pin(self._threads)
 
     def _write_header(self, doorbell: socket.socket) -> None:
         """Plain stores are enough, since the threads start after them."""
@@ -150,17 +147,6 @@ class Workers:
             thread.join()
         for lock in self._locks:
             _python_api("PyThread_free_lock", None, ctypes.c_void_p)(lock)
-
-
-def _pin(threads: Sequence[threading.Thread]) -> None:
-    """Give each worker a core of its own, if there is one for every core, and more than two.
-
-    The loop holds a core while it wakes them, so Linux puts two on one, and takes milliseconds to part them.
-    """
-    if sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) == len(threads) > 2:
-        for thread, core in zip(threads, cores, strict=True):
-            with suppress(OSError):  # a sandbox may forbid it
-                os.sched_setaffinity(thread.native_id or 0, [core])
 
 
 def _callable(function: Native, *, releases_gil: bool = False) -> Callable[..., int]:
