@@ -27,6 +27,9 @@ async def test_every_element_arrives(array):
     copy = await copying.copy_of(array)
     assert not np.shares_memory(copy, array) and copy.flags.c_contiguous
     np.testing.assert_array_equal(copy, array.astype(np.float32), strict=True)
+    copy = copying.copy_now(array)
+    assert not np.shares_memory(copy, array) and copy.flags.c_contiguous
+    np.testing.assert_array_equal(copy, array, strict=True)
 
 
 async def test_a_cancelled_copy_stops_between_pieces_and_never_ran_on_the_loop(monkeypatch):

@@ -48,6 +48,18 @@ async def copy_of(array: Array) -> Array:
     return copy
 
 
+def copy_now(array: Array) -> Array:
+    """Do as `array.copy()` does, but on several cores if that is quicker. This blocks."""
+    if (
+        array.nbytes <= 4 * BYTES_PER_THREAD
+        or type(array) is not np.ndarray
+        or array.dtype.kind not in "biuf"
+    ):
+        return array.copy()
+    _copy_together(copy := np.empty(array.shape, array.dtype), array)
+    return copy
+
+
 def _copy_together(target: Array, source: Array) -> None:
     """Copy on this thread and some of trio's. It waits only for those that have woken in time to help."""
     count = max(min(math.isqrt(target.nbytes // BYTES_PER_THREAD) - 1, MOST_THREADS), 1)

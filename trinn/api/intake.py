@@ -14,6 +14,7 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 import numpy as np
 import trio
 
+from trinn.actors.copying import copy_now
 from trinn.actors.threads import in_thread
 
 Item = TypeVar("Item")
@@ -113,7 +114,7 @@ def copied(item: Any, outer: tuple[int, ...] = ()) -> Any:
     `outer` has the ids of the containers that the item lies in, since one may hold itself.
     """
     if isinstance(item, np.ndarray):
-        return item.copy()
+        return copy_now(item)
     if isinstance(item, bytearray | array.array):
         return copy.copy(item)
     if isinstance(item, memoryview):
