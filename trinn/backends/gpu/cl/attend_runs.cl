@@ -16,7 +16,8 @@ HELPER int run_length(Layer layer, int start, global const int *places, int toke
     const int stop = min(token - token % band + band, layer.tokens);
     if (token % band && follows(places, token)) return 0;
     int end = token;
-    while (end < stop && (end == token || follows(places, end)) && is_in_range(layer, start, vload2(end, places)))
+    while (end < stop && (end == token || follows(places, end)) &&
+           is_in_range(layer, start, vload2(end, places)))
         end++;
     return end - token;
 }
@@ -67,7 +68,8 @@ KERNEL attend_runs(CACHE, ANGLES, INPUT(real, q), int q_pitch, OUTPUT(float, sta
         for (int row = 0; row < ROWS; row++) own[row] = 0;
         STREAMING
         for (int term = 0; term < layer.depth; term++) {
-            const float number = READ_CACHED((global const cached *)pool + part + term * PAGE + thread % PAGE);
+            const float number =
+                READ_CACHED((global const cached *)pool + part + term * PAGE + thread % PAGE);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) own[row] += queries[term][row] * number;
         }
@@ -97,7 +99,8 @@ KERNEL attend_runs(CACHE, ANGLES, INPUT(real, q), int q_pitch, OUTPUT(float, sta
         barrier(CLK_LOCAL_MEM_FENCE);
 
         for (int first = 0; first < min(end - block, THREADS); first += PAGE) {
-            global const cached *values = (global const cached *)pool + parts[first / PAGE] + layer.depth * PAGE;
+            global const cached *values =
+                (global const cached *)pool + parts[first / PAGE] + layer.depth * PAGE;
             STREAMING
             for (int slot = 0; slot < PAGE; slot++) {
                 const float value = READ_CACHED(values + slot * layer.width + min(column, layer.width - 1));

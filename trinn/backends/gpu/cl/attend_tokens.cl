@@ -45,7 +45,8 @@ KERNEL attend_tokens(CACHE, ANGLES, INPUT(real, q), int q_pitch, OUTPUT(float, s
     const int end = is_in_range(layer, *start, place) ? place.x + 1 : 0, low = max(end - layer.window, 0);
 
     for (int index = thread; index < 4 * MOST_DEPTH; index += THREADS) {
-        global const real *head = q + token * q_pitch + (first_head + min(index % 4, count - 1)) * layer.depth;
+        global const real *head =
+            q + token * q_pitch + (first_head + min(index % 4, count - 1)) * layer.depth;
         const float query = turned(layer, head, min(index / 4, layer.depth - 1), token, cosines, sines);
         ((local float *)queries)[index] = index / 4 < layer.depth ? query * layer.scale : 0;
     }
@@ -95,12 +96,12 @@ KERNEL attend_tokens(CACHE, ANGLES, INPUT(real, q), int q_pitch, OUTPUT(float, s
         const float4 fading = exp(peak - highest);
         peak = highest;
         total *= fading;
-#define BY_HEAD(operator, factors, others)           \
+#define BY_HEAD(operator, factors, others)              \
     _Pragma("unroll") for (int i = 0; i < QUADS; i++) { \
-        sums[0][i] operator factors.x * (others);    \
-        sums[1][i] operator factors.y * (others);    \
-        sums[2][i] operator factors.z * (others);    \
-        sums[3][i] operator factors.w * (others);    \
+        sums[0][i] operator factors.x * (others);       \
+        sums[1][i] operator factors.y * (others);       \
+        sums[2][i] operator factors.z * (others);       \
+        sums[3][i] operator factors.w * (others);       \
     }
         BY_HEAD(*=, fading, 1)
 #pragma unroll
@@ -136,7 +137,8 @@ KERNEL attend_tokens(CACHE, ANGLES, INPUT(real, q), int q_pitch, OUTPUT(float, s
     if (thread < count) {
         global float *state = STATE(states, token, first_head + thread, split);
         float sum = 0;
-        for (int other = 0; other < 4 * TEAMS; other++) sum += ((local const float *)totals)[4 * other + thread];
+        for (int other = 0; other < 4 * TEAMS; other++)
+            sum += ((local const float *)totals)[4 * other + thread];
         state[PEAK] = thread == 0 ? highest.x : thread == 1 ? highest.y : thread == 2 ? highest.z : highest.w;
         state[TOTAL] = sum;
     }

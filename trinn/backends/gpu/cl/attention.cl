@@ -1,9 +1,9 @@
 // Attention in one pass, with scores that never leave local memory.
 //
 // A work-group takes QUERIES queries of one head, and KEYS keys at a time. For the scores, a thread has
-// 4 queries by KEYS_EACH keys, and for the mixture a quad of each of MIXED queries. For the softmax, a team of
-// LANES threads has one query. Sums are relative to the highest score so far, and are scaled down when that
-// rises. Rows of q, k and v are padded with zeros to HEAD numbers.
+// 4 queries by KEYS_EACH keys, and for the mixture a quad of each of MIXED queries. For the softmax, a team
+// of LANES threads has one query. Sums are relative to the highest score so far, and are scaled down when
+// that rises. Rows of q, k and v are padded with zeros to HEAD numbers.
 
 #define QUERIES (THREADS / LANES)
 #define LANES 4
@@ -121,8 +121,9 @@ KERNEL attention(HEAD_PARAMETERS) {
 #pragma unroll
             for (int i = 0; i < MIXED; i++) {
                 const float4 weights = scores[mixed_row + i * MIXED_APART][quad];
-                mixture[i] = mixture[i] + weights.x * values[0][mixed_quad] + weights.y * values[1][mixed_quad] +
-                             weights.z * values[2][mixed_quad] + weights.w * values[3][mixed_quad];
+                mixture[i] = mixture[i] + weights.x * values[0][mixed_quad] +
+                             weights.y * values[1][mixed_quad] + weights.z * values[2][mixed_quad] +
+                             weights.w * values[3][mixed_quad];
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);

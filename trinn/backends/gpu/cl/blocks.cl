@@ -52,7 +52,8 @@ HELPER float4 weights_at(Piece piece, int step, global const float *table) {
 
 #ifdef ROWS
 HELPER ulong bytes_of(Format format) {
-    return 64ul * ((format.columns + 15) / 16) * format.blocks * (format.header_lines + format.code_lines.value);
+    return 64ul * ((format.columns + 15) / 16) * format.blocks *
+           (format.header_lines + format.code_lines.value);
 }
 #else
 // Writes `4 * quads` columns from `first` on, as a matrix of that pitch. A thread takes one piece.
@@ -80,7 +81,8 @@ KERNEL gather_blocks(WEIGHTS, INPUT(int, indices), int indices_are_long, OUTPUT(
     if (index >= -format.columns && index < format.columns) {
         int line = term / PER_WORD;
         const int within = take_digit(&line, format.code_lines);
-        global const uint *block = find_block(words, format, index < 0 ? index + format.columns : index, line);
+        global const uint *block =
+            find_block(words, format, index < 0 ? index + format.columns : index, line);
         const uint word = block[(format.header_lines + within) * 16];
         const uint code = (word >> term % PER_WORD * BITS) & ((1u << BITS) - 1);
         const float zero = format.header_lines == 2 ? as_float(block[16]) : format.zero;

@@ -146,7 +146,8 @@ HELPER float fast_exp2(float power) {
 
 // On Hopper a kernel starts before the one before it has ended. One that calls this may until then only
 // prefetch, and all its threads must call it. Any other waits at its start, and lets the next one start.
-// One with more than FEW_ROWS should not: the next one's groups would crowd onto the compute units that are free.
+// One with more than FEW_ROWS should not: the next one's groups would crowd onto the compute units that are
+// free.
 #define FEW_ROWS 32
 
 HELPER void await_inputs(bool lets_next_start) {

@@ -1,8 +1,9 @@
 // A convolution in which each channel has a window of its own.
 //
-// A thread has a quad of channels of RUN neighbouring pixels, whose windows are STRIDE apart and overlap, so it
-// reads TAPS taps of each at once. The threads of a work-group lie above each other, and the cache serves the
-// rows that they share. Here the outputs of `pixels.across` are runs, and a row of the result has `width` pixels.
+// A thread has a quad of channels of RUN neighbouring pixels, whose windows are STRIDE apart and overlap, so
+// it reads TAPS taps of each at once. The threads of a work-group lie above each other, and the cache serves
+// the rows that they share. Here the outputs of `pixels.across` are runs, and a row of the result has `width`
+// pixels.
 // TAPS_DOWN is the window's height if all its rows are to be read at once, and else 0.
 
 #define SPAN ((RUN - 1) * STRIDE + TAPS)
@@ -11,7 +12,8 @@ KERNEL depthwise(Pixels pixels, int width, TENSOR(const real, x), int x_pitch,
                  TENSOR(const real, weights), int tap_step, int channel_step, EPILOGUE_PARAMETERS) {
     SEEK(x);
     SEEK(weights);
-    prefetch_tensor(weights, pixels.down.taps.value * pixels.across.taps.value * pixels.channels * sizeof(real));
+    prefetch_tensor(weights,
+                    pixels.down.taps.value * pixels.across.taps.value * pixels.channels * sizeof(real));
     await_inputs(true);
     int index = get_global_id(0);
     if (index >= pixels.count) return;
@@ -52,6 +54,7 @@ KERNEL depthwise(Pixels pixels, int width, TENSOR(const real, x), int x_pitch,
 
     int rows[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; i++) rows[i] = (image * pixels.down.output.value + top) * width + min(left + i, width - 1);
+    for (int i = 0; i < RUN; i++)
+        rows[i] = (image * pixels.down.output.value + top) * width + min(left + i, width - 1);
     finish_rows(sums, rows, RUN, width - left, channel, WHOLE_OR(count), EPILOGUE_ARGUMENTS);
 }

@@ -21,7 +21,8 @@ KERNEL few_rows(WEIGHTS, TENSOR(const real, x), int x_pitch, int rows, EPILOGUE_
 #pragma unroll
     for (int row = 0; row < ROWS; row++) sums[row] = 0;
 #pragma unroll 1
-    for (int first = thread / LINE_QUADS; first * PER_WORD < format.depth; first += LINES * THREADS / LINE_QUADS) {
+    for (int first = thread / LINE_QUADS; first * PER_WORD < format.depth;
+         first += LINES * THREADS / LINE_QUADS) {
 #pragma unroll
         for (int turn = 0; turn < LINES; turn++) {  // with no branch, so that their loads overlap
             const int line = first + turn * THREADS / LINE_QUADS;

@@ -21,12 +21,14 @@ typedef struct {
     SEEK_BY(walk, name);                  \
     QUAD_OF(type) name##_quads[TURNS];
 #if WHOLE_QUADS
-#define FETCH_QUAD(type, start, step) ((step) ? *(global const QUAD_OF(type) *)(start) : (QUAD_OF(type))(*(start)))
+#define FETCH_QUAD(type, start, step) \
+    ((step) ? *(global const QUAD_OF(type) *)(start) : (QUAD_OF(type))(*(start)))
 #else
 #define FETCH_QUAD(type, start, step) FETCH(type, start, step, counts[turn])
 #endif
 #define FETCH_OPERAND(type, name, widen) \
-    name##_quads[turn] = FETCH_QUAD(type, name + offset_of(position, walk.name##_strides), walk.name##_strides.s0);
+    name##_quads[turn] =                 \
+        FETCH_QUAD(type, name + offset_of(position, walk.name##_strides), walk.name##_strides.s0);
 #define LITERAL_ARGUMENT(type, name) , walk.name
 #define LANE_x(type, name, widen) , widen(name##_quads[turn].x)
 #define LANE_y(type, name, widen) , widen(name##_quads[turn].y)
@@ -45,7 +47,8 @@ KERNEL map(Walk walk, global Report *report, global RESULT *y OPERANDS(OPERAND_P
     int places[TURNS], counts[TURNS];
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
-        Position position = locate_within(min(first + turn * THREADS, walk.shape.count - 1), walk.shape, RANK);
+        Position position =
+            locate_within(min(first + turn * THREADS, walk.shape.count - 1), walk.shape, RANK);
         position.s0 *= 4;
         counts[turn] = WHOLE_OR(walk.width - position.s0);
         places[turn] = offset_of(position, walk.y_strides);

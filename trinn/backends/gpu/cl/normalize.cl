@@ -65,7 +65,8 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
         held[i] -= mean;
         if (column < length) squares += held[i] * held[i];
     }
-    const float factor = rsqrt(across_team(sum_of(squares), false, lanes, square_totals) / rows.width + rows.epsilon);
+    const float factor =
+        rsqrt(across_team(sum_of(squares), false, lanes, square_totals) / rows.width + rows.epsilon);
     FOR_EACH_QUAD(i, column, 0) {
         const float4 result = held[i] * factor * widen_quad(scales[i]) + widen_quad(biases[i]);
         store_quad(result, y + column, length - column);

@@ -20,7 +20,8 @@ KERNEL fill_pages(CACHE, ANGLES, INPUT(real, k), int k_pitch, INPUT(real, v), in
     global cached *part = (global cached *)pool + find_head(layer, *start, page, head);
     const int slot = place.x % PAGE, column = index - layer.depth;
     if (column < 0) {
-        const float key = turned(layer, k + token * k_pitch + head * layer.depth, index, token, cosines, sines);
+        const float key =
+            turned(layer, k + token * k_pitch + head * layer.depth, index, token, cosines, sines);
         WRITE_CACHED(key, part + index * PAGE + slot);
     } else {
         const float value = READ_REAL(v + token * v_pitch + head * layer.width + column);

@@ -28,8 +28,9 @@ typedef struct {
 #define SEEK_CACHE() SEEK(pool), SEEK(start), SEEK(places), SEEK(table), SEEK(cosines), SEEK(sines)
 
 // The state of a head of a token, in one split: its highest score, its weights' total, and `width` sums.
-#define STATE(states, token, head, split) \
-    (states + (((token) * layer.kv_heads * layer.group + (head)) * layer.splits + (split)) * (layer.width + 2))
+#define STATE(states, token, head, split)                                                    \
+    (states + (((token) * layer.kv_heads * layer.group + (head)) * layer.splits + (split)) * \
+           (layer.width + 2))
 #define PEAK 0
 #define TOTAL 1
 #define SUMS 2

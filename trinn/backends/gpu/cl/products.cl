@@ -85,8 +85,8 @@ typedef struct {
     Shape grid;
 } Product;
 
-#define PRODUCT_PARAMETERS                                                          \
-    Product product, global const real *a, global const real *b,                    \
+#define PRODUCT_PARAMETERS                                       \
+    Product product, global const real *a, global const real *b, \
     global float4 *partials, EPILOGUE_PARAMETERS
 
 // Most products are not BATCHED, and knowing it spares a shallow tile a tenth of its instructions.
@@ -172,7 +172,8 @@ HELPER void prefetch_and_await(global const real *b, Product product, Position t
     asm volatile("prefetch.global.L2 [%0];" :: "l"(name + (row * epilogue.name##_pitch + column)));
     OPERANDS(SEEK_OPERAND)
     for (int own = get_local_id(0) / lines_across; own < TILE_ROWS; own += rows_at_once) {
-        const int row = min(tile.s1 * TILE_ROWS + own, product.rows - 1) + offset_of(tile, product.row_shifts);
+        const int row =
+            min(tile.s1 * TILE_ROWS + own, product.rows - 1) + offset_of(tile, product.row_shifts);
         OPERANDS(PREFETCH)
     }
     await_inputs(product.rows <= FEW_ROWS);

@@ -76,8 +76,9 @@ KERNEL reduce(Reduction walk, global const ELEMENT *x, global RESULT *y) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; turn++) {
             const int index = min(first + turn * stride, length - 1);
-            const Position position = TURNS > 1 || walk.reduced.rank == 1 ? (Position)(index, 0, 0, 0, 0, 0, 0, 0)
-                                                                          : locate(index, walk.reduced);
+            const Position position =
+                TURNS > 1 || walk.reduced.rank == 1 ? (Position)(index, 0, 0, 0, 0, 0, 0, 0)
+                    : locate(index, walk.reduced);
             global const ELEMENT *start = x + offset_of(position, walk.reduced_strides);
             counts[turn] = TURNS > 1 ? 4 : walk.width - 4 * (keeps_rows ? place.s0 : position.s0);
             quads[turn] = TURNS > 1 ? *(global const QUAD_OF(ELEMENT) *)start

@@ -15,7 +15,7 @@ typedef struct {
 #define SEEK_LEVELS(name) SEEK(name), SEEK(name##_zeros)
 
 // `scales` are the bits of floats, or fixed-point multipliers.
-#define SCALING_PARAMETERS \
+#define SCALING_PARAMETERS                                                                               \
     Rounding rounding, TENSOR(const int, offsets), TENSOR(const int, scales), TENSOR(const int, shifts), \
     EPILOGUE_PARAMETERS
 #define SCALING_ARGUMENTS \

@@ -38,13 +38,15 @@ HELPER ushort bfloat_bits(float x) {
 // The polynomial is fitted to log2(1 - erf(x)) / x up to 4. Near 0 the subtraction would cancel.
 HELPER float fast_erf(float x) {
     const float size = fabs(x), within = fmin(size, 4.0f);
-    const float high = ((1.5087376e-4f * within - 7.7643926e-4f) * within - 1.5717356e-3f) * within + 0.028661538f;
+    const float high =
+        ((1.5087376e-4f * within - 7.7643926e-4f) * within - 1.5717356e-3f) * within + 0.028661538f;
     const float slope = ((high * within - 0.14855625f) * within - 0.91841835f) * within - 1.6279078f;
     return size >= 0x1p-7f ? copysign(1 - fast_exp2(within * slope), x) : x * M_2_SQRTPI_F;
 }
 
 #define ERF(x) (sizeof(x) == 4 ? fast_erf(x) : erf(x))
-#define SIGMOID(x) (sizeof(x) == 4 ? native_recip(1 + fast_exp2((float)(x) * -M_LOG2E_F)) : 1 / (1 + exp(-(x))))
+#define SIGMOID(x) \
+    (sizeof(x) == 4 ? native_recip(1 + fast_exp2((float)(x) * -M_LOG2E_F)) : 1 / (1 + exp(-(x))))
 #else
 #define ERF(x) SATURATED(erf, x, 3.92f, 5.93f)
 #define SIGMOID(x) (1 / (1 + exp(-(x))))

@@ -1,7 +1,8 @@
 // Attention in float16 on NVIDIA's tensor cores, with scores that never leave the registers.
 //
 // A work-group takes QUERIES queries of one head, and KEYS keys at a time, while the next are on their way.
-// Each warp has 16 of the queries. A thread has parts of two of their rows, so its peaks and totals are pairs.
+// Each warp has 16 of the queries. A thread has parts of two of their rows, so its peaks and totals are
+// pairs.
 // As in attention.cl, sums are relative to the highest score so far, and rows are padded with zeros to HEAD.
 
 #define QUERIES (THREADS / 2)
@@ -24,7 +25,8 @@ HELPER void start_rows(local uint4 *rows, int count, global const real *source, 
 }
 
 // A stage holds the keys from `first` on, and then their values.
-HELPER void start_stage(local uint4 *stage, int first, Heads heads, global const real *k, global const real *v) {
+HELPER void start_stage(local uint4 *stage, int first, Heads heads, global const real *k,
+                        global const real *v) {
     const int existing = heads.keys - first;
     start_rows(stage, KEYS, k + first * heads.k.pitch, heads.k.pitch, existing, heads.depth);
     start_rows(stage + KEYS * CHUNKS, KEYS, v + first * heads.v.pitch, heads.v.pitch, existing, heads.width);
@@ -59,7 +61,8 @@ HELPER void compare(local const uint4 *queries, local const uint4 *keys, uint la
 #endif
 }
 
-// Starts to add the weighted values. Two neighbouring blocks of sums lie in a warp just as a left square must.
+// Starts to add the weighted values. Two neighbouring blocks of sums lie in a warp just as a left square
+// must.
 HELPER void blend(const float4 *weights, local const uint4 *values, uint lane, float4 *mixture) {
     uint squares[KEYS / 16][4];
 #pragma unroll
@@ -80,7 +83,8 @@ HELPER void blend(const float4 *weights, local const uint4 *values, uint lane, f
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
             uint right[4];
-            LOAD_SQUARE(right, ".trans", values + swizzled(16 * i + lane % 16, chunk + lane / 16, KEYS, CHUNKS));
+            LOAD_SQUARE(right, ".trans",
+                        values + swizzled(16 * i + lane % 16, chunk + lane / 16, KEYS, CHUNKS));
             mixture[chunk] = multiply_add(squares[i], right, mixture[chunk]);
             mixture[chunk + 1] = multiply_add(squares[i], right + 2, mixture[chunk + 1]);
         }

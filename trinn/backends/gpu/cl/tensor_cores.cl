@@ -34,11 +34,11 @@ HELPER void commit_copies(void) {
 
 // Waits until every thread's copies have arrived, but for the last `pending` batches that it committed.
 // `wgmma` reads local memory by another way, which needs a fence of its own.
-#define AWAIT_COPIES(pending)                                                 \
-    do {                                                                      \
-        asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");   \
+#define AWAIT_COPIES(pending)                                                    \
+    do {                                                                         \
+        asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");      \
         if (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); \
-        barrier(CLK_LOCAL_MEM_FENCE);                                         \
+        barrier(CLK_LOCAL_MEM_FENCE);                                            \
     } while (0)
 
 #if HOPPER
@@ -46,19 +46,19 @@ HELPER void commit_copies(void) {
 #define HIDDEN(text) "/*hopper " text " hopper*/"
 
 // Declares `count` chunks of local memory, which may be more than the 48 KB that OpenCL allows.
-#define LOCAL_CHUNKS(name, count)                                                          \
-    uint name##_address;                                                                   \
+#define LOCAL_CHUNKS(name, count)                                                            \
+    uint name##_address;                                                                     \
     asm volatile(HIDDEN("{ .shared .align 1024 .b8 " #name "[%1]; mov.u32 %0, " #name "; }") \
-                 : "=r"(name##_address) : "n"(16 * (count)));                              \
+                 : "=r"(name##_address) : "n"(16 * (count)));                                \
     local uint4 *name = (local uint4 *)(size_t)name##_address
 #else
 #define LOCAL_CHUNKS(name, count) local uint4 name[count] __attribute__((aligned(128)))
 #endif
 
 // The warp reads a square, of which each thread names one chunk.
-#define LOAD_SQUARE(square, form, chunk)                                                  \
+#define LOAD_SQUARE(square, form, chunk)                                                    \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(square[0]), "=r"(square[1]), "=r"(square[2]), "=r"(square[3])     \
+                 : "=r"(square[0]), "=r"(square[1]), "=r"(square[2]), "=r"(square[3])       \
                  : "r"(address_of(chunk)) : "memory")
 
 // Adds the product of a square and 8 columns.

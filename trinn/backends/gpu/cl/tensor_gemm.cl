@@ -1,8 +1,9 @@
 // Products of float16 matrices on NVIDIA's tensor cores, with sums in float.
 //
 // A work-group computes TILE_ROWS by TILE_COLUMNS results, which it shares out as warp_tiles.cl or
-// warpgroup_tiles.cl says. Local memory is a ring of STAGES stages of TILE_DEPTH terms, which `cp.async` fills
-// while the oldest is multiplied. `b` always has whole chunks, and WHOLE_CHUNKS promises the same of `a`.
+// warpgroup_tiles.cl says. Local memory is a ring of STAGES stages of TILE_DEPTH terms, which `cp.async`
+// fills while the oldest is multiplied. `b` always has whole chunks, and WHOLE_CHUNKS promises the same of
+// `a`.
 
 #define A_CHUNKS (TILE_DEPTH / 8)
 #define B_CHUNKS (TILE_COLUMNS / 8)
@@ -16,7 +17,8 @@
 // How many stages are on their way.
 #define AHEAD (STAGES - 1 - LAG)
 
-HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end, Layout layout) {
+HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int term, int end,
+                        Layout layout) {
 #if WHOLE_CHUNKS && WINDOWED
     const int offset = find_term(row, term, end, layout);
     start_copy(target, a + (uint)max(offset, 0), offset >= 0);
@@ -41,12 +43,14 @@ HELPER void fill(local uint4 *stage, int first, int end, global const real *a, c
     local uint4 *a_target = stage + swizzled(thread / A_CHUNKS, thread % A_CHUNKS, TILE_ROWS, A_CHUNKS);
 #pragma unroll
     for (int i = 0; i < A_FETCHES; i++) {
-        const bool exists = (int)(tile.s1 * TILE_ROWS + thread / A_CHUNKS) < product.rows - i * A_ROWS_AT_ONCE;
+        const bool exists =
+            (int)(tile.s1 * TILE_ROWS + thread / A_CHUNKS) < product.rows - i * A_ROWS_AT_ONCE;
         fetch_chunk(a_target + i * THREADS, a, a_rows[i], first + thread % A_CHUNKS * 8, exists ? end : 0,
                     product.layout);
     }
 
-    local uint4 *b_target = stage + B_START + swizzled(thread / across, thread % across, TILE_DEPTH, B_CHUNKS);
+    local uint4 *b_target =
+        stage + B_START + swizzled(thread / across, thread % across, TILE_DEPTH, B_CHUNKS);
     const int column = tile.s0 * TILE_COLUMNS + thread % across * 8;
 #pragma unroll
     for (int top = 0; top < TILE_DEPTH; top += B_ROWS_AT_ONCE) {

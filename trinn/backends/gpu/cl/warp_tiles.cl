@@ -24,7 +24,8 @@ HELPER void multiply(local const uint4 *a, local const uint4 *b, float4 *sums) {
         for (int j = 0; j < SQUARES_ACROSS; j++) {
             uint b_square[4];
             const uint chunk = WARP_LEFT / 8 + 2 * j + lane / 16;
-            LOAD_SQUARE(b_square, ".trans", b + swizzled(term + lane % 16, chunk, TILE_DEPTH, TILE_COLUMNS / 8));
+            LOAD_SQUARE(b_square, ".trans",
+                        b + swizzled(term + lane % 16, chunk, TILE_DEPTH, TILE_COLUMNS / 8));
 #pragma unroll
             for (int i = 0; i < SQUARES_DOWN; i++) {
                 float4 *square = sums + 2 * (j * SQUARES_DOWN + i);
@@ -46,7 +47,8 @@ HELPER void finish_tile(const float4 *sums, local uint4 *spare, Product product,
             swap_for_quad(own[0].lo, own[1].lo, is_odd), swap_for_quad(own[0].hi, own[1].hi, is_odd),
             swap_for_quad(own[2].lo, own[3].lo, is_odd), swap_for_quad(own[2].hi, own[3].hi, is_odd)};
         const int top = tile.s1 * TILE_ROWS + WARP_TOP + 2 * block % SQUARES_DOWN * 16 + lane / 4;
-        const int left = tile.s0 * TILE_COLUMNS + WARP_LEFT + 2 * block / SQUARES_DOWN * 16 + quad_column(lane);
+        const int left =
+            tile.s0 * TILE_COLUMNS + WARP_LEFT + 2 * block / SQUARES_DOWN * 16 + quad_column(lane);
         finish_block(quads, 4, top, 8, left, product, tile, EPILOGUE_ARGUMENTS);
     }
 }

@@ -40,7 +40,8 @@ HELPER void finish_tile(const float4 *sums, local uint4 *spare, Product product,
     for (uint quad = thread % across; quad < TILE_COLUMNS / 4; quad += across) {
         float4 quads[MOST_ROWS];
 #pragma unroll
-        for (int i = 0; i < height; i++) quads[i] = as_float4(spare[(row + i * spacing) * FINISHING_PITCH + quad]);
+        for (int i = 0; i < height; i++)
+            quads[i] = as_float4(spare[(row + i * spacing) * FINISHING_PITCH + quad]);
         finish_block(quads, height, tile.s1 * TILE_ROWS + row, spacing, tile.s0 * TILE_COLUMNS + 4 * quad,
                      product, tile, EPILOGUE_ARGUMENTS);
     }

@@ -7,13 +7,13 @@
 #define SUM_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUM_NAMES_64 SUM_NAMES_32 \
     ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SUM_NAMES_128 SUM_NAMES_64 \
+#define SUM_NAMES_128 SUM_NAMES_64                                                     \
     ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SUM_NAMES_192 SUM_NAMES_128 \
+#define SUM_NAMES_192 SUM_NAMES_128                                                    \
     ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
     ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define SUM_NAMES_256 SUM_NAMES_192 \
+#define SUM_NAMES_256 SUM_NAMES_192                                                                \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -24,14 +24,15 @@
 #define SUMS_192(at) SUMS_128(at), SUMS_64(at + 64)
 #define SUMS_256(at) SUMS_128(at), SUMS_128(at + 64)
 
-#define WGMMA(columns, operands) \
-    HIDDEN("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" SUM_NAMES_##columns "}, " operands ";")
+#define WGMMA(columns, operands)                                            \
+    HIDDEN("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" \
+           SUM_NAMES_##columns "}, " operands ";")
 #define SUMS(columns, sums) SUMS_##columns((float *)(sums))
 
 // Starts to add the product of 16 terms to `sums`. Both matrices are described, and the rows of `right` are
 // its terms if it `is_upright`, and else its columns.
-#define START_PRODUCT(columns, sums, left, right, is_upright)     \
-    asm volatile(WGMMA(columns, "%[a], %[b], 1, 1, 1, 0, %[t]")   \
+#define START_PRODUCT(columns, sums, left, right, is_upright)   \
+    asm volatile(WGMMA(columns, "%[a], %[b], 1, 1, 1, 0, %[t]") \
                  : SUMS(columns, sums) : [a] "l"(left), [b] "l"(right), [t] "n"(is_upright) : "memory")
 
 // The same for an upright `right`, and a left square that each warp has in its registers.
@@ -65,4 +66,5 @@ HELPER void commit_products(void) {
 }
 
 // Waits for all but the last `pending` batches.
-#define AWAIT_PRODUCTS(pending) asm volatile(HIDDEN("wgmma.wait_group.sync.aligned %0;") :: "n"(pending) : "memory")
+#define AWAIT_PRODUCTS(pending) \
+    asm volatile(HIDDEN("wgmma.wait_group.sync.aligned %0;") :: "n"(pending) : "memory")
