@@ -51,7 +51,7 @@ def tune(
 
     trials = with_runtime(time_products, [tuner], None)
     if not trials:
-        terminal.say(f"No product of this model runs on {tuner.config.device}, so there is nothing to tune.")
+        terminal.say(f"This model has no tiled product on {tuner.config.device}, so nothing is tuned.")
         return
     path = tuner.save(trials)
     terminal.table(

@@ -74,7 +74,7 @@ class FakeCuda:
         self.failures = {}
         """A status for a function to return, by its name."""
 
-        self.alive = {}
+        self.alive, self.edges = {}, {}
         self._context, self._programs, self._callbacks = cl.Context([device]), {}, {}
         self._handles, self._thread = itertools.count(FIRST_HANDLE, SPACING), threading.local()
         self._kernel_lock, self._parameter_sizes = threading.RLock(), {}
@@ -266,9 +266,15 @@ class FakeCuda:
 
     def _add_node(self, result, graph, dependencies, count, command):
         nodes = self.alive[graph]
-        assert [word(dependencies + 8 * index) for index in range(count)] == list(nodes)[-1:]
         nodes[handle := next(self._handles)] = command
+        self.edges[handle] = [(word(dependencies + 8 * index), "plain") for index in range(count)]
         put(result, handle)
+
+    def cuGraphAddDependencies_v2(self, graph, earlier, later, data, count):
+        nodes = self.alive[graph]
+        assert count == 1 and ctypes.string_at(data, 8) == bytes([1, 0, 1, 0, 0, 0, 0, 0])
+        assert nodes[word(earlier)].__name__ == nodes[word(later)].__name__ == "launch"
+        self.edges[word(later)].append((word(earlier), "programmatic"))
 
     def cuGraphAddKernelNode(self, result, graph, dependencies, count, node):
         self._add_node(result, graph, dependencies, count, self._kernel_node(node))
@@ -280,6 +286,9 @@ class FakeCuda:
         self._add_node(result, graph, dependencies, count, partial(self._record, event))
 
     def cuGraphInstantiateWithFlags(self, result, graph, flags):
+        chain = list(self.alive[graph])
+        for number, node in enumerate(chain):
+            assert [earlier for earlier, _ in self.edges[node]] == chain[:number][-1:]
         self._make(result, dict(self.alive[graph]))
 
     def _set_node(self, executable, handle, command):

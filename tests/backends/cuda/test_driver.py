@@ -13,10 +13,12 @@ from tests.backends.gpu.test_limits import named
 from tests.backends.gpu.test_requests import check_encoder, encoder, look_up
 from tests.support import interpret
 from trinn.backends import registry, vetting
-from trinn.backends.cuda import CudaDriver
+from trinn.backends.cuda import CudaDriver, hopper
 from trinn.backends.cuda.graphs import Graph
 from trinn.backends.gpu import tuner
+from trinn.backends.gpu.launches import ProgramSource
 from trinn.backends.gpu.tiles import Problem
+from trinn.backends.tensor import Tensor
 from trinn.testing import suite
 from trinn.testing.case import sample
 from trinn.testing.harness import opened
@@ -52,6 +54,45 @@ async def test_an_actor_is_one_graph_from_its_second_request_on(launched):
             np.testing.assert_allclose((await model.run(feed))["y"], (await plain.run(feed))["y"], atol=1e-5)
             assert len(launched) == count
     assert len(set(launched)) == 1
+
+
+async def test_only_kernels_start_before_their_forerunners_end(fake_cuda, launched):
+    device = registry.create("cuda", 1)
+    async with trinn.open_runtime(backends=[device]) as runtime:
+        device.driver._context.overlaps_kernels = True
+        model, feed = await runtime.load(encoder(5), fallback=False), sample(1, 5, 16)
+        first, second = [(await model.run(feed))["y"] for _ in range(2)]
+        _, *kinds = ([kind for _, kind in fake_cuda.edges[node]] for node in launched[0]._nodes)
+    np.testing.assert_array_equal(first, second)
+    assert kinds == [["plain"], *[["programmatic"]] * (len(kinds) - 2), ["plain"]]
+
+
+def test_only_a_task_that_cannot_block_is_started_by_its_caller(bench):
+    backend, lookup = bench.backend, Lookup(bench.backend)
+    upload, _, download = lookup.steps
+    rows = download.tensors[0]
+    pinned = backend.record(
+        [backend.download(rows, Tensor(rows.type, backend.allocate_staging(rows.type.nbytes)))]
+    )
+    assert not pinned.starts_quickly()
+    for task in pinned, (pageable := backend.record([upload])):
+        bench.execute(task)
+    assert pinned.starts_quickly() and not pageable.starts_quickly()
+
+
+def test_every_kernel_on_hopper_waits_once_before_it_reads():
+    given = b""".target sm_90, texmode_independent
+.entry plain(.param .u64 x) { ld.global.nc.f32 %f1, [%rd1]; /*hopper wgmma.fence.sync.aligned; hopper*/ }
+.entry careful(.param .u64 x) { prefetch.global.L2 [%rd1]; griddepcontrol.wait; }"""
+    head, plain, careful = (
+        hopper.adapt(given, ProgramSource((), 256, (("RESIDENT", 2),))).decode().split(".entry")
+    )
+    assert head.startswith(".target sm_90a,")
+    assert " ".join(plain.split()) == (
+        "plain(.param .u64 x) .minnctapersm 2 {griddepcontrol.wait; griddepcontrol.launch_dependents; "
+        "ld.global.f32 %f1, [%rd1]; wgmma.fence.sync.aligned; }"
+    )
+    assert careful.count("griddepcontrol") == 1
 
 
 @pytest.mark.parametrize("is_refused", [False, True], ids=["updated", "refused"])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import trinn
 from tests.backends.gpu.test_limits import limit_kernels, named
 from trinn import graph
 from trinn.backends.gpu import context
@@ -53,6 +54,21 @@ def test_attention_needs_no_number_of_threads(large_gpu, monkeypatch, case):
 )
 def test_half_kernels_round_only_their_results(each_driver, case):
     check_half(each_driver, case)
+
+
+@pytest.mark.opencl
+async def test_a_float16_file_gets_epilogues_that_round_as_it_says():
+    x = graph.placeholder("x", np.float16, (3, 2))
+    product = graph.matmul(x, graph.constant(np.float16([[1, 2048], [2**-12, 1]])))
+    network = graph.Graph([x], {"y": graph.elementwise("floor", product * np.float16(0.5)) - product})
+    feed = np.float16([[2, -1], [1, 1], [1, 3]])  # the products 1.9998, 2049 and 2051 are no float16
+    async with trinn.open_runtime(backends=["opencl", "reference"]) as runtime:
+        model = await runtime.load(network, fallback=False)
+        expected = await (await runtime.load(network, backends=["reference"])).run(feed)
+        np.testing.assert_array_equal((await model.run(feed))["y"], expected["y"])
+        names = [operation.op for actor in model.explain().actors for operation in actor.operations]
+    assert names == ["Upload", "MatMul+Map(mul floor sub)", "Download"]
+    np.testing.assert_array_equal(expected["y"], [[-1, -2048], [-1, -1024], [-1 - 2**-10, -1026]])
 
 
 def padded_keys(keys):

@@ -12,7 +12,7 @@ from tests.backends.gpu.test_limits import BY_NAME, LARGE_GPU, launches_of, limi
 from tests.doubles import chain
 from trinn.backends.caching import read_entry, write_entry
 from trinn.backends.gpu import tuner
-from trinn.backends.gpu.tiles import PLAIN_TILES, Problem, Tile, Tiling
+from trinn.backends.gpu.tiles import PLAIN_TILES, Problem, Tile, Tiling, WarpgroupTile
 from trinn.backends.gpu.tunings import FORMAT, load_tunings, save_tunings, tunings_path
 from trinn.backends.opencl import OpenCLBackend
 from trinn.backends.opencl.driver import OpenCLDriver
@@ -37,6 +37,15 @@ def test_a_backend_uses_the_saved_tiling(opencl_device, path):
         (launch,) = launches_of(bench, case)
         assert TILING.tile.macros.items() <= dict(launch.source.macros).items()
         assert check(bench, case, gaps=False) is None
+
+
+def test_a_driver_without_warpgroups_keeps_the_tunings_of_its_twin(opencl_device, path):
+    problem = Problem(1, 512, 512, 512, half=True, tensor_cores=True, warpgroups=True)
+    twin = {problem: Tiling(WarpgroupTile(64, 128, 64, 4), 1)}
+    save_tunings(path, twin)
+    with opened(tuner.Tuner(OpenCLDriver(opencl_device), "opencl")) as bench:
+        bench.backend.save([tuner.Trial(PROBLEM, TILING, {TILING: 1.0})])
+    assert load_tunings(path, LARGE_GPU) == twin | {PROBLEM: TILING}
 
 
 def test_the_tunings_of_the_first_release_are_used_and_carried_over(opencl_device, path, tmp_path):
@@ -85,10 +94,10 @@ def test_the_command_times_products_and_keeps_earlier_tunings(path, monkeypatch,
     source.write_bytes(helper.make_model(network).SerializeToString())
     monkeypatch.setattr(tuner, "tilings", lambda *problem, spares: [TILING])  # each tile is a program
     save_tunings(path, {PROBLEM: TILING})
-    assert main(["tune", str(source), "--shape", "a=9,24"]) == 0
-    assert "1 x 9 x 40 x 24" in capsys.readouterr().out
+    assert main(["tune", str(source), "--shape", "a=39,24"]) == 0
+    assert "1 x 39 x 40 x 24" in capsys.readouterr().out
     saved = [Problem(**entry["problem"]) for entry in json.loads(read_entry(path))["tunings"]]
-    assert saved == [PROBLEM, Problem(1, 9, 40, 24)]
+    assert saved == [PROBLEM, Problem(1, 39, 40, 24)]
 
 
 async def test_a_trial_needs_nothing_of_the_request_that_showed_its_sizes(opencl_device, monkeypatch):
@@ -96,9 +105,9 @@ async def test_a_trial_needs_nothing_of_the_request_that_showed_its_sizes(opencl
     device = tuner.Tuner(OpenCLDriver(opencl_device), "opencl")
     async with trinn.open_runtime(backends=[device]) as runtime:
         model = await runtime.load(chain(1, shape=("rows", 40)))
-        await model.run(np.ones((9, 40), np.float32))
+        await model.run(np.ones((39, 40), np.float32))
         await model.aclose()
-        trial = device.trial(Problem(1, 9, 40, 40))
+        trial = device.trial(Problem(1, 39, 40, 40))
     assert len(trial.seconds) == 3 and min(trial.seconds.values()) > 0
 
 
