@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -40,6 +41,14 @@ def rusticl():
         yield bench
 
 
+@pytest.fixture(scope="module")
+def rusticl_as_gpu(rusticl):
+    """It gets the kernels that a real GPU would, where those differ from a CPU's."""
+    limits = replace(rusticl.backend.limits, is_gpu=True)
+    with opened(OpenCLBackend(rusticl.backend.driver._device, limits=limits)) as bench:
+        yield bench
+
+
 @pytest.fixture(params=["rusticl", "watched"], ids=["rusticl", "oclgrind"])
 def bench(request):
     return request.getfixturevalue(request.param)
@@ -65,6 +74,17 @@ def cases_by_kernel(backend):
 
 @pytest.mark.parametrize("file", KERNEL_FILES)
 def test_the_kernels_of_a_file(bench, monkeypatch, file):
+    if file == "attend_tokens" and not bench.backend.limits.is_gpu:
+        pytest.skip("only a GPU has it, so it is run below")
+    check_file(bench, monkeypatch, file)
+
+
+@pytest.mark.parametrize("file", ["attend_tokens", "depthwise", "few_rows", "map", "normalize", "reduce"])
+def test_the_kernels_of_a_gpu_on_rusticl(rusticl_as_gpu, monkeypatch, file):
+    check_file(rusticl_as_gpu, monkeypatch, file)
+
+
+def check_file(bench, monkeypatch, file):
     kernels = [cases for (name, _), cases in cases_by_kernel(bench.backend).items() if name == file]
     if file == "plain_attention":  # only a driver's refusal of the others calls for it
         limit_kernels(monkeypatch, lambda threads: 8)
