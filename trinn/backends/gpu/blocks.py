@@ -59,12 +59,11 @@ def _takes(op: ops.BlockMatMul, dtype: DType, limits: Limits) -> bool:
 def plan_block_matmul(op: ops.BlockMatMul, context: PlanContext, epilogue: Epilogue) -> Iterator[Launch]:
     (x, words), layout, rows = context.inputs[:2], op.format, epilogue.rows
     if rows > _MOST_STREAMED_ROWS or context.limits.threads < GROUP // 4:
-        return _unpack_and_multiply(layout, context, epilogue)
+        yield from _unpack_and_multiply(layout, context, epilogue)
+        return
     left, is_whole = Matrices(x, (), x.pitch), layout.depth % 4 == 0
     weights, macros = _weights(layout, words), _macros(layout)
-    return iter(
-        [stream(context.limits, left, "blocks", weights, epilogue, is_whole=is_whole, LINES=2, **macros)]
-    )
+    yield stream(context.limits, left, "blocks", weights, epilogue, is_whole=is_whole, LINES=2, **macros)
 
 
 def _unpack_and_multiply(

@@ -133,7 +133,7 @@ def multiply(context: PlanContext, product: Product, epilogue: Epilogue) -> Iter
         if duty == Duty.LEAVE_OR_COLLECT:
             epilogue = replace(epilogue, overflow=Check(epilogue.overflow.message, counts_arrivals=True))
         fields = Struct([*common, sizes + pack_shape(grid)])
-        yield Launch(source, tile.kernel, math.prod(grid), [fields, epilogue.argument])
+        yield Launch(source, tile.files[-1], math.prod(grid), [fields, epilogue.argument])
 
 
 def _stream_dense(limits: Limits, product: Product, epilogue: Epilogue) -> Launch:

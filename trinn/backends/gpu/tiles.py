@@ -37,10 +37,6 @@ class Tile(NamedTuple):
     column_quads: int
 
     @property
-    def kernel(self) -> str:
-        return "gemm"
-
-    @property
     def files(self) -> tuple[str, ...]:
         return "products", "gemm"
 
@@ -70,10 +66,6 @@ class TensorTile(NamedTuple):
     stages: int
 
     @property
-    def kernel(self) -> str:
-        return "tensor_gemm"
-
-    @property
     def files(self) -> tuple[str, ...]:
         return "products", "tensor_cores", "warp_tiles", "tensor_gemm"
 
@@ -98,10 +90,6 @@ class WarpgroupTile(NamedTuple):
     columns: int
     depth: int
     stages: int
-
-    @property
-    def kernel(self) -> str:
-        return "tensor_gemm"
 
     @property
     def files(self) -> tuple[str, ...]:
