@@ -1,11 +1,16 @@
 """Fixtures that every part's tests share."""
 
+import ctypes
 import gc
 import os
 import sys
+import tracemalloc
+import weakref
 from pathlib import Path
 
 import pytest
+
+from trinn.graph.pages import Pages
 
 
 class WithoutLiteRT:
@@ -21,6 +26,17 @@ sys.meta_path.append(WithoutLiteRT)
 
 # Tests share the user's compiled kernels, but no models. Those of the model cache have a folder of their own.
 os.environ["TRINN_CACHE_MODELS"] = "0"
+
+
+def trace_pages(pages, descriptor, nbytes, **_):
+    """Let tracemalloc count weights that lie in pages of their own, as it counts numpy's arrays."""
+    if descriptor == -1 and tracemalloc.is_tracing():
+        domain, key = 1, ctypes.c_size_t(id(pages))
+        ctypes.pythonapi.PyTraceMalloc_Track(domain, key, ctypes.c_size_t(nbytes))
+        weakref.finalize(pages, ctypes.pythonapi.PyTraceMalloc_Untrack, domain, key)
+
+
+Pages.__init__ = trace_pages
 
 
 @pytest.fixture

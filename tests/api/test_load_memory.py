@@ -11,16 +11,22 @@ import trinn
 from tests.api.test_defaults import saved
 from tests.graph.onnx.models import noise
 from tests.graph.onnx.test_programs import parse
+from trinn.api.sources import read_source
 from trinn.graph.onnx import importer
 
 LAYERS, WIDTH = 16, 384
 
 
 def layers(folder, **settings):
-    steps = " ".join(f"m{n} = MatMul(x{n}, w{n}) x{n + 1} = Tanh(m{n})" for n in range(LAYERS))
-    model = parse(f"g (float[1, {WIDTH}] x0) => (float[1, {WIDTH}] x{LAYERS}) {{ {steps} }}")
+    """A table that is used as it is, and then weights that are scaled and packed."""
+    steps = " ".join(
+        f"m{n} = MatMul(x{n}, w{n}) s{n} = Mul(m{n}, scale) x{n + 1} = Tanh(s{n})" for n in range(LAYERS)
+    )
+    model = parse(f"g (int64[1] id) => (float[1, {WIDTH}] x{LAYERS}) {{ x0 = Gather(table, id) {steps} }}")
     weights = noise(WIDTH, WIDTH)
-    model.graph.initializer.extend(numpy_helper.from_array(weights + n, f"w{n}") for n in range(LAYERS))
+    constants = {f"w{n}": weights + n for n in range(LAYERS)}
+    constants |= {"table": noise(LAYERS * WIDTH, WIDTH), "scale": np.full(WIDTH, 0.3, np.float32)}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
     return saved(model, folder, **settings)
 
 
@@ -35,8 +41,15 @@ async def test_the_peak_is_little_more_than_the_packed_weights(tmp_path, is_exte
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert peak < 1.3 * runtime.statistics().backends["cpu"].constant_bytes
-        assert np.isfinite((await model.run(noise(1, WIDTH)))[f"x{LAYERS}"]).all()
+        assert 1 < peak / runtime.statistics().backends["cpu"].constant_bytes < 1.3
+        assert np.isfinite((await model.run(np.array([3])))[f"x{LAYERS}"]).all()
+
+
+async def test_a_graph_that_is_loaded_keeps_its_weights(tmp_path):
+    graph, _ = read_source(layers(tmp_path), None, None)
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        first, second = [await (await runtime.load(graph)).run(np.array([3])) for _ in range(2)]
+    np.testing.assert_array_equal(first[f"x{LAYERS}"], second[f"x{LAYERS}"])
 
 
 @pytest.mark.parametrize(

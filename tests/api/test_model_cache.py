@@ -19,8 +19,8 @@ from tests.doubles import Eager
 from tests.graph.onnx.test_programs import parse
 from trinn.api import loading, model_cache
 from trinn.backends import caching
-from trinn.backends.tensor import MappedFile
 from trinn.graph import custom
+from trinn.graph.pages import Pages
 
 WIDTH = 96
 X = np.ones((2, WIDTH), np.float32)
@@ -71,7 +71,7 @@ async def test_a_second_load_is_the_same_model_with_mapped_weights(tmp_path, ent
             for rows in (1, 5):
                 assert ((await model.run(np.ones((rows, WIDTH), np.float32)))["y"] == 2 * WIDTH).all()
             ((_, weights),) = model._compiled.networks[0].account.stored
-            assert isinstance(weights.handle.base.base, MappedFile)
+            assert isinstance(weights.handle.base.base, Pages)
     assert os.name == "nt" or entries()[0].stat().st_mode & 0o777 == 0o400
 
 

@@ -39,9 +39,13 @@ def opened(**settings):
 def compilations(monkeypatch):
     """The name of each graph that is compiled."""
     names, analyse = [], compiling.analyse
-    monkeypatch.setattr(
-        compiling, "analyse", lambda graph, *rest: names.append(graph.name) or analyse(graph, *rest)
-    )
+
+    def noting(*arguments):
+        analysis = analyse(*arguments)
+        names.append(analysis.graph.name)
+        return analysis
+
+    monkeypatch.setattr(compiling, "analyse", noting)
     return names
 
 

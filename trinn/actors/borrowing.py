@@ -6,7 +6,8 @@ import mmap
 
 import numpy as np
 
-from trinn.backends.tensor import ALIGNMENT, Buffer
+from trinn.backends.tensor import Buffer
+from trinn.graph.pages import ALIGNMENT
 from trinn.graph.types import INT32, INT64, Array
 
 FEWEST_BYTES = 1 << 20

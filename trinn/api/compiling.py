@@ -74,7 +74,7 @@ async def _program(
     system: ActorSystem, take_graph: MakeGraph, options: Options, *, is_whole: bool
 ) -> Program:
     """Compile a graph. Each form of it is dropped as soon as it can be, since it holds the weights."""
-    analysis = await in_thread(analyse, take_graph(), options.preferences)
+    analysis = await in_thread(analyse, take_graph, options.preferences)
     if options.batch is not None:
         await in_thread(require_independent_rows, analysis.graph)
     if is_whole:

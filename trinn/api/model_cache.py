@@ -42,8 +42,11 @@ from trinn.graph.ops.random import default_seed
 _LIBRARIES = "numpy", "ml_dtypes", "onnx", "tflite"
 """Their releases may change what a file compiles to."""
 
-_PART_BYTES, _READ_BYTES = 1 << 24, 1 << 18
-"""A file is hashed in parts, side by side, and each part is read in pieces that stay in the L2 cache."""
+_PART_BYTES, _READ_BYTES = 1 << 24, 1 << 16
+"""A file is hashed in parts, side by side, and each part is read in pieces that stay in the L2 cache.
+
+Each thread's heap keeps room for a piece afterwards, so they are small.
+"""
 
 _IMPORTED_AT = time.time()
 

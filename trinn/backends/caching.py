@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -84,7 +85,7 @@ def _make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: Path) -> Iterator[BufferedReader]:
     """Open an entry. It may hold code, so it must be this user's, root's, or that of the cache's owner."""
     with path.open("rb") as file:
         if sys.platform != "win32":

@@ -12,10 +12,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from trinn.backends.tensor import ALIGNMENT, Buffer, MappedFile, Tensor, host_buffer
+from trinn.backends.tensor import Buffer, Tensor, host_buffer
 from trinn.graph.ir import Node
 from trinn.graph.narrow import NARROW
 from trinn.graph.ops import Types
+from trinn.graph.pages import ALIGNMENT, lies_in_pages
 from trinn.graph.types import Array, DType
 
 ALL_DTYPES = frozenset([*map(np.dtype, "?bhiqBHIQefd"), *NARROW])
@@ -219,7 +220,7 @@ class Backend(ABC):
 
     def store(self, array: Array) -> Buffer:
         """A new buffer that holds `array` in row-major order."""
-        if isinstance(array.base, MappedFile):
+        if lies_in_pages(array):
             return Buffer(array.reshape(-1).view(np.uint8), array.nbytes, array.ctypes.data)
         buffer = host_buffer(array.nbytes)
         np.ndarray(array.shape, array.dtype, buffer.handle)[...] = array

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from trinn.graph.dims import row_major_strides
+from trinn.graph.pages import ALIGNMENT
 from trinn.graph.types import Array, DType, TensorType
-
-ALIGNMENT = 64
-"""A host buffer starts on a cache line, and is followed by a spare one, which vector loads may read."""
 
 
 @dataclass(slots=True, eq=False)
@@ -28,10 +25,6 @@ class Buffer:
     address: int = 0
     on_host: Array | None = None
     """The same bytes as the host sees them, if they are a device's and it `Config.shares_memory`."""
-
-
-class MappedFile(mmap.mmap):
-    """A file of the cache. Its arrays lie as those of host buffers do, so kernels read them in place."""
 
 
 def host_buffer(nbytes: int) -> Buffer:

@@ -165,7 +165,7 @@ async def _compare_operations(
 
 def expose(graph: Graph, preferences: Preferences) -> tuple[Graph, list[Node]]:
     """`graph` as it would run, with an output for each result of each operation; and those operations."""
-    analysis = analyse(graph, preferences)
+    analysis = analyse(lambda: graph, preferences)
     operations = [
         node for stage in analysis.stages for node in ([stage.loop] if stage.loop else stage.computed)
     ]

@@ -18,6 +18,7 @@ from trinn.graph import limits, ops
 from trinn.graph.ir import Graph, Node, nodes
 from trinn.graph.narrow import FLOAT16, NARROW
 from trinn.graph.passes import optimize
+from trinn.graph.passes.rewriting import with_own_constants
 from trinn.graph.passes.widening import widen
 
 
@@ -35,17 +36,23 @@ class Analysis:
             yield from [stage] if stage.loop is None else self.bodies[stage.loop].plain_stages()
 
 
-def analyse(graph: Graph, preferences: Preferences) -> Analysis:
+def analyse(take_graph: Callable[[], Graph], preferences: Preferences) -> Analysis:
+    """If nothing else holds the graph that `take_graph` gives, its weights are freed as they are replaced."""
+    graphs = [with_own_constants(take_graph())]
+    with limits.optimizing(_constant_bytes(graphs[0])):
+        return _analyse(graphs.pop(), preferences)
+
+
+def _constant_bytes(graph: Graph) -> int:
     constants = {value for node in nodes(graph) for value in node.inputs if value.is_constant}
-    with limits.optimizing(sum(value.type.nbytes for value in constants)):
-        return _analyse(graph, preferences)
+    return sum(value.type.nbytes for value in constants)
 
 
 def _analyse(graph: Graph, preferences: Preferences) -> Analysis:
-    graph = widen(graph, NARROW if preferences.computes_float16 else {*NARROW, FLOAT16})
-    graph = optimize(
-        graph, evaluate, preferences.may_fuse, on_host=preferences.backends[0].config.host_memory
-    )
+    graphs = [widen(graph, NARROW if preferences.computes_float16 else {*NARROW, FLOAT16})]
+    del graph  # so that each pass frees the form before it
+    on_host = preferences.backends[0].config.host_memory
+    graph = optimize(graphs.pop(), evaluate, preferences.may_fuse, on_host=on_host)
     graph = join_projections(graph, preferences)
     if preferences.precision == "float16":
         graph = halve(graph, preferences)

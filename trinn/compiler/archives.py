@@ -12,16 +12,18 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
+from io import BufferedReader
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from trinn.backends.caching import reading, writing
-from trinn.backends.tensor import ALIGNMENT, MappedFile, host_buffer
+from trinn.backends.tensor import host_buffer
 from trinn.compiler.flattening import Unstorable, flatten, unflatten
+from trinn.graph.pages import ALIGNMENT, Pages
 from trinn.graph.types import Array
 
 FORMAT = 1
@@ -89,14 +91,14 @@ def read_archive(path: Path, named: Callable[[str], Any]) -> Any:
     with reading(path) as file:
         size = os.fstat(file.fileno()).st_size
         _require_sound(file, path.name, size)
-        mapped = MappedFile(file.fileno(), size, access=mmap.ACCESS_COPY)
-    end = size - _CHECKSUM_BYTES - _OFFSET.size
-    lines = mapped[_OFFSET.unpack_from(mapped, end)[0] : end].splitlines()
-    rows = chain.from_iterable(map(json.loads, lines))
-    return unflatten(rows, lambda name: named(name) if isinstance(name, str) else _array(mapped, *name))
+        mapped = Pages(file.fileno(), size, access=mmap.ACCESS_COPY)
+        end = file.seek(size - _CHECKSUM_BYTES - _OFFSET.size)
+        start = file.seek(*_OFFSET.unpack(file.read(_OFFSET.size)))
+        rows = chain.from_iterable(map(json.loads, file.read(end - start).splitlines()))
+        return unflatten(rows, lambda name: named(name) if type(name) is str else _array(file, mapped, *name))
 
 
-def _require_sound(file: IO[bytes], name: str, size: int) -> None:
+def _require_sound(file: BufferedReader, name: str, size: int) -> None:
     """The file is read, not mapped, so a failing disk gives an error, and unused weights take no memory."""
     if file.read(len(_HEADER)) != _HEADER:
         raise ValueError("it has another format")
@@ -108,12 +110,16 @@ def _require_sound(file: IO[bytes], name: str, size: int) -> None:
         raise ValueError("it is damaged")
 
 
-def _array(mapped: MappedFile, offset: int, dtype: str, shape: list[int], is_writable: bool) -> Array:
+def _array(
+    file: BufferedReader, mapped: Pages, offset: int, dtype: str, shape: list[int], is_writable: bool
+) -> Array:
     if np.dtype(dtype).hasobject:
         raise ValueError("it has an array of addresses")
     array: Array = np.ndarray(shape, dtype, mapped, offset)
     if array.nbytes < SMALLEST_MAPPED:
-        array, stored = np.ndarray(shape, dtype, host_buffer(array.nbytes).handle), array
-        array[...] = stored
+        copy = host_buffer(array.nbytes).handle
+        file.seek(offset)
+        file.readinto(copy)  # touching the mapping would bring in its neighbouring pages too
+        array = np.ndarray(shape, dtype, copy)
     array.flags.writeable = is_writable
     return array

@@ -25,7 +25,7 @@ PART_MULTIPLE = 8
 def join_projections(graph: Graph, preferences: Preferences) -> Graph:
     if not any(backend.config.joins_projections for backend in preferences.backends):
         return graph
-    return rewrite(graph, Rule(call(ops.Attention), partial(_join, preferences=preferences)))
+    return rewrite(graph, Rule(call(ops.Attention), partial(_join, preferences=preferences)), consumes=True)
 
 
 def _join(match: Match, preferences: Preferences) -> Value | None:

@@ -18,7 +18,7 @@ from trinn.errors import Error, InputError, ModelError, restated
 from trinn.graph import control, limits, ops
 from trinn.graph.deferral import deferring
 from trinn.graph.dims import unknown
-from trinn.graph.ir import Graph, Node, Value, apply_all, attributed_to, constant, folding, nodes
+from trinn.graph.ir import Graph, Node, Value, apply_all, attributed_to, constant, copy_nodes, folding, nodes
 from trinn.graph.ops.control import Need
 from trinn.graph.types import Array, TensorType
 
@@ -159,7 +159,7 @@ def cut(graph: Graph, *, copy_constants: bool = False) -> Cut | None:
     inputs = list(copies.values())
     if copy_constants:
         copies |= {value: constant(value.type.array.copy()) for value in read if value.is_constant}
-    _copy(ordered, copies)
+    copy_nodes(ordered, copies)
     outputs = {name: copies.get(value, value) for name, value in graph.outputs.items()}
     needs = [Need(inputs.index(copies[value]), axis) for value, axis in asked]
     return Cut(
@@ -223,15 +223,6 @@ def _foldable_into(graph: Graph, later: set[Node], asked: set[Value]) -> set[Nod
         makers |= found
         stack += found
     return makers
-
-
-def _copy(originals: Iterable[Node], copies: dict[Value, Value]) -> None:
-    """Add the outputs of a copy of each node to `copies`, which holds what stands for their inputs."""
-    for old in originals:
-        inputs = tuple(copies.get(value, value) for value in old.inputs)
-        new = Node(old.op, inputs, old.sources, is_narrowed=old.is_narrowed)
-        new.outputs = tuple(Value(value.type, new, value.name) for value in old.outputs)
-        copies.update(zip(old.outputs, new.outputs, strict=True))
 
 
 def _rebuild(originals: Iterable[Node], known: dict[Value, Value]) -> None:

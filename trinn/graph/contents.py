@@ -8,6 +8,7 @@ from typing import TypeAlias, overload
 import numpy as np
 
 from trinn.errors import ModelError
+from trinn.graph.pages import empty_weights
 
 
 class OnDisk:
@@ -29,12 +30,12 @@ class OnDisk:
     def __getitem__(self, where: int | slice) -> int | memoryview:
         """Read a byte, or a range into an array of its own.
 
-        numpy asks for huge pages. Freeing a gigabyte of small ones, as `bytes` has, holds the GIL for 100 ms.
+        It is read-only, as kernels may come to share it. A gigabyte of `bytes` would take 100 ms to free.
         """
         if isinstance(where, int):
             return self._read(where, memoryview(bytearray(1)))[0]
         start, stop, _ = where.indices(self._size)
-        return self._read(start, np.empty(max(stop - start, 0), np.uint8).data)
+        return self._read(start, empty_weights([max(stop - start, 0)], np.uint8).data).toreadonly()
 
     def _read(self, start: int, target: memoryview) -> memoryview:
         try:

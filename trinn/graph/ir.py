@@ -272,6 +272,15 @@ def nodes(graph: Graph) -> list[Node]:
     return graph._reachable
 
 
+def copy_nodes(originals: Iterable[Node], copies: dict[Value, Value]) -> None:
+    """Add the outputs of a copy of each node to `copies`, which holds what stands for their inputs."""
+    for old in originals:
+        inputs = tuple(copies.get(value, value) for value in old.inputs)
+        new = Node(old.op, inputs, old.sources, is_narrowed=old.is_narrowed)
+        new.outputs = tuple(Value(value.type, new, value.name) for value in old.outputs)
+        copies.update(zip(old.outputs, new.outputs, strict=True))
+
+
 @contextmanager
 def folding(evaluator: Evaluator) -> Iterator[None]:
     """Inside, an op on constants gives constants in place of a node."""

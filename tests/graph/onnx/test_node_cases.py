@@ -8,6 +8,7 @@ has one case for each operator.
 import os
 import re
 import warnings
+from functools import partial
 
 import numpy as np
 import onnx
@@ -201,7 +202,7 @@ def test_most_float32_cases_run_wholly_on_opencl(opencl_device):
 
     def is_native(case):
         try:
-            stages = analyse(load(case.model), preferences).plain_stages()
+            stages = analyse(partial(load, case.model), preferences).plain_stages()
             preferences.candidates([node for stage in stages for node in stage.computed])
         except UnsupportedError:
             return False

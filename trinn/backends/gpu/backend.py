@@ -22,9 +22,10 @@ from trinn.backends.gpu.tasks import Task
 from trinn.backends.gpu.tunings import tunings_of
 from trinn.backends.interface import Backend, Kernel, Token
 from trinn.backends.linking import Step
-from trinn.backends.tensor import ALIGNMENT, Buffer, Tensor, aligned_buffer, host_buffer
+from trinn.backends.tensor import Buffer, Tensor, aligned_buffer, host_buffer
 from trinn.errors import DeviceError
 from trinn.graph.ir import Node
+from trinn.graph.pages import ALIGNMENT
 from trinn.graph.types import Array, TensorType
 
 MOST_PINNED = 1 << 30

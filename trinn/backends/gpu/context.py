@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from trinn.backends.gpu.launches import NO_CHECK, Check
 from trinn.backends.gpu.limits import Limits, ceil_div
 from trinn.backends.gpu.tiles import Problem, Tiling, choose_tiling
-from trinn.backends.tensor import ALIGNMENT, Tensor
+from trinn.backends.tensor import Tensor
 from trinn.errors import UnsupportedError
+from trinn.graph.pages import ALIGNMENT
 from trinn.graph.types import FLOAT32, DType, TensorType
 
 MAX_INDEX = 2**31 - 2**16

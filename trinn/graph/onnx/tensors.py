@@ -14,11 +14,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import limits
-from trinn.graph.contents import Contents
+from trinn.graph.contents import Contents, OnDisk
 from trinn.graph.dims import show
 from trinn.graph.external import Locate
 from trinn.graph.narrow import NARROW, bits_of
 from trinn.graph.onnx.wire import CUT
+from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array, DType
 
 M = TypeVar("M", bound=Message)
@@ -162,7 +163,10 @@ def _read_cut(span: str, file: Contents) -> Array:
     start, end = map(int, span.split(":"))
     limits.spend_bytes(len(range(len(file))[start:end]))  # a function's constants are read once for each call
     data = np.frombuffer(file[start:end], np.uint8)
-    return data.copy() if isinstance(file, memoryview) else data
+    if isinstance(file, memoryview):
+        data, in_file = empty_weights(data.shape, np.uint8), data
+        data[:], data.flags.writeable = in_file, False
+    return data
 
 
 def _read_external(entries: dict[str, str], locate: Locate, needed: int) -> Array:
@@ -176,7 +180,8 @@ def _read_external(entries: dict[str, str], locate: Locate, needed: int) -> Arra
             raise ModelError(f'"{location}" has {size} bytes, but its data ends at byte {offset + length}')
         limits.earn_once(path, size)
         limits.spend_bytes(length)
-        return np.fromfile(path, np.uint8, length, offset=offset)
+        with path.open("rb") as file:
+            return np.frombuffer(OnDisk(file, size)[offset : offset + length], np.uint8)
     except OSError as error:
         raise ModelError(f'cannot read "{location}": {error.strerror}') from error
 

@@ -15,6 +15,7 @@ import numpy as np
 from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Value, apply, constant, nodes
 from trinn.graph.limits import MOST_CHANNELS
+from trinn.graph.pages import empty_weights
 from trinn.graph.passes.exactness import is_normal, is_power_of_two, may_be_exact
 from trinn.graph.passes.layout import reshaping
 from trinn.graph.passes.patterns import Capture, Constant, call, primitive, scalar
@@ -36,7 +37,7 @@ def fold_into_weights(graph: Graph) -> Graph:
         x for node in nodes(graph) if primitive(node) not in ("add", "sub") for x in node.inputs
     }
     exposed = read_otherwise.union(graph.outputs.values())
-    return rewrite(graph, _fold_padding, Rule(call(ops.Map), partial(_fold_affine, exposed)))
+    return rewrite(graph, _fold_padding, Rule(call(ops.Map), partial(_fold_affine, exposed)), consumes=True)
 
 
 class _Affine(NamedTuple):
@@ -145,7 +146,7 @@ def _scaled_weights(anchor: Node, scale: Array) -> Array | None:
     if isinstance(anchor.op, ops.Conv | ops.ConvTranspose):
         scale = scale.reshape(-1, *[1] * (weights.ndim - 1))
     with np.errstate(all="ignore"):
-        scaled: Array = weights * scale
+        scaled: Array = np.multiply(weights, scale, out=empty_weights(weights.shape, weights.dtype))
     leaves_range = is_normal(weights) & ~is_normal(scaled) & (scale != 0)
     return None if leaves_range.any() else scaled
 

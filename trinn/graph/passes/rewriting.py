@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from trinn.errors import ModelError
 from trinn.graph import ops
-from trinn.graph.ir import Graph, Node, Source, Value, apply_all, attributed_to, model_of, nodes
+from trinn.graph.ir import Graph, Node, Source, Value, apply_all, attributed_to, copy_nodes, model_of, nodes
 from trinn.graph.passes.patterns import Found, Pattern, primitive
 from trinn.graph.types import SMALL, TensorType
 
@@ -81,13 +81,34 @@ def in_order(unordered: Iterable[Node]) -> list[Node]:
     return sorted(unordered, key=lambda node: node.serial)
 
 
-def rewrite(graph: Graph, *rules: Rule) -> Graph:
-    """`graph` after one sweep. A node's replacement is offered to the rules that come later."""
+class OwnConstant(Value):
+    """A constant that no graph shares but the one that is being compiled, so a sweep may consume it."""
+
+
+def with_own_constants(graph: Graph) -> Graph:
+    """Copy a graph, but not its arrays. Each is then freed once it is consumed and `graph` is dropped."""
+    constants = {value for node in nodes(graph) for value in node.inputs if value.is_constant}
+    constants.difference_update(graph.inputs)
+    copies: dict[Value, Value] = {value: OwnConstant(value.type, name=value.name) for value in constants}
+    copy_nodes(nodes(graph), copies)
+    outputs = {name: copies.get(value, value) for name, value in graph.outputs.items()}
+    return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
+
+
+def rewrite(graph: Graph, *rules: Rule, consumes: bool = False) -> Graph:
+    """`graph` after one sweep. A node's replacement is offered to the rules that come later.
+
+    A sweep that `consumes` the graph empties each `OwnConstant` that it has replaced, so that the old weights
+    and the new are never all in memory together. The old graph is then of no use.
+    """
     if _DryRun(graph, rules).changes_nothing():
         return graph
     sweep = Sweep(graph, rules)
     for node in nodes(graph):
         sweep.visit(node)
+        while consumes and sweep.abandoned:
+            if not sweep.uses[value := sweep.abandoned.pop()]:
+                value.type = TensorType(value.dtype, value.shape)
     outputs = {name: sweep.current(value) for name, value in graph.outputs.items()}
     return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
 
@@ -111,6 +132,8 @@ class Sweep:
         self._old_uses = Counter(value for node in nodes(graph) for value in node.inputs)
         self._old_uses.update([*graph.outputs.values(), *_between_models(graph)])
         self.uses = Counter({value: count for value, count in self._old_uses.items() if not value.producer})
+        self.abandoned: list[OwnConstant] = []
+        """Those that have lost a user."""
         self._replacements: dict[Value, Value] = {}
         self._built: dict[Hashable, tuple[Value, ...]] = {}
 
@@ -168,6 +191,8 @@ class Sweep:
             value, change = pending.pop()
             was_live = self._is_live(value.producer)
             self.uses[value] += change
+            if change < 0 and isinstance(value, OwnConstant) and not value.type.is_small:
+                self.abandoned.append(value)
             if value.producer and self._is_live(value.producer) != was_live:
                 pending += [(used, -1 if was_live else 1) for used in value.producer.inputs]
 

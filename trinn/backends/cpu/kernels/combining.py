@@ -15,10 +15,11 @@ from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import BYTES, FLOATS, WORDS, Bytes, pointer, read
 from trinn.backends.cpu.simd import copy_bytes, stay_rolled
 from trinn.backends.cpu.staging import PointerType, inline
-from trinn.backends.tensor import ALIGNMENT, Tensor
+from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.dims import normalize_axes
 from trinn.graph.ir import Node
+from trinn.graph.pages import ALIGNMENT
 from trinn.graph.types import FLOAT32, INT32, INT64, DType
 
 _REPLACE, _ADD, _MULTIPLY, _MAXIMUM, _MINIMUM = range(5)

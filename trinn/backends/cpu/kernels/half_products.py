@@ -22,6 +22,7 @@ from trinn.graph import ops
 from trinn.graph.blocks import SMALLEST_PACKED
 from trinn.graph.ir import Node
 from trinn.graph.ops.blocks import GROUP
+from trinn.graph.pages import empty_weights
 from trinn.graph.types import FLOAT32, Array
 
 _BEYOND_FLOAT16, _BEYOND_BFLOAT16 = 0x1FFF, 0xFFFF
@@ -63,7 +64,7 @@ def _words(weights: Array, layout: ops.BlockFormat, meaning: int) -> Array:
         np.right_shift(
             weights.view(np.uint32), 16, halves[: layout.depth, : layout.columns], casting="unsafe"
         )
-    words = np.empty(layout.shape, FLOAT32)
+    words = empty_weights(layout.shape, FLOAT32)
     words[:, 0, 0] = 1
     lines = words[:, 0, 1:].view(np.uint16).reshape(groups, -1, GROUP // run, 2, run)
     for row in range(2):

@@ -12,6 +12,7 @@ from trinn.backends.cpu.native import Call, Native
 from trinn.backends.cpu.records import Floats, read
 from trinn.backends.cpu.simd import SQUARE, full, keep, load_part, load_rows, store, store_rows, transposed
 from trinn.backends.cpu.staging import LANES, Shape
+from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array
 
 _PANEL_ROW = Shape(1, PANEL // LANES)
@@ -25,8 +26,7 @@ def panels(matrices: Array, width: int = PANEL) -> Array:
     """Pack constant `matrices` [..., depth, columns] into panels, at load."""
     *outer, depth, columns = matrices.shape
     whole, rest = divmod(columns, width)
-    # `np.zeros` would get no huge pages, and freeing a gigabyte of small ones holds the GIL for 100 ms.
-    result = np.empty((*outer, ceil_div(columns, width), depth, width), np.float32)
+    result = empty_weights((*outer, ceil_div(columns, width), depth, width), np.float32)
     split = matrices[..., : whole * width].reshape(*outer, depth, whole, width)
     result[..., :whole, :, :] = split.swapaxes(-2, -3)
     if rest:

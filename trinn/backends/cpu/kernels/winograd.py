@@ -59,6 +59,7 @@ from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.dims import nominal
 from trinn.graph.ir import Node
+from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array
 
 _POSITIONS = INPUTS * INPUTS
@@ -179,7 +180,7 @@ def _packed_weights(weights: Array) -> Array:
     packed = panels(by_tap)
     pieces = packed.reshape(9, -1, channels * _COLUMNS // piece, piece).transpose(1, 2, 0, 3)
     ends = [by_tap.size // 9 * _POSITIONS, by_tap.size // 9 * (_POSITIONS + 9)]
-    result = np.empty(ends[-1] + channels + LANES, np.float32)
+    result = empty_weights([ends[-1] + channels + LANES], np.float32)
     transformed, plain, gains = np.split(result, ends)
     gains[...] = np.pad(tap_energies(weights).sum(0), (0, LANES))
     np.matmul(matrix, pieces, out=transformed.reshape(len(pieces), _POSITIONS, -1, piece).swapaxes(1, 2))
