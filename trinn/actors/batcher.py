@@ -6,21 +6,23 @@ import heapq
 import itertools
 import math
 import operator
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import trio
 
-from trinn.actors.copying import copy_into, copy_of
-from trinn.actors.padding import Padding
+from trinn.actors.copying import AT_ONCE, copy_into, copy_of
+from trinn.actors.padding import Form, Padding
 from trinn.actors.raising import take_error
 from trinn.actors.request import Ticket
 from trinn.actors.stages import Runs
 from trinn.actors.system import ActorSystem
 from trinn.graph.types import Array
+
+FORMS_KEPT = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +59,7 @@ class Batch:
 class _Call:
     arrays: Sequence[Array]
     ticket: Ticket
-    rows: int
-    length: int
-    bucket: int
+    form: Form
     run: _Run | None = None
     being_read: trio.Event | None = None
     """An event that exists while a run copies the call's arrays, and is set when that ends."""
@@ -75,7 +75,7 @@ class _Group:
 
     kind: Hashable
     calls: OrderedDict[_Call, None] = field(default_factory=OrderedDict)
-    buckets: dict[int, OrderedDict[_Call, None]] = field(default_factory=dict)
+    buckets: dict[int, OrderedDict[_Call, None]] = field(default_factory=partial(defaultdict, OrderedDict))
     """The same calls, by the number of their length's bucket."""
 
     rows: int = 0
@@ -103,6 +103,7 @@ class Batcher:
     def __init__(self, system: ActorSystem, runner: Runs, batch: Batch, padding: Padding, limit: int) -> None:
         self._system, self._runner, self._batch, self._limit = system, runner, batch, limit
         self._padding, self._buckets = padding, padding.buckets
+        self._form = lru_cache(FORMS_KEPT)(padding.form)
         self._waits = self._buckets.waits or not padding.fills
         self._groups: dict[Hashable, _Group] = {}
         self._early: OrderedDict[_Call, tuple[float, _Group]] = OrderedDict()
@@ -127,18 +128,16 @@ class Batcher:
 
     async def run(self, arrays: Sequence[Array], ticket: Ticket) -> list[Array]:
         """Run a call as part of a batch. If a merged run fails, each of its callers tries again alone."""
-        padding = self._padding
-        length = padding.length_of(arrays) if padding.fills else 1
-        if len({len(array) for array in arrays}) > 1 or not len(arrays[0]) or not length:
+        if (form := self._form(*[array.shape for array in arrays])) is None:
             return await self._runner.run(arrays, ticket)  # only the model can tell what that means
-        call = _Call(arrays, ticket, len(arrays[0]), length, self._buckets.number(length))
+        call = _Call(arrays, ticket, form)
         if not self._waits and not self._groups and len(self._runs) < self._limit:
             return await self._run_at_once(call)
         await trio.lowlevel.checkpoint_if_cancelled()
-        kind = ticket.priority, *(padding.shape(position, array, 0) for position, array in enumerate(arrays))
+        kind = ticket.priority, form.kind
         group = self._groups.get(kind) or self._groups.setdefault(kind, _Group(kind))
-        group.calls[call] = group.buckets.setdefault(call.bucket, OrderedDict())[call] = None
-        group.rows += call.rows
+        group.calls[call] = group.buckets[form.bucket][call] = None
+        group.rows += call.form.rows
         if self._waits:
             if not self._early:
                 self._timer = trio.CancelScope()
@@ -162,7 +161,7 @@ class Batcher:
         finally:
             self._runs.remove(run)
             self._dispatch()
-        self._count([call], call.rows, call.length)
+        self._count([call], call.form.rows, call.form.length)
         return outputs
 
     @trio.lowlevel.enable_ki_protection
@@ -191,10 +190,10 @@ class Batcher:
                 await call.being_read.wait()
 
     def _remove(self, call: _Call, group: _Group) -> None:
-        del group.calls[call], group.buckets[call.bucket][call]
-        if not group.buckets[call.bucket]:
-            del group.buckets[call.bucket]
-        group.rows -= call.rows
+        del group.calls[call], group.buckets[call.form.bucket][call]
+        if not group.buckets[call.form.bucket]:
+            del group.buckets[call.form.bucket]
+        group.rows -= call.form.rows
         if not group.calls:
             del self._groups[group.kind]
         if self._early.pop(call, None) and not self._early:
@@ -238,20 +237,20 @@ class Batcher:
     def _choose(self, group: _Group) -> list[_Call]:
         """The oldest call, and those of the nearest lengths while they fit and pay. No call is ever split."""
         first, buckets = next(iter(group.calls)), self._buckets
-        chosen, rows, length, filled = [first], first.rows, first.length, first.rows * first.length
+        chosen, (rows, length, bucket, *_) = [first], first.form
+        filled = rows * length
         for offset in buckets.neighbours if self._padding.fills else [0]:
-            for call in group.buckets.get(first.bucket + offset, ()):
+            for call in group.buckets.get(bucket + offset, ()):
                 if call is first:
                     continue
-                if rows + call.rows > self._batch.max_size:
-                    break
-                positions = (rows + call.rows) * max(length, call.length)
-                wasted = positions - filled - call.rows * call.length
+                more_rows, longer = rows + call.form.rows, max(length, call.form.length)
+                positions = more_rows * longer
+                wasted = positions - filled - call.form.rows * call.form.length
                 is_worth_it = wasted <= buckets.allowance * len(chosen) and positions <= buckets.enough
-                if self._padding.fills and not is_worth_it:
+                if more_rows > self._batch.max_size or (self._padding.fills and not is_worth_it):
                     break
                 chosen.append(call)
-                rows, length, filled = rows + call.rows, max(length, call.length), positions - wasted
+                rows, length, filled = more_rows, longer, positions - wasted
         return chosen
 
     @trio.lowlevel.enable_ki_protection
@@ -262,7 +261,7 @@ class Batcher:
                 if calls:
                     await self._compute(run, calls)
         except Exception as error:
-            if len(calls) == 1 and self._sizes_for(calls) == (calls[0].rows, calls[0].length):
+            if len(calls) == 1 and self._sizes_for(calls) == (calls[0].form.rows, calls[0].form.length):
                 calls[0].error = error
         finally:
             for call in calls:
@@ -273,7 +272,7 @@ class Batcher:
 
     def _sizes_for(self, calls: Sequence[_Call]) -> tuple[int, int]:
         """The rows and the length of a run of these calls."""
-        rows, length = sum(call.rows for call in calls), max(call.length for call in calls)
+        rows, length = sum(call.form.rows for call in calls), max(call.form.length for call in calls)
         return (
             max(rows, min(self._buckets.rounded(rows), self._batch.max_size)),
             max(length, min(self._buckets.rounded(length), self._longest)),
@@ -288,23 +287,24 @@ class Batcher:
         if not padding.can_trim(outputs, length):
             return
         self._count(merged, rows, length)
-        if (merged[0].rows, merged[0].length) == (rows, length):
+        if (merged[0].form.rows, merged[0].form.length) == (rows, length):
             merged[0].outputs = outputs
             return
-        widths, start = [len(output) // rows for output in outputs], 0
-        for call in merged:
-            end = start + call.rows
-            # A view would keep the whole batch alive, and show its owner the other callers' answers.
-            call.outputs = [
-                await copy_of(padding.trimmed(position, output[start * width : end * width], call.length))
-                for position, (output, width) in enumerate(zip(outputs, widths, strict=True))
-            ]
-            start = end
+        # A view would keep the whole batch alive, and show its owner the other callers' answers.
+        answers: list[list[Array]] = [[] for _ in merged]
+        for position, output in enumerate(outputs):
+            width, start = len(output) // rows, 0
+            for call, answer in zip(merged, answers, strict=True):
+                part = output[start : (start := start + call.form.rows * width)]
+                part = part[call.form.cuts[position]] if padding.fills else part
+                answer.append(part.copy() if part.nbytes <= AT_ONCE else await copy_of(part))
+        for call, answer in zip(merged, answers, strict=True):
+            call.outputs = answer
 
     def _count(self, calls: Sequence[_Call], rows: int, length: int) -> None:
-        self.sizes[sum(call.rows for call in calls)] += 1
+        self.sizes[sum(call.form.rows for call in calls)] += 1
         self.positions += rows * length
-        self.padded_positions += rows * length - sum(call.rows * call.length for call in calls)
+        self.padded_positions += rows * length - sum(call.form.rows * call.form.length for call in calls)
         self._longest = max(self._longest, length)
 
 
@@ -312,15 +312,20 @@ async def _stack(run: _Run, calls: Sequence[_Call], stacked: Sequence[Array]) ->
     """Copy the calls' arrays into `stacked`, and give those whose callers were still there for their turn."""
     merged, start = [], 0
     for call in filter(run.calls.__contains__, calls):
-        call.being_read = trio.Event()
+        rows = slice(start, start + call.form.rows)
         try:
-            for target, array in zip(stacked, call.arrays, strict=True):
-                await copy_into(target[start:][tuple(map(slice, array.shape))], array)
+            for target, array, corner in zip(stacked, call.arrays, call.form.corners, strict=True):
+                if array.nbytes <= AT_ONCE:
+                    target[rows, *corner] = array
+                else:
+                    call.being_read = call.being_read or trio.Event()
+                    await copy_into(target[rows, *corner], array)
         finally:
-            call.being_read.set()
-            call.being_read = None
+            if call.being_read is not None:
+                call.being_read.set()
+                call.being_read = None
         merged.append(call)
-        start += call.rows
+        start += call.form.rows
     for target in stacked:
         if 0 < start < len(target):  # rows of mere padding might be invalid, where a caller's are not
             await copy_into(target[start:], np.broadcast_to(target[0], target[start:].shape))

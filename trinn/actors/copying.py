@@ -23,6 +23,9 @@ ON_THE_LOOP = MOST_THREADS * (4 << 20)
 BYTES_PER_THREAD = 1 << 18
 """Starting a helper delays a copy as much as these bytes would, so the best number is a square root."""
 
+AT_ONCE = 4 * BYTES_PER_THREAD
+"""So many bytes are simply assigned."""
+
 
 async def copy_into(target: Array, source: Array) -> None:
     """Copy `source` to a `target` of its shape. Neither is touched once this has returned or raised."""
@@ -34,7 +37,7 @@ async def copy_into(target: Array, source: Array) -> None:
 
     if target.nbytes > ON_THE_LOOP:
         await in_thread(copy_in_pieces)
-    elif target.nbytes > 4 * BYTES_PER_THREAD:
+    elif target.nbytes > AT_ONCE:
         _copy_together(target, source)
         await trio.lowlevel.cancel_shielded_checkpoint()  # many in a row, as in a batch, would stall the loop
     else:
@@ -50,11 +53,7 @@ async def copy_of(array: Array) -> Array:
 
 def copy_now(array: Array) -> Array:
     """Do as `array.copy()` does, but on several cores if that is quicker. This blocks."""
-    if (
-        array.nbytes <= 4 * BYTES_PER_THREAD
-        or type(array) is not np.ndarray
-        or array.dtype.kind not in "biuf"
-    ):
+    if array.nbytes <= AT_ONCE or type(array) is not np.ndarray or array.dtype.kind not in "biuf":
         return array.copy()
     _copy_together(copy := np.empty(array.shape, array.dtype), array)
     return copy

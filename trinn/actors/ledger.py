@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 IDLE_LEASES = 64
 """A pooled arena is freed once this many leases of its plan have passed it by."""
 
+MOST_PATIENCE = 64
+
 OVERSIZE, ALWAYS_SMALL = 8, 16 << 20
 """A request passes over an arena this many times too large, unless it is small anyway, so that it expires."""
 
@@ -64,6 +66,11 @@ class Account:
     """How many of its held buffers tasks may be using."""
 
     leases: int = 0
+    patience: int = 1
+    """A factor on `IDLE_LEASES` and on the size of an arena that suits. It doubles whenever an arena has to
+    be made after one has expired, since each costs allocations and its tasks, and it halves with time."""
+
+    has_lost_one: bool = False
     closing: bool = False
     closed: trio.Event = field(default_factory=trio.Event)
 
@@ -76,7 +83,7 @@ class Account:
         for arena in reversed(self.pool):
             if binding in arena.frames:
                 return arena
-        largest = _most_bytes(binding)
+        largest = self.patience * _most_bytes(binding)
         suitable = (arena for arena in reversed(self.pool) if arena.nbytes <= largest and arena.fits(binding))
         return next(suitable, None)
 
@@ -180,6 +187,8 @@ class Ledger:
         return sizes if self.make_room(sum(sizes.values())) else None
 
     def take_new(self, account: Account, arena: Arena) -> None:
+        if account.has_lost_one:
+            account.patience, account.has_lost_one = min(2 * account.patience, MOST_PATIENCE), False
         self._count_arena(arena, 1)
         self._note_lease(account, arena)
 
@@ -190,7 +199,7 @@ class Ledger:
 
     def free_surplus(self, account: Account, unused_since: int) -> None:
         """Free what is not worth keeping through a lull: all but the latest arena, if that is small."""
-        pool = account.pool
+        pool, account.patience, account.has_lost_one = account.pool, max(account.patience // 2, 1), False
         for arena in pool[:-1] if pool and pool[-1].nbytes <= ALWAYS_SMALL else pool[:]:
             if arena.last_lease <= unused_since:
                 self._free_arena(account, arena)
@@ -199,7 +208,8 @@ class Ledger:
 
     def _note_lease(self, account: Account, leased: Arena) -> None:
         leased.last_lease = account.leases = account.leases + 1
-        while account.pool and account.leases - account.pool[0].last_lease > IDLE_LEASES:
+        while account.pool and account.leases - account.pool[0].last_lease > IDLE_LEASES * account.patience:
+            account.has_lost_one = True
             self._free_arena(account, account.pool[0])
 
     def _count(self, memory: Backend, nbytes: int) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,22 @@ class CoarseBuckets(Buckets):
         return 1 << self.number(size)
 
 
+class Form(NamedTuple):
+    """What follows from the shapes of a call's inputs."""
+
+    rows: int
+    length: int
+    bucket: int
+
+    kind: Hashable
+    """Calls of one kind can be merged."""
+
+    corners: Sequence[tuple[slice, ...]]
+    """The part that each input takes of its rows in a run."""
+
+    cuts: Sequence[tuple[slice, ...]]
+
+
 @dataclass(frozen=True)
 class Padding:
     """The inputs at the positions in `fills` grow along `axis`. `carried` has each output's axes that do."""
@@ -59,27 +75,34 @@ class Padding:
     carried: Sequence[Sequence[int]]
     buckets: Buckets
 
-    def length_of(self, arrays: Sequence[Array]) -> int:
-        """The length that the padded inputs share, or 0 if they differ."""
-        lengths = {arrays[position].shape[self.axis] for position in self.fills}
-        return 0 if len(lengths) > 1 else lengths.pop()
+    def form(self, *shapes: tuple[int, ...]) -> Form | None:
+        """Describe a call. Give None if it is empty, or its inputs differ in their rows or their length."""
+        rows, *others = {shape[0] for shape in shapes}
+        length, *other_lengths = {shapes[position][self.axis] for position in self.fills} or {1}
+        if others or other_lengths or not rows * length:
+            return None
+        kind = tuple(self.shape(position, shape, 0) for position, shape in enumerate(shapes))
+        corners = [tuple(map(slice, shape[1:])) for shape in shapes]
+        return Form(rows, length, self.buckets.number(length), kind, corners, self.cuts(length))
 
-    def shape(self, position: int, array: Array, length: int) -> tuple[int, ...]:
+    def cuts(self, length: int) -> list[tuple[slice, ...]]:
+        """For each output, the index that leaves out what padding beyond `length` gave it."""
+        return [
+            tuple(slice(length if axis in axes else None) for axis in range(max(axes, default=0) + 1))
+            for axes in self.carried
+        ]
+
+    def shape(self, position: int, shape: tuple[int, ...], length: int) -> tuple[int, ...]:
         """The shape of one row of an input, once it is padded to `length`."""
         if position not in self.fills:
-            return array.shape[1:]
-        return *array.shape[1 : self.axis], length, *array.shape[self.axis + 1 :]
+            return shape[1:]
+        return *shape[1 : self.axis], length, *shape[self.axis + 1 :]
 
     def blank(self, position: int, array: Array, rows: int, length: int) -> Array:
         """An input for a whole run, which holds nothing but padding yet."""
-        shape, dtype = (rows, *self.shape(position, array, length)), array.dtype.newbyteorder("=")
+        shape, dtype = (rows, *self.shape(position, array.shape, length)), array.dtype.newbyteorder("=")
         fill = self.fills.get(position)
         return np.empty(shape, dtype) if fill is None else np.full(shape, fill, dtype)
-
-    def trimmed(self, position: int, output: Array, length: int) -> Array:
-        """A view of an output without the part that padding gave it."""
-        axes = self.carried[position] if self.fills else ()
-        return output[tuple(slice(length if axis in axes else None) for axis in range(output.ndim))]
 
     def can_trim(self, outputs: Sequence[Array], length: int) -> bool:
         """Whether outputs have the padded `length` wherever those of the samples at load had."""

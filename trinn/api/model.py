@@ -114,12 +114,13 @@ class Model(Unpicklable, trio.abc.AsyncResource):
         """
         if self._needs_handle:
             raise self._variables_error()
-        running = self._concurrency if self._batcher is None else self._batcher.capacity
-        if self._max_waiting is not None and self._lifetime.calls >= running + self._max_waiting:
-            raise OverloadedError(
-                f"{self._signature.model}: {running} requests are running, and "
-                f"max_waiting={self._max_waiting} more are waiting"
-            )
+        if self._max_waiting is not None:
+            running = self._concurrency if self._batcher is None else self._batcher.capacity
+            if self._lifetime.calls >= running + self._max_waiting:
+                raise OverloadedError(
+                    f"{self._signature.model}: {running} requests are running, and "
+                    f"max_waiting={self._max_waiting} more are waiting"
+                )
         return await self._run(inputs, self._entrance.ticket(operator.index(priority)))
 
     async def run_all(self, many: Iterable[Inputs]) -> list[Outputs]:

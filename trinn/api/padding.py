@@ -53,7 +53,7 @@ async def checked_padding(
             outputs = zip(signature.outputs, *answers[0], strict=True)
             padding = replace(padding, carried=[_carried(*output, short, long) for output in outputs])
             for position, info in enumerate(signature.outputs):
-                pairs = [(a[position], padding.trimmed(position, b[position], short)) for a, b in answers]
+                pairs = [(a[position], b[position][padding.cuts(short)[position]]) for a, b in answers]
                 _require_equal(info, pairs, HALF_TOLERANCE if is_half else TOLERANCE)
             return padding
     raise _refusal(f"no sample runs both with padding and without ({failures[0]})")

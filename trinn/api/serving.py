@@ -21,6 +21,7 @@ Outputs: TypeAlias = dict[str, Any]
 Work: TypeAlias = Callable[[], Awaitable[Outputs]]
 Stream: TypeAlias = AbstractAsyncContextManager[Results[Inputs, Outputs]]
 
+_FORMS_KEPT = 256
 _form = operator.attrgetter("dtype", "shape")
 
 
@@ -34,8 +35,8 @@ class Entrance:
         self._model, self._inputs, self._numbers = signature.model, inputs, numbers
         self._names, self._classes = [info.name for info in inputs], [np.ndarray] * len(inputs)
         self._are_plain = all(map(is_plain, inputs))
-        self._accepted: list[object] | None = None
-        """The dtypes and shapes that have passed last. Most requests have the same again."""
+        self._accepted: set[tuple[object, ...]] = set()
+        """The dtypes and shapes that have passed lately. Most requests have the same again."""
 
     def checked(self, inputs: Any) -> tuple[list[Any], Sequence[str]]:
         """The arrays for the inputs and then for the defaults that they override, and the names of those."""
@@ -43,14 +44,16 @@ class Entrance:
             arrays = [inputs]
         else:
             arrays = [*map(inputs.get, self._names)] if len(inputs) == len(self._names) else [None]
-        if [*map(type, arrays)] == self._classes and [*map(_form, arrays)] == self._accepted:
+        if [*map(type, arrays)] == self._classes and tuple(map(_form, arrays)) in self._accepted:
             return arrays, ()
         overridden: Sequence[str] = ()
         if self._defaults and isinstance(inputs, Mapping):
             overridden = sorted(name for name in inputs if name in self._defaults)
         arrays = check_inputs(self._model, self._wanted(overridden), inputs)
         if self._are_plain and not overridden:
-            self._accepted = [*map(_form, arrays)]
+            if len(self._accepted) == _FORMS_KEPT:
+                self._accepted.clear()
+            self._accepted.add(tuple(map(_form, arrays)))
         return arrays, overridden
 
     def _wanted(self, overridden: Sequence[str]) -> Sequence[TensorInfo]:
