@@ -1,5 +1,6 @@
 """`trinn serve`: the server, on Hypercorn."""
 
+import gc
 import signal
 import socket
 import sys
@@ -63,6 +64,7 @@ def serve(
                 )
         except ValueError as error:
             raise typer.BadParameter(str(error)) from error
+        gc.freeze()  # or each full collection would stall every client while it walks the models
         await _listen(app, listener)
 
     with _bound(host, port) as listener:
@@ -96,12 +98,25 @@ def _bound(host: str, port: int) -> socket.socket:
 
 async def _listen(app: Any, listener: socket.socket) -> None:
     import hypercorn.trio.run
+    from hypercorn.events import Event, RawData
     from hypercorn.trio.tcp_server import TCPServer
 
     class Connection(TCPServer):
-        """Hypercorn would keep the socket of a client that has left, until its keep-alive time is over."""
+        _head = b""
+
+        async def protocol_send(self, event: Event) -> None:
+            """Send an answer in one packet. Hypercorn would write its head, its body and its empty end."""
+            if isinstance(event, RawData):
+                if not self._head and event.data.startswith(b"HTTP/1.1 200 "):  # its body follows at once
+                    self._head = event.data
+                    return
+                event, self._head = RawData(self._head + event.data), b""
+                if not event.data:
+                    return
+            await super().protocol_send(event)
 
         async def _read_data(self) -> None:
+            """Hypercorn would keep the socket of a client that has left until its keep-alive time is over."""
             await super()._read_data()
             await self.idle_task.stop()
             await self.stream.aclose()

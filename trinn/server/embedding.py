@@ -26,7 +26,7 @@ _POOLED = "sentence_embedding"
 _POOLINGS: dict[tuple[str, str], Callable[[Array], Any]] = {
     ("cls", "cls_token"): lambda rows: rows[0],
     ("max", "max_tokens"): lambda rows: rows.max(0),
-    ("mean", "mean_tokens"): lambda rows: rows.mean(0),
+    ("mean", "mean_tokens"): lambda rows: rows.sum(0) / len(rows),
     ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"): lambda rows: rows.sum(0) / len(rows) ** 0.5,
     ("weightedmean", "weightedmean_tokens"): lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1)),
     ("lasttoken", "lasttoken"): lambda rows: rows[-1],
@@ -98,7 +98,7 @@ class Embedder:
         vector = outputs[self.output][0].astype(np.float32, copy=False)
         if vector.ndim > 1:
             vector = np.concatenate([pool(vector[: len(ids)]) for pool in self.poolings])
-        return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-12), "<f4")
+        return np.asarray(vector / max(float(vector @ vector) ** 0.5, 1e-12), "<f4")
 
 
 def _poolings(folder: Folder) -> list[Callable[[Array], Any]]:
