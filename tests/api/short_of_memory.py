@@ -65,7 +65,7 @@ async def main(folder):
 
         for title, source in sources.items():
             await attempt(title, partial(runtime.load, source))
-        await attempt("ONNX, once it is read", partial(runtime.load, folder / "onnx"), room=1.5)
+        await attempt("once it is read", partial(runtime.load, folder / "tflite"), room=1.5)
         await attempt("a list", lambda: model.run(numbers))
         await attempt("run_all", lambda: model.run_all(iter([LARGE])))
         await attempt("stream", lambda: drain(model.stream([LARGE])))

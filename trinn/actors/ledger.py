@@ -12,7 +12,9 @@ import trio
 
 from trinn.actors.allocating import allocating, roomy
 from trinn.actors.frames import Arena
+from trinn.actors.loans import Loans
 from trinn.backends.interface import Backend
+from trinn.backends.pinning import Pinning
 from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.binding import Binding, Segment
 from trinn.compiler.plan import Plan
@@ -55,6 +57,9 @@ class Account:
     held: dict[Buffer, Backend] = field(default_factory=dict)
     spare: dict[Buffer, Backend] = field(default_factory=dict)
     """The buffers of outputs that stay on a device: those in use, and those that wait to be used again."""
+
+    loans: dict[Pinning, Loans] = field(default_factory=dict)
+    """Memory that becomes callers' outputs, and so is not counted."""
 
     resting: Buffer | None = None
     """A spare buffer whose contents are worth keeping through a lull. It goes only if its room is needed."""
@@ -203,6 +208,8 @@ class Ledger:
         for arena in pool[:-1] if pool and pool[-1].nbytes <= ALWAYS_SMALL else pool[:]:
             if arena.last_lease <= unused_since:
                 self._free_arena(account, arena)
+        for loans in account.loans.values():
+            loans.forget(unused_since)
         for buffer in account.spare.keys() - {account.resting}:
             self._free_spare(account, buffer)
 
@@ -285,6 +292,7 @@ class Ledger:
             self.constant[memory] -= buffer.nbytes
             self._count(memory, -buffer.nbytes)
             memory.free(buffer)
+        account.loans.clear()
         self.accounts.pop(account, None)
         account.closed.set()
 

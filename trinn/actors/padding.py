@@ -41,7 +41,7 @@ class Buckets:
 class CoarseBuckets(Buckets):
     """Buckets for a GPU, where a run costs as much as hundreds of positions, and a new shape several runs."""
 
-    waits, allowance, enough, neighbours = True, 32, math.inf, (0, -1, -2, -3, 1, -4, 2, 3)
+    waits, allowance, enough, neighbours = True, 64, math.inf, (0, -1, -2, -3, 1, -4, 2, 3)
 
     def number(self, length: int) -> int:
         return (length - 1).bit_length()

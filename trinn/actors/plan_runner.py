@@ -19,7 +19,7 @@ from trinn.actors.request import Ticket
 from trinn.actors.stages import Data, StageRunner
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
-from trinn.backends.tensor import Tensor
+from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.binding import SHAPES_KEPT, Binder, Binding
 from trinn.compiler.plan import Slot
 from trinn.graph.types import Array
@@ -144,12 +144,12 @@ class PlanRunner(StageRunner):
     ) -> None:
         """Give each slot a buffer of its own if it can have one, and copy the other inputs to the arena."""
 
-        def supply(slot: Slot, data: Data) -> bool:
+        def supply(slot: Slot, data: Data, lent: Buffer | None = None) -> bool:
             if isinstance(data, DeviceTensor):
                 lease.add(data)
                 for root in slot.roots:
                     supplied.update(frame.moved(root, data.buffer))
-            elif slot.takes_arrays and data is not None and (buffer := borrow(data)):
+            elif buffer := lent or (borrow(data) if slot.takes_arrays and data is not None else None):
                 lease.borrowed += (buffer,)
                 supplied.update(frame.moved(slot.root, buffer))
             else:
@@ -158,9 +158,13 @@ class PlanRunner(StageRunner):
 
         for position, (slot, array) in enumerate(zip(self._plan.outputs, frame.outputs, strict=True)):
             result: Data = kept.get(position)
-            if slot.takes_arrays and array is not None and array.nbytes >= FEWEST_BYTES:
-                result = np.empty(array.shape, array.dtype)
-            if supply(slot, result):
+            lent = None
+            if array is not None and array.nbytes >= FEWEST_BYTES:
+                if slot.takes_arrays:
+                    result = np.empty(array.shape, array.dtype)
+                elif frame.recordings and (device := _device_of(slot)):  # pinning pays only if shapes recur
+                    result, lent = await self._manager.lend(self._account, device, array) or (None, None)
+            if supply(slot, result, lent):
                 results[position] = result
         for slot, array, data in zip(self._plan.inputs, frame.inputs, inputs, strict=True):
             if slot.is_in_memory and not supply(slot, data) and array is not None:

@@ -14,14 +14,17 @@ from trinn.actors.claims import Claims
 from trinn.actors.frames import Arena
 from trinn.actors.leases import DeviceTensor, Lease
 from trinn.actors.ledger import ALWAYS_SMALL, Account, Ledger, constant_bytes, store_constants
+from trinn.actors.loans import Loans
 from trinn.actors.mailbox import Mailbox
 from trinn.actors.request import Ticket
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
+from trinn.backends.pinning import Pinning
+from trinn.backends.tensor import Buffer
 from trinn.compiler.binding import Binding, Segment, require_one_buffer
 from trinn.compiler.plan import Plan
 from trinn.errors import Error, MemoryLimitError
-from trinn.graph.types import TensorType
+from trinn.graph.types import Array, TensorType
 
 IDLE_SECONDS = 30
 """Surplus memory is freed once it has been unused for between one and two times this long."""
@@ -155,6 +158,14 @@ class TensorManager:
                 ledger.shrink_pools(0)
                 buffer = ledger.hold_new(account, memory, nbytes)
         return DeviceTensor(self, account, memory, tensor, buffer)
+
+    async def lend(self, account: Account, device: Backend, like: Array) -> tuple[Array, Buffer] | None:
+        """Give an output that a device can write into, with its buffer, if there is no limit to keep."""
+        if not isinstance(device, Pinning) or self.ledger.limit != math.inf:
+            return None
+        self._has_surplus.set()
+        loans = account.loans.get(device) or account.loans.setdefault(device, Loans(device))
+        return await loans.lend(like, account.leases)
 
     def wake(self, account: Account, tensor: TensorType) -> DeviceTensor | None:
         """The account's `resting` buffer with its contents, unless it has been freed."""

@@ -146,13 +146,12 @@ def _gpu(name: str, driver: str, index: int) -> GpuBackend:
 
 
 def _cuda(name: str, index: int) -> GpuBackend:
-    from trinn.backends.cuda import CudaDriver, device_count
-    from trinn.backends.gpu.backend import GpuBackend
+    from trinn.backends.cuda import CudaBackend, CudaDriver, device_count
 
     try:
         if index >= (count := device_count()):
             raise DeviceError(f"CUDA shows {count} device(s); check nvidia-smi and CUDA_VISIBLE_DEVICES")
-        return GpuBackend(CudaDriver(index), name)
+        return CudaBackend(CudaDriver(index), name)
     except DeviceError as error:
         raise DeviceError(f"{name}: {error}") from error
 

@@ -31,13 +31,17 @@ def empty_weights(shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Allocate as `np.empty` does, but a large array in pages of its own."""
     if (nbytes := math.prod(shape) * np.dtype(dtype).itemsize) < _SMALLEST:
         return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, new_pages(nbytes + ALIGNMENT))
+
+
+def new_pages(nbytes: int) -> Pages:
     try:
-        pages = Pages(-1, nbytes + ALIGNMENT, access=mmap.ACCESS_COPY)
+        pages = Pages(-1, nbytes, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(error.strerror) from error
     with suppress(AttributeError, OSError):  # only Linux has huge pages, which are faster to fill and to read
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.ndarray(shape, dtype, pages)
+    return pages
 
 
 def lies_in_pages(array: Array) -> bool:

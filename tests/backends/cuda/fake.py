@@ -120,7 +120,7 @@ class FakeCuda:
         del self.alive[handle]
 
     cuMemFree_v2 = cuMemFreeHost = cuModuleUnload = cuGraphDestroy = cuGraphExecDestroy = _destroy
-    cuStreamDestroy_v2 = cuEventDestroy_v2 = _destroy
+    cuStreamDestroy_v2 = cuEventDestroy_v2 = cuMemHostUnregister = _destroy
 
     def cuInit(self, flags):
         return 0 if self.is_plugged_in else NO_DEVICE
@@ -155,6 +155,10 @@ class FakeCuda:
         memory = np.empty(nbytes, np.uint8)
         self.alive[memory.ctypes.data] = memory
         put(result, memory.ctypes.data)
+
+    def cuMemHostRegister_v2(self, address, nbytes, flags):
+        assert address not in self.alive
+        self.alive[address] = on_host(address, nbytes)
 
     def cuMemHostGetDevicePointer_v2(self, result, address, flags):
         pinned = [

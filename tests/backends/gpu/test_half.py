@@ -9,9 +9,19 @@ import trinn
 from tests.backends.gpu.test_limits import limit_kernels, named
 from trinn import graph
 from trinn.backends.gpu import context
-from trinn.backends.gpu.tiles import SPARE_TILES, TENSOR_TILES, WARPGROUP_TILES, Tile, Tiling, WarpgroupTile
+from trinn.backends.gpu.tiles import (
+    DOUBLE_TILES,
+    SPARE_TILES,
+    TENSOR_TILES,
+    WARPGROUP_TILES,
+    DoubleTile,
+    Tile,
+    Tiling,
+    WarpgroupTile,
+)
 from trinn.backends.reference import evaluate
 from trinn.graph import ops
+from trinn.testing import suite
 from trinn.testing.case import Case, Constant, sample, weights
 from trinn.testing.cases.windows import filtered
 
@@ -106,11 +116,14 @@ def test_attention_that_is_not_fused_is_refused(opencl):
 
 @pytest.mark.parametrize("slices", [1, 3])
 @pytest.mark.parametrize(
-    "tile", [x for x in (*(TENSOR_TILES | WARPGROUP_TILES), *SPARE_TILES) if not isinstance(x, Tile)], ids=str
+    "tile",
+    [x for x in (*(TENSOR_TILES | WARPGROUP_TILES), *DOUBLE_TILES, *SPARE_TILES) if not isinstance(x, Tile)],
+    ids=str,
 )
 def test_every_tile_of_the_tensor_cores(each_driver, monkeypatch, tile, slices):
     limits = each_driver.backend.limits
-    if not (limits.is_hopper if isinstance(tile, WarpgroupTile) else limits.has_ptx):
+    needs = {WarpgroupTile: limits.is_hopper, DoubleTile: limits.has_fast_doubles}
+    if not needs.get(type(tile), limits.has_ptx):
         pytest.skip("needs NVIDIA's tensor cores")
     monkeypatch.setattr(context, "choose_tiling", lambda *problem: Tiling(tile, slices))
     for case in [
@@ -122,4 +135,7 @@ def test_every_tile_of_the_tensor_cores(each_driver, monkeypatch, tile, slices):
         filtered("", graph.conv, (1, 9, 9, 32), 16, (3, 3), groups=2),
         filtered("", graph.conv, (1, 21, 20, 3), 64, (7, 7), strides=2, padding=3),
     ]:
-        check_half(each_driver, case)
+        if isinstance(tile, DoubleTile):
+            assert suite.check(each_driver, case, gaps=False) is None
+        else:
+            check_half(each_driver, case)

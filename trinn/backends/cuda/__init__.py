@@ -4,7 +4,8 @@ NVIDIA's OpenCL compiles the kernels to PTX, and `library` calls the CUDA driver
 writes the calls, and `tasks` turns those that run more than once into `graphs`.
 """
 
+from trinn.backends.cuda.backend import CudaBackend
 from trinn.backends.cuda.driver import CudaDriver, device_count
 from trinn.backends.cuda.library import NoDriverError
 
-__all__ = ["CudaDriver", "NoDriverError", "device_count"]
+__all__ = ["CudaBackend", "CudaDriver", "NoDriverError", "device_count"]

@@ -6,7 +6,7 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -35,6 +35,7 @@ from trinn.backends.opencl.devices import (
 )
 from trinn.backends.tensor import Buffer
 from trinn.errors import DeviceError
+from trinn.graph.pages import Pages
 from trinn.graph.types import Array
 
 KERNEL_SECONDS = 3e-6
@@ -79,7 +80,13 @@ class CudaDriver(Driver):
         self.identity = identity_of(self._twin)
         limits = limits_of(self._twin)
         is_hopper = limits.has_ptx and self._is_hopper()
-        self.limits = replace(limits, buffer_bytes=self._twin.global_mem_size, is_hopper=is_hopper)
+        has_fast_doubles = is_hopper and bool(hopper.FAST_DOUBLES.search(self.device_name))
+        self.limits = replace(
+            limits,
+            buffer_bytes=self._twin.global_mem_size,
+            is_hopper=is_hopper,
+            has_fast_doubles=has_fast_doubles,
+        )
         self._compiling: cl.Context | None = None
         self._lock = threading.Lock()
 
@@ -140,6 +147,15 @@ class CudaDriver(Driver):
         memory: Any = (ctypes.c_uint8 * nbytes).from_address(handle.value)
         memory.handle = handle  # so it lasts as long as any view
         return np.frombuffer(memory, np.uint8)
+
+    def pin_pages(self, pages: Pages) -> Handle | None:
+        """Unlike memory from `pin`, these pages can still be read in a forked child."""
+        address = np.frombuffer(pages, np.uint8).ctypes.data
+        if self._context.status_of("cuMemHostRegister_v2", address, len(pages), 0):
+            return None
+        handle: Any = Handle(self._context, address, "cuMemHostUnregister")
+        handle.pages = pages  # so they are unpinned before they are unmapped
+        return cast("Handle", handle)
 
     def write_copy(self, template: CommandTemplate, direction: Direction, nbytes: int) -> None:
         first = template.enqueue(address_of(COPIES[direction][0]), 0, 0, nbytes, None)

@@ -13,6 +13,9 @@ from trinn.backends.gpu.launches import ProgramSource
 CAPABILITY, OLDEST_DRIVER = (9, 0), 12030
 """Later devices have no `wgmma`, and drivers before CUDA 12.3 no graphs whose kernels overlap."""
 
+FAST_DOUBLES = re.compile("H[12]00")
+"""The H800 and the H20 have the same instructions, but are sold with slow doubles."""
+
 PRELUDE = "#define HOPPER 1\n"
 
 _AWAIT = "griddepcontrol.wait; griddepcontrol.launch_dependents;"

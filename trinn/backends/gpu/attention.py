@@ -12,7 +12,7 @@ from trinn.backends.gpu.context import PlanContext
 from trinn.backends.gpu.elementwise import Epilogue
 from trinn.backends.gpu.launches import ABSENT, Launch, ProgramSource, Struct, storage_macro
 from trinn.backends.gpu.limits import Limits, ceil_div
-from trinn.backends.gpu.products import CHUNK, Product, multiply
+from trinn.backends.gpu.products import CHUNK_BYTES, Product, multiply
 from trinn.backends.gpu.rows import softmax
 from trinn.backends.gpu.strides import broadcast_strides_of
 from trinn.backends.gpu.structs import Matrices, pack_shape
@@ -99,10 +99,10 @@ def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Laun
     if block is None:
         source = ProgramSource(("heads", "plain_attention"), context.limits.threads, macros)
         grid = (batch, heads, ceil_div(width, 4 * PLAIN_QUADS) * queries)
-    elif keys and _has_tensor_cores(context.limits, q) and has_runs_of(CHUNK):
+    elif keys and _has_tensor_cores(context.limits, q) and has_runs_of(CHUNK_BYTES // q.dtype.itemsize):
         kind = "NO_MASK" if mask is ABSENT else "MASK_OF_PAIRS" if mask_strides[2] else "MASK_OF_KEYS"
         macros += ("MASK", kind), ("MASK_STEP", mask_strides[3])
-        source = _tensor_source(context.limits, block.head, batch * heads * queries, macros)
+        source = _tensor_source(context.limits, q, block.head, batch * heads * queries, macros)
         grid = (batch, heads, ceil_div(queries, source.threads // 2))
     else:
         source = ProgramSource(("heads", "attention"), block.threads, (*macros, ("KEYS", block.keys)))
@@ -118,17 +118,21 @@ def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Laun
 
 
 def _has_tensor_cores(limits: Limits, q: Tensor) -> bool:
-    fits = limits.local_bytes >= TENSOR_BYTES and limits.group_size >= TENSOR_THREADS
-    return limits.has_ptx and q.dtype == np.float16 and fits
+    if q.dtype == FLOAT32:
+        return limits.has_fast_doubles and limits.group_size >= 2 * TENSOR_THREADS
+    return limits.has_ptx and limits.local_bytes >= TENSOR_BYTES and limits.group_size >= TENSOR_THREADS
 
 
 def _tensor_source(
-    limits: Limits, head: int, queries: int, macros: Sequence[tuple[str, Any]]
+    limits: Limits, q: Tensor, head: int, queries: int, macros: Sequence[tuple[str, Any]]
 ) -> ProgramSource:
     """Two warpgroups that share their keys read half as much, which pays once the device is full."""
     files = ["heads", "tensor_cores", "tensor_attention"]
     if not limits.is_hopper:
         return ProgramSource(tuple(files), TENSOR_THREADS, (*macros, ("KEYS", 64 if head <= 64 else 32)))
+    if q.dtype == FLOAT32:  # it takes all the registers, and the group must fetch 8 rows or more at once
+        threads = max(TENSOR_THREADS, 2 * head)
+        return ProgramSource(tuple(files), threads, (*macros, ("KEYS", 32), ("RESIDENT", 256 // threads)))
     files.insert(2, "warpgroups")
     is_full = queries >= 2 * TENSOR_THREADS * limits.compute_units and limits.group_size >= 2 * TENSOR_THREADS
     threads = TENSOR_THREADS * (1 + is_full)

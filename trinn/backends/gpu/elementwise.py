@@ -1,4 +1,4 @@
-"""Scalar expressions: on their own, and as the epilogues of products and convolutions."""
+"""Scalar expressions: on their own, and as the epilogues of products, convolutions and norms."""
 
 from __future__ import annotations
 

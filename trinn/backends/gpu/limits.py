@@ -35,6 +35,9 @@ class Limits:
     is_hopper: bool = False
     """Whether they may also hold those of 9.0, and take all of its local memory: see `cuda/hopper.py`."""
 
+    has_fast_doubles: bool = False
+    """Whether it is a Hopper whose tensor cores multiply doubles as fast as its other units do floats."""
+
     shares_memory: bool = False
     """Whether it is an integrated GPU, which can work in the host's memory."""
 

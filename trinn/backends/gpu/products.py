@@ -27,8 +27,8 @@ from trinn.graph.dims import row_major_strides
 MAX_BATCH_RANK = 5
 """What the tile's row, its column and its slice leave of the axes of a grid."""
 
-CHUNK = 8
-"""How many halves the tensor cores' kernels move at once."""
+CHUNK_BYTES = 16
+"""How much the tensor cores' kernels move at once."""
 
 BAND = 4
 """The most rows of a work-group of `cl/few_rows.cl`."""
@@ -92,13 +92,18 @@ class Product:
         return pitch + pack_divisor(self.windows.channels) + self.windows.axes if self.windows else pitch
 
     @property
+    def chunk(self) -> int:
+        return CHUNK_BYTES // self.a.tensor.dtype.itemsize
+
+    @property
     def has_whole_chunks(self) -> bool:
         """Of `a`."""
-        return self.a.has_runs_of(CHUNK) and self.run % CHUNK == 0
+        return self.a.has_runs_of(self.chunk) and self.run % self.chunk == 0
 
     def problem(self, limits: Limits) -> Problem:
         half = self.a.tensor.dtype.type is np.float16
-        tensor_cores = limits.has_ptx and half and self.b.has_runs_of(CHUNK) and self.columns % CHUNK == 0
+        has_chunks = self.b.has_runs_of(self.chunk) and self.columns % self.chunk == 0
+        tensor_cores = has_chunks and (limits.has_ptx if half else limits.has_fast_doubles)
         sizes = math.prod(self.batch), self.rows, self.columns, self.depth
         return Problem(
             *sizes, self.windows is not None, half, tensor_cores, tensor_cores and limits.is_hopper

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trinn.backends.gpu.context import PlanContext
+from trinn.backends.gpu.elementwise import Epilogue
 from trinn.backends.gpu.launches import (
     ABSENT,
     Argument,
@@ -15,7 +16,6 @@ from trinn.backends.gpu.launches import (
     ProgramSource,
     SharedWith,
     Struct,
-    storage_macro,
 )
 from trinn.backends.gpu.limits import WARP, Limits, ceil_div
 from trinn.backends.gpu.strides import broadcast_strides_of, has_whole_quads, merge_axes
@@ -55,10 +55,10 @@ def _one_turn(limits: Limits, rows: int, quads: int) -> tuple[int, int]:
     return lanes, ceil_div(quads, lanes)
 
 
-def _source(limits: Limits, name: str, x: Tensor, is_whole: bool, **flags: int) -> ProgramSource:
+def _source(limits: Limits, name: str, is_whole: bool, **flags: int) -> ProgramSource:
     """On a CPU the checks that whole quads spare cost less than building a second program does."""
     values = {"HELD": HELD, "WHOLE_QUADS": limits.is_gpu and is_whole, **flags}
-    macros = (storage_macro(x), *((macro, int(value)) for macro, value in values.items()))
+    macros = tuple((macro, int(value)) for macro, value in values.items())
     return ProgramSource(("rows", name), limits.threads, macros)
 
 
@@ -86,20 +86,20 @@ def softmax(
     fields += [x.pitch, y.pitch, width, lanes, np.float32(scale)]
     is_masked = mask is not ABSENT
     is_whole = not is_masked and has_whole_quads([x, y], [width, x.pitch, y.pitch])
-    source = _source(limits, "softmax", x, is_whole, LOG=log, MASKED=is_masked)
+    source = _source(limits, "softmax", is_whole, HALF=x.dtype == np.float16, LOG=log, MASKED=is_masked)
     return Launch.over(count * lanes, source, "softmax", [Struct(fields)])
 
 
 @Support(ops.Normalize)
-def plan_normalize(op: ops.Normalize, context: PlanContext) -> Iterator[Launch]:
-    (x, scale, bias), y = context.inputs, context.output
+def plan_normalize(op: ops.Normalize, context: PlanContext, epilogue: Epilogue) -> Iterator[Launch]:
+    x, scale, shift = context.inputs[:3]
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    is_whole = has_whole_quads([x, y, scale, bias], [width, x.pitch, y.pitch])
+    is_whole = epilogue.has_whole_quads and has_whole_quads([x, scale, shift], [x.pitch])
     lanes, macros = _team_size(context.limits, rows, width), {"LANES": 0}
     if context.limits.is_gpu and is_whole and 0 < width <= 4 * MOST_HELD * context.limits.threads:
         lanes, held = _one_turn(context.limits, rows, width // 4)
         macros = {"LANES": lanes, "HELD": held, "CENTER": op.center}
-    fields: list[Argument] = [SharedWith(x, y), y, scale, bias, context.overflow, x.pitch, y.pitch]
+    fields: list[Argument] = [SharedWith(x, epilogue.output), scale, shift, x.pitch]
     fields += [rows, width, lanes, op.center, np.float32(op.epsilon)]
-    source = _source(context.limits, "normalize", x, is_whole, **macros)
-    yield Launch.over(rows * lanes, source, "normalize_rows", [Struct(fields)])
+    source = epilogue.specialize(_source(context.limits, "normalize", is_whole, **macros))
+    yield Launch.over(rows * lanes, source, "normalize_rows", [Struct(fields), epilogue.argument])

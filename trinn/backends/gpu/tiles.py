@@ -14,7 +14,8 @@ from trinn.backends.gpu.limits import WARP, Limits, ceil_div
 class Problem(NamedTuple):
     """All that the choice depends on. `tensor_cores` says that the operands suit them.
 
-    `warpgroups` adds that Hopper's `wgmma` may be used, which only one of a card's two drivers can.
+    `warpgroups` adds that Hopper's own instructions may be used, which only one of a card's two drivers can.
+    They alone serve float32.
     """
 
     batch: int
@@ -83,6 +84,20 @@ class TensorTile(NamedTuple):
         return dict(zip(names, self, strict=True))
 
 
+class DoubleTile(TensorTile):
+    """The same for float32 on Hopper, where local memory is beyond OpenCL's limit."""
+
+    @property
+    def local_bytes(self) -> int:
+        return 0
+
+    @property
+    def macros(self) -> dict[str, int]:
+        ring_bytes = self.stages * 4 * self.depth * (self.rows + self.columns)
+        sums = self.warp_rows * self.warp_columns // 16
+        return super().macros | {"RESIDENT": _resident(self.threads, ring_bytes, sums)}
+
+
 class WarpgroupTile(NamedTuple):
     """The same for Hopper, where a warpgroup has each 64 rows, and local memory is beyond OpenCL's limit."""
 
@@ -105,13 +120,15 @@ class WarpgroupTile(NamedTuple):
 
     @property
     def macros(self) -> dict[str, int]:
-        """As many groups are `RESIDENT` as 227 KB hold, if a thread has 52 registers beside its sums."""
         ring_bytes = self.stages * 2 * self.depth * (self.rows + self.columns)
-        resident = min(
-            (227 << 10) // (ring_bytes + 1024), (1 << 16) // (self.threads * (self.columns // 2 + 52))
-        )
+        resident = _resident(self.threads, ring_bytes, self.columns // 2)
         names = ("TILE_ROWS", "TILE_COLUMNS", "TILE_DEPTH", "STAGES", "RESIDENT")
         return dict(zip(names, (*self, resident), strict=True))
+
+
+def _resident(threads: int, local_bytes: int, sums: int) -> int:
+    """Count the groups that a compute unit of Hopper holds, if a thread has 52 registers beside its sums."""
+    return min((227 << 10) // (local_bytes + 1024), (1 << 16) // (threads * (sums + 52)))
 
 
 AnyTile: TypeAlias = Tile | TensorTile | WarpgroupTile
@@ -148,18 +165,23 @@ TENSOR_TILES: dict[AnyTile, Pace] = {
     TensorTile(64, 64, 64, 32, 32, 3): Pace(latency=3.3, per_group=2.3, epilogue=780),
     TensorTile(32, 64, 64, 32, 16, 4): Pace(latency=2.0, per_group=1.9, epilogue=460),
 }
-# These are also fitted to a grid of round sizes. The first has a compute unit to itself, where nothing hides
-# its epilogue, so that is reckoned as a heavy one.
+# These are also fitted to a grid of round sizes.
 WARPGROUP_TILES: dict[AnyTile, Pace] = {
-    WarpgroupTile(128, 192, 64, 5): Pace(0.00, 8.51, 5200, 1200),
-    WarpgroupTile(128, 128, 64, 3): Pace(0.69, 6.37, 2408, 1305),
-    WarpgroupTile(128, 64, 64, 3): Pace(1.96, 4.05, 1150, 1685),
-    WarpgroupTile(128, 32, 64, 3): Pace(2.39, 2.57, 799, 1623),
-    WarpgroupTile(64, 128, 64, 3): Pace(1.05, 3.56, 1306, 1956),
-    WarpgroupTile(64, 64, 64, 5): Pace(0.86, 2.47, 1138, 1485),
-    WarpgroupTile(64, 64, 64, 2): Pace(4.40, 2.19, 522, 2095),
-    WarpgroupTile(64, 32, 64, 8): Pace(0.77, 2.04, 838, 1533),
-    TensorTile(32, 64, 64, 32, 16, 4): Pace(1.33, 2.56, 440, 1733),
+    WarpgroupTile(192, 192, 64, 4): Pace(0.00, 13.49, 4029, 1200),
+    WarpgroupTile(128, 192, 64, 5): Pace(0.00, 8.92, 3551, 1200),
+    WarpgroupTile(128, 128, 64, 3): Pace(1.14, 6.43, 1948, 1231),
+    WarpgroupTile(128, 64, 64, 3): Pace(1.93, 4.06, 1040, 1354),
+    WarpgroupTile(128, 32, 64, 3): Pace(2.18, 2.48, 764, 1315),
+    WarpgroupTile(64, 128, 64, 3): Pace(1.15, 3.55, 1026, 2042),
+    WarpgroupTile(64, 64, 64, 5): Pace(0.74, 2.49, 838, 1336),
+    WarpgroupTile(64, 64, 64, 2): Pace(5.32, 2.03, 475, 1579),
+    WarpgroupTile(64, 32, 64, 8): Pace(0.39, 2.29, 558, 1426),
+    TensorTile(32, 64, 64, 32, 16, 4): Pace(1.09, 2.91, 286, 1616),
+}
+DOUBLE_TILES: dict[AnyTile, Pace] = {
+    DoubleTile(64, 64, 32, 32, 32, 4): Pace(8.68, 16.95, 512, 1755),
+    DoubleTile(64, 32, 32, 16, 32, 4): Pace(5.47, 8.95, 277, 1588),
+    DoubleTile(32, 64, 32, 16, 32, 4): Pace(4.76, 8.80, 298, 1648),
 }
 SPARE_TILES = (
     Tile(128, 128, 16, 2, 2),
@@ -172,6 +194,9 @@ SPARE_TILES = (
     TensorTile(64, 128, 32, 32, 64, 4),
     TensorTile(64, 64, 32, 32, 32, 4),
     TensorTile(32, 32, 64, 32, 16, 4),
+    DoubleTile(128, 64, 32, 32, 64, 3),
+    DoubleTile(128, 64, 32, 32, 32, 3),
+    DoubleTile(32, 32, 32, 16, 32, 4),
     WarpgroupTile(128, 256, 64, 4),
     WarpgroupTile(256, 128, 64, 4),
     WarpgroupTile(128, 128, 64, 6),
@@ -200,22 +225,20 @@ def plain_tile(limits: Limits) -> Tile:
     return next(tile for tile in PLAIN_TILES if fits(tile, limits))
 
 
-def _paces(tensor_cores: bool, warpgroups: bool) -> dict[AnyTile, Pace]:
-    return WARPGROUP_TILES if warpgroups else TENSOR_TILES if tensor_cores else GPU_TILES
-
-
-@functools.lru_cache(maxsize=64)
-def _tiles(limits: Limits, tensor_cores: bool, warpgroups: bool, spares: bool = False) -> list[AnyTile]:
-    kinds = (TensorTile, WarpgroupTile) if warpgroups else TensorTile if tensor_cores else Tile
-    tiles = [*_paces(tensor_cores, warpgroups), *(SPARE_TILES if spares else ())]
-    return [tile for tile in tiles if isinstance(tile, kinds) and fits(tile, limits)]
+def _paces(problem: Problem) -> dict[AnyTile, Pace]:
+    if problem.warpgroups:
+        return WARPGROUP_TILES if problem.half else DOUBLE_TILES
+    return TENSOR_TILES if problem.tensor_cores else GPU_TILES
 
 
 def tilings(limits: Limits, problem: Problem, *, spares: bool = False) -> list[Tiling]:
     """List the tilings that are worth considering. There may be none."""
+    kinds = set(map(type, paces := _paces(problem)))
+    tiles = [*paces, *(tile for tile in SPARE_TILES if spares and type(tile) in kinds)]
     return [
         Tiling(tile, slices)
-        for tile in _tiles(limits, problem.tensor_cores, problem.warpgroups, spares)
+        for tile in tiles
+        if fits(tile, limits)
         for slices in _cuts(limits, problem, tile)[1]
     ]
 
@@ -235,8 +258,9 @@ def choose_tiling(limits: Limits, problem: Problem) -> Tiling:
     """Choose the tiling that takes the fewest nanoseconds by its tile's `Pace`."""
     best, least, units = None, math.inf, limits.compute_units
     meeting = ARRIVAL_NANOSECONDS if limits.has_ptx else LAUNCH_NANOSECONDS
-    for tile in _tiles(limits, problem.tensor_cores, problem.warpgroups) if limits.is_gpu else ():
-        latency, per_group, epilogue, start = _paces(problem.tensor_cores, problem.warpgroups)[tile]
+    for tile, (latency, per_group, epilogue, start) in _paces(problem).items():
+        if not (limits.is_gpu and fits(tile, limits)):
+            continue
         count, slice_counts = _cuts(limits, problem, tile)
         for slices in slice_counts:
             terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth

@@ -148,6 +148,7 @@ class Normalize(Op):
     """
 
     precision = Precision.FOLLOWS
+    takes_epilogue = True
     work_per_element = 8
     epsilon: float
     center: bool = True

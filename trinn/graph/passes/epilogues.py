@@ -1,4 +1,4 @@
-"""Makes a Map the epilogue of the convolution or matrix product that feeds it."""
+"""Makes a Map the epilogue of the convolution, matrix product or norm that feeds it."""
 
 from __future__ import annotations
 

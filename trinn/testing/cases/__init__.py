@@ -13,14 +13,13 @@ from trinn.testing.cases.recurrent import linear_attention_cases, recurrent_case
 from trinn.testing.cases.selection import cumulative_cases, scatter_cases, suppress_cases, top_k_cases
 from trinn.testing.cases.windows import filter_cases, pool_cases, resize_cases
 
-_ANCHORS = [*matmul_cases(), *filter_cases()]
+_ANCHORS = [*row_cases(), *matmul_cases(), *filter_cases()]
 
 CASES = [
     *map_cases(),
     *view_cases(),
     *movement_cases(),
     *reduce_cases(),
-    *row_cases(),
     *_ANCHORS,
     *fused_cases(_ANCHORS),
     *pool_cases(),

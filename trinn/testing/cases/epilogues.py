@@ -1,4 +1,4 @@
-"""Products and convolutions with elementwise work fused on."""
+"""Products, convolutions and norms with elementwise work fused on."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def fused_cases(cases: list[Case]) -> Iterator[Case]:
     yield fused(anchors["matmul-(4, 17, 32)-(4, 32, 20)"], "residual", residual, "whole")
     yield fused(anchors["matmul-nan"], "residual", residual, "whole")
     yield fused(anchors["matmul-130x100x132"], "gelu", builder.gelu)
+    yield fused(anchors["normalize-offset"], "modulated", lambda x, a, b: x * a + b, "vector", "whole")
+    yield fused(anchors["normalize-rms"], "gelu", builder.gelu)
     yield fused(anchors["conv-3x3"], "relu6", lambda x: graph.clip(x, 0, 6))
     yield fused(anchors["conv-stem"], "prelu", builder.prelu, "vector")
     yield fused(

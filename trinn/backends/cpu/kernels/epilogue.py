@@ -153,9 +153,12 @@ class _Prefix(NamedTuple):
 
 
 class Epilogue:
-    """The bias and the epilogue of a Conv, ConvTranspose or MatMul node, fused or not."""
+    """The bias and the epilogue of a Conv, ConvTranspose or MatMul node, fused or not.
 
-    def __init__(self, node: Node) -> None:
+    For a kernel that does not `finish` its results `in_registers`, the whole epilogue is in the tail.
+    """
+
+    def __init__(self, node: Node, *, in_registers: bool = True) -> None:
         self._arity = node.op.arity if isinstance(node.op, ops.Fused) else len(node.inputs)
         self._prefix = _Prefix(0)
         self._interpret = 0
@@ -163,7 +166,7 @@ class Epilogue:
         if isinstance(node.op, ops.Fused):
             expression = Expression(node.op.epilogue)
             is_vector = [False, *(_is_vector(value.type.dims) for value in node.inputs[self._arity :])]
-            self._prefix = _longest_prefix(expression, is_vector)
+            self._prefix = _longest_prefix(expression, is_vector if in_registers else None)
             if self._prefix.end != expression.result:
                 self._instructions, self._length = assemble(expression, given=self._prefix.end)
                 self._interpret = interpret.address
@@ -192,13 +195,15 @@ def _is_vector(dims: Sequence[object] | None) -> bool:
     return dims is not None and len(dims) == 1
 
 
-def _longest_prefix(expression: Expression, is_vector: Sequence[bool]) -> _Prefix:
-    """The longest prefix after which the raw sums are not needed again."""
+def _longest_prefix(expression: Expression, is_vector: Sequence[bool] | None) -> _Prefix:
+    """The longest prefix after which the raw sums are not needed again. It is empty without `is_vector`."""
     terms = expression.terms
     inputs = {
         position: int(term.constants[0]) for position, term in enumerate(terms) if term.operation == "input"
     }
     sums = next((position for position, number in inputs.items() if number == 0), -1)
+    if is_vector is None:
+        return _Prefix(sums)
     extras = {position: number for position, number in inputs.items() if number}
     prefixes = {sums: _Prefix(sums)}
     for position, term in enumerate(terms):

@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trinn.backends.cpu.kernels import epilogue
 from trinn.backends.cpu.kernels.base import CpuKernel
+from trinn.backends.cpu.kernels.epilogue import Epilogue, EpilogueTail, complete
 from trinn.backends.cpu.kernels.tiling import ceil_div, rows_per_tile
 from trinn.backends.cpu.maths import LIFT, LOWEST_LOG, LOWEST_NORMAL_LOG, lifted_decay, log
 from trinn.backends.cpu.native import Call, Native
@@ -52,6 +54,7 @@ class NormalizeArguments(NamedTuple):
     bias: Floats
     epsilon: float
     center: int
+    tail: EpilogueTail
 
 
 @inline
@@ -144,6 +147,7 @@ def normalize(arguments: int, tile: int, scratch: int) -> int:
             standard = (load(source + index, CHUNK) - origin - mean) * factor
             result = fma(standard, load(job.scale + index, CHUNK), load(job.bias + index, CHUNK))
             store_part(target + index, result, length - index)
+        complete(job.tail, row, 1, 0, length, scratch)
     return 0
 
 
@@ -164,11 +168,17 @@ class Softmax(CpuKernel[ops.Softmax]):
 
 
 class Normalize(CpuKernel[ops.Normalize]):
+    @staticmethod
+    def refusal(op: ops.Normalize, node: Node) -> str | None:
+        return epilogue.refusal(node)
+
     def _prepare(self, node: Node) -> None:
-        self._kernel = normalize.address
+        self._kernel, self._epilogue = normalize.address, Epilogue(node, in_registers=False)
 
     def calls(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
-        x, scale, bias = inputs
+        (x, scale, bias), (_, tail) = inputs[:3], self._epilogue.arguments(inputs, outputs[0])
         rows, tiles = _rows(x, outputs[0], self.threads)
-        arguments = NormalizeArguments(rows, scale.address, bias.address, self.op.epsilon, self.op.center)
+        arguments = NormalizeArguments(
+            rows, scale.address, bias.address, self.op.epsilon, self.op.center, tail
+        )
         return [Call(self._kernel, arguments, tiles)]

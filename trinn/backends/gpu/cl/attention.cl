@@ -55,12 +55,12 @@ KERNEL attention(HEAD_PARAMETERS) {
 
     const Position block = locate(get_group_id(0), heads.grid);
     const int first_query = block.s0 * QUERIES;
-    const int down = get_local_id(0) / THREADS_ACROSS;
-    const int across = get_local_id(0) % THREADS_ACROSS;
+    const int across = place_in_grid(THREADS_ACROSS).x;
+    const int down = place_in_grid(THREADS_ACROSS).y;
     const int team = get_local_id(0) / LANES;
     const int lane = get_local_id(0) % LANES;
-    const int mixed_row = get_local_id(0) / HEAD_QUADS;
-    const int mixed_quad = get_local_id(0) % HEAD_QUADS;
+    const int mixed_quad = place_in_grid(HEAD_QUADS).x;
+    const int mixed_row = place_in_grid(HEAD_QUADS).y;
     const bool is_masked = mask;
     const int queries = heads.queries, keys = heads.keys;
     SEEK_HEAD(block);

@@ -98,6 +98,16 @@ HELPER int offset_of(Position position, Strides strides) {
     return sums.x + sums.y + sums.z + sums.w;
 }
 
+// This thread's (column, row) in a grid of the group's threads that has so many `columns`. Where it can, a
+// warp takes 8 by 4, and neighbours share a column or a row in turn: NVIDIA's local memory serves a pair that
+// reads the same quad at the cost of one.
+HELPER int2 place_in_grid(int columns) {
+    const int thread = get_local_id(0), warp = thread / 32, warps_across = (columns + 7) / 8;
+    if (columns % 8 || THREADS / columns % 4) return (int2)(thread % columns, thread / columns);
+    return (int2)(warp % warps_across * 8 + (thread >> 1 & 7),
+                  warp / warps_across * 4 + (thread >> 3 & 2) + (thread & 1));
+}
+
 // A batch of matrices, `offset` bytes into a buffer. Rows are `pitch` apart, and columns `step`.
 typedef struct {
     ulong offset;
@@ -136,10 +146,11 @@ HELPER float from_neighbour(float own, int flip) {
     return other;
 }
 
-// It errs by two units in the last place, and gives 0 in place of a subnormal.
+// It errs by two units in the last place, and gives 0 in place of a subnormal. It is volatile, or the compiler
+// would branch round it wherever its result may go unused, and neighbouring calls could not overlap.
 HELPER float fast_exp2(float power) {
     float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+    asm volatile("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
     return result;
 }
 #endif

@@ -1,7 +1,8 @@
-// How products and convolutions end: the bias, the fused expression, and the store.
+// How products, convolutions and norms end: the bias, the fused expression, and the store.
 //
 // The result is seen as a matrix with one column for each position along its last axis. An operand
-// of the expression has the same shape, or is one row with a pitch of 0. The bias may be null.
+// of the expression has the same shape, or is one row with a pitch of 0. The bias may be null, and then
+// counts as -0, which changes no sum.
 
 #define OPERAND_FIELDS(type, name, widen) ulong name##_offset; int name##_pitch;
 #define LITERAL_FIELD(type, name) type name;
@@ -43,12 +44,12 @@ typedef struct {
 HELPER void finish_rows(const float4 *sums, const int *rows, int height, int existing, int column, int count,
                         EPILOGUE_PARAMETERS) {
     if (count <= 0) return;
-    const int bias_count = bias ? count : 0;
+    const bool has_bias = bias;
     OPERANDS(SEEK_OPERAND)
     SEEK_BY(epilogue, y);
     SEEK_BY(epilogue, bias);
     OPERANDS(LOAD_OPERAND)
-    const float4 biases = load_quad(bias + column, bias_count);
+    const float4 biases = load_quad(bias + column, has_bias ? count : 0) * (has_bias ? 1.0f : -1.0f);
     float4 largest = 0;
 #pragma unroll
     for (int i = 0; i < height; i++) {

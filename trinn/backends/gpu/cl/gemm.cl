@@ -51,8 +51,8 @@ KERNEL gemm(PRODUCT_PARAMETERS) {
     const int end = min(start + product.slice_depth, product.depth);
 
     const uint thread = get_local_id(0);
-    const int down = thread / THREADS_ACROSS;
-    const int across = thread % THREADS_ACROSS;
+    const int across = place_in_grid(THREADS_ACROSS).x;
+    const int down = place_in_grid(THREADS_ACROSS).y;
     const int a_row = thread / (TILE_DEPTH / 4);
     const int a_term = thread % (TILE_DEPTH / 4) * 4;
     const int b_term = thread / (TILE_COLUMNS / 4);

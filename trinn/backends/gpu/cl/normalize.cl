@@ -1,4 +1,5 @@
-// Layer and RMS normalisation. LANES is the size of a team that takes its row in one turn, or else 0.
+// Layer and RMS normalisation, with an epilogue. LANES is the size of a team that takes its row in one turn,
+// or else 0.
 
 // Of `count` numbers: the sums of their distances from `centre`, and of the squares of those. Plain squares
 // would cancel where the mean is large, so a thread's centre follows the mean of what it has read.
@@ -18,12 +19,9 @@ HELPER Moments about(float centre, Moments moments) {
 
 typedef struct {
     ulong x_offset;
-    ulong y_offset;
     ulong scale_offset;
-    ulong bias_offset;
-    int complaint;
+    ulong shift_offset;
     int x_pitch;
-    int y_pitch;
     int count;
     int width;
     int lanes;
@@ -31,8 +29,8 @@ typedef struct {
     float epsilon;
 } Rows;
 
-KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
-                      global const real *scale, global const real *bias, global Report *report) {
+KERNEL normalize_rows(Rows rows, global const real *x, global const real *scale, global const real *shift,
+                      EPILOGUE_PARAMETERS) {
     local float totals[THREADS];
     local float square_totals[THREADS];
     const int lanes = LANES ? LANES : rows.lanes;
@@ -41,23 +39,21 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
     const int length = row < rows.count ? rows.width : 0;
     FIND_BESIDE_RESULT(const real, x);
     SEEK_BY(rows, x);
-    SEEK_BY(rows, y);
     SEEK_BY(rows, scale);
-    SEEK_BY(rows, bias);
+    SEEK_BY(rows, shift);
     await_inputs(rows.count <= FEW_ROWS);
     x += row * rows.x_pitch;
-    y += row * rows.y_pitch;
 
     // Numbers are taken about the row's first, or rounding a large mean would drown the deviations.
     const float origin = load_quad(x, rows.center ? min(length, 4) : 0).x;
-    float4 held[HELD], largest = 0;
+    float4 held[HELD];
 #if LANES
-    RealQuad scales[HELD], biases[HELD];  // they are on their way while the team adds up
+    RealQuad scales[HELD], shifts[HELD];  // they are on their way while the team adds up
     float4 sums = 0, squares = 0;
     FOR_EACH_QUAD(i, column, 0) {
         held[i] = load_quad(x + column, length - column);
         scales[i] = *(global const RealQuad *)(scale + min(column, rows.width - 4));
-        biases[i] = *(global const RealQuad *)(bias + min(column, rows.width - 4));
+        shifts[i] = *(global const RealQuad *)(shift + min(column, rows.width - 4));
     }
     FOR_EACH_QUAD(i, column, 0) sums += held[i] = column < length ? held[i] - origin : 0;
     const float mean = CENTER ? across_team(sum_of(sums), false, lanes, totals) / rows.width : 0;
@@ -68,9 +64,8 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
     const float factor =
         rsqrt(across_team(sum_of(squares), false, lanes, square_totals) / rows.width + rows.epsilon);
     FOR_EACH_QUAD(i, column, 0) {
-        const float4 result = held[i] * factor * widen_quad(scales[i]) + widen_quad(biases[i]);
-        store_quad(result, y + column, length - column);
-        if (column < length) largest = largest_finite(largest, result);
+        const float4 result = held[i] * factor * widen_quad(scales[i]) + widen_quad(shifts[i]);
+        finish(result, row, column, length - column, EPILOGUE_ARGUMENTS);
     }
 #else
     Moments own = {0, 0, 0, 0};
@@ -106,12 +101,9 @@ KERNEL normalize_rows(Rows rows, global const real *x, global real *y,
         }
         FOR_EACH_QUAD(i, column, start) {
             const int count = length - column;
-            const float4 normal = (held[i] - own.centre) * factor;
-            const float4 result = normal * load_quad(scale + column, count) + load_quad(bias + column, count);
-            store_quad(result, y + column, count);
-            largest = largest_finite(largest, result);
+            const float4 scaled = (held[i] - own.centre) * factor * load_quad(scale + column, count);
+            finish(scaled + load_quad(shift + column, count), row, column, count, EPILOGUE_ARGUMENTS);
         }
     }
 #endif
-    check_range(largest, 4, report, rows.complaint);
 }

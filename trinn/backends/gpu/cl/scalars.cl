@@ -41,7 +41,8 @@ HELPER float fast_erf(float x) {
     const float high =
         ((1.5087376e-4f * within - 7.7643926e-4f) * within - 1.5717356e-3f) * within + 0.028661538f;
     const float slope = ((high * within - 0.14855625f) * within - 0.91841835f) * within - 1.6279078f;
-    return size >= 0x1p-7f ? copysign(1 - fast_exp2(within * slope), x) : x * M_2_SQRTPI_F;
+    const float far = as_float(as_uint(1 - fast_exp2(within * slope)) | as_uint(x) & 1u << 31);
+    return size >= 0x1p-7f ? far : x * M_2_SQRTPI_F;
 }
 
 #define ERF(x) (sizeof(x) == 4 ? fast_erf(x) : erf(x))

@@ -1,4 +1,4 @@
-// Attention in float16 on NVIDIA's tensor cores, with scores that never leave the registers.
+// Attention on NVIDIA's tensor cores, with scores that never leave the registers.
 //
 // A work-group takes QUERIES queries of one head, and KEYS keys at a time, while the next are on their way.
 // Each warp has 16 of the queries. A thread has parts of two of their rows, so its peaks and totals are
@@ -6,7 +6,7 @@
 // As in attention.cl, sums are relative to the highest score so far, and rows are padded with zeros to HEAD.
 
 #define QUERIES (THREADS / 2)
-#define CHUNKS (HEAD / 8)
+#define CHUNKS (HEAD / CHUNK)
 #define WARP_TOP ((uint)get_local_id(0) / 32 * 16)
 
 // The values of MASK. It has MASK_STEP numbers from key to key.
@@ -19,8 +19,9 @@ HELPER void start_rows(local uint4 *rows, int count, global const real *source, 
     rows += swizzled(top, chunk, count, CHUNKS);
 #pragma unroll
     for (int first = 0; first < count; first += THREADS / CHUNKS) {
-        const bool exists = first + top < existing && 8 * chunk < width;
-        start_copy(rows + first * PANEL(CHUNKS), source + (uint)((first + top) * pitch + 8 * chunk), exists);
+        const bool exists = first + top < existing && CHUNK * chunk < width;
+        const uint offset = (first + top) * pitch + CHUNK * chunk;
+        start_copy(rows + first * PANEL(CHUNKS), source + offset, exists);
     }
 }
 
@@ -34,8 +35,8 @@ HELPER void start_stage(local uint4 *stage, int first, Heads heads, global const
 }
 
 // Starts to add the products of the warp's queries with every key.
-HELPER void compare(local const uint4 *queries, local const uint4 *keys, uint lane, float4 *sums) {
-#if HOPPER
+HELPER void compare(local const uint4 *queries, local const uint4 *keys, uint lane, Sums *sums) {
+#if WARPGROUPS
     hold_sums(sums, KEYS / 8);
     begin_products();
 #pragma unroll
@@ -61,16 +62,17 @@ HELPER void compare(local const uint4 *queries, local const uint4 *keys, uint la
 #endif
 }
 
+#if HALF
 // Starts to add the weighted values. Two neighbouring blocks of sums lie in a warp just as a left square
 // must.
-HELPER void blend(const float4 *weights, local const uint4 *values, uint lane, float4 *mixture) {
+HELPER void blend(const float4 *weights, local const uint4 *values, uint lane, Sums *mixture) {
     uint squares[KEYS / 16][4];
 #pragma unroll
     for (int i = 0; i < KEYS / 8; i++) {
         squares[i / 2][i % 2 * 2] = narrow_pair(weights[i].x, weights[i].y);
         squares[i / 2][i % 2 * 2 + 1] = narrow_pair(weights[i].z, weights[i].w);
     }
-#if HOPPER
+#if WARPGROUPS
     hold_sums(mixture, CHUNKS);
     begin_products();
 #pragma unroll
@@ -92,8 +94,51 @@ HELPER void blend(const float4 *weights, local const uint4 *values, uint lane, f
 #endif
 }
 
-HELPER void await_sums(float4 *sums, int quads) {
-#if HOPPER
+// Stores the thread's parts of an upper row and of the one 8 below, of which `existing` do exist.
+HELPER void store_rows(const Sums *mixture, float2 factors, global real *y, int existing, Heads heads) {
+    const uint lane = get_local_id(0) % 32;
+#pragma unroll
+    for (int i = 0; i < HEAD / 8; i += 2) {
+        const int column = 8 * i + quad_column(lane), count = heads.width - column;
+        const float4 above = swap_for_quad(mixture[i].lo, mixture[i + 1].lo, lane % 2) * factors.x;
+        const float4 below = swap_for_quad(mixture[i].hi, mixture[i + 1].hi, lane % 2) * factors.y;
+        store_quad(above, y + column, existing > 0 ? count : 0);
+        store_quad(below, y + 8 * heads.y.pitch + column, existing > 8 ? count : 0);
+    }
+}
+#else
+// A block of sums is a left square, if a thread's two keys are taken for its two terms.
+HELPER void blend(const float4 *weights, local const uint4 *values, uint lane, Sums *mixture) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 8; i++) {
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; chunk += 8) {
+            const uint key = 8 * i + lane % 4 * 2;
+            add_strip(weights[i].xzyw, values[swizzled(key, chunk + lane / 4, KEYS, CHUNKS)],
+                      values[swizzled(key + 1, chunk + lane / 4, KEYS, CHUNKS)], mixture + chunk / 2);
+        }
+    }
+}
+
+HELPER void store_rows(const Sums *mixture, float2 factors, global real *y, int existing, Heads heads) {
+#pragma unroll
+    for (int strip = 0; strip < HEAD / 32; strip++) {
+        float4 own[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            own[i] = convert_float4(mixture[4 * strip + i] * convert_double4(factors.xxyy));
+        const int column = 32 * strip + get_local_id(0) % 4 * 8, count = heads.width - column;
+        global real *above = y + column, *below = above + 8 * heads.y.pitch;
+        store_quad(STRIP_QUAD(own, x), above, existing > 0 ? count : 0);
+        store_quad(STRIP_QUAD(own, y), above + 4, existing > 0 ? count - 4 : 0);
+        store_quad(STRIP_QUAD(own, z), below, existing > 8 ? count : 0);
+        store_quad(STRIP_QUAD(own, w), below + 4, existing > 8 ? count - 4 : 0);
+    }
+}
+#endif
+
+HELPER void await_sums(Sums *sums, int quads) {
+#if WARPGROUPS
     AWAIT_PRODUCTS(0);
     hold_sums(sums, quads);
 #endif
@@ -107,12 +152,11 @@ HELPER float2 biases_of(int query, int key, int ahead, Heads heads, global const
                     ahead + 1 < heads.keys - key ? mask[(ahead + 1) * MASK_STEP] : 0);
 }
 
-// Without a mask, scores are kept as powers of two, which spares a multiplication. A mask's would overflow.
-#define UNIT (MASK == NO_MASK ? M_LOG2E_F : 1.0f)
+// Scores are kept as powers of two, which spares a multiplication, unless a mask or a float could overflow.
+#define IN_POWERS (HALF && MASK == NO_MASK)
 
-// The fast exponential errs far less than rounding the weights to float16 does.
 HELPER float2 weights_of(float2 scores) {
-    const float2 powers = MASK == NO_MASK ? scores : scores * M_LOG2E_F;
+    const float2 powers = IN_POWERS ? scores : scores * M_LOG2E_F;
     return (float2)(fast_exp2(powers.x), fast_exp2(powers.y));
 }
 
@@ -128,7 +172,7 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
     const uint lane = get_local_id(0) % 32;
     const int first_query = block.s0 * QUERIES;
     const int upper = first_query + WARP_TOP + lane / 4, lower = upper + 8;
-    const float scale = heads.scale * UNIT;
+    const float scale = heads.scale * (IN_POWERS ? M_LOG2E_F : 1.0f);
     SEEK_HEAD(block);
     q += first_query * heads.q.pitch;
     await_inputs(false);
@@ -137,19 +181,19 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
 
     float2 peaks = LOWEST_PEAK;
     float2 totals = 0;
-    float4 mixture[CHUNKS];
+    Sums mixture[HEAD / 8];
 #pragma unroll
-    for (int i = 0; i < CHUNKS; i++) mixture[i] = 0;
+    for (int i = 0; i < HEAD / 8; i++) mixture[i] = 0;
 
 #pragma unroll 1
     for (int first_key = 0, turn = 0; first_key < heads.keys; first_key += KEYS, turn ^= 1) {
         local const uint4 *stage = stages + turn * 2 * KEYS * CHUNKS;
         const int own_key = first_key + 2 * (lane % 4);
-        float4 scores[KEYS / 8];
+        Sums products[KEYS / 8];
 #pragma unroll
-        for (int i = 0; i < KEYS / 8; i++) scores[i] = 0;
+        for (int i = 0; i < KEYS / 8; i++) products[i] = 0;
         AWAIT_COPIES(0);
-        compare(query_rows, stage, lane, scores);
+        compare(query_rows, stage, lane, products);
         if (first_key + KEYS < heads.keys)
             start_stage(stages + (turn ^ 1) * 2 * KEYS * CHUNKS, first_key + KEYS, heads, k, v);
         float4 biases[KEYS / 8];
@@ -158,11 +202,14 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
             biases[i].lo = biases_of(upper, own_key, 8 * i, heads, mask);
             biases[i].hi = biases_of(lower, own_key, 8 * i, heads, mask);
         }
-        await_sums(scores, KEYS / 8);
+        await_sums(products, KEYS / 8);
 
+        float4 scores[KEYS / 8];
 #pragma unroll
-        for (int i = 0; i < KEYS / 8; i++)
+        for (int i = 0; i < KEYS / 8; i++) {
+            scores[i] = convert_float4(products[i]);
             scores[i] = MASK == NO_MASK ? scores[i] * scale : scores[i] * scale + biases[i];
+        }
         if (first_key + KEYS > heads.keys) {
 #pragma unroll
             for (int i = 0; i < KEYS / 8; i++)
@@ -178,26 +225,17 @@ KERNEL tensor_attention(HEAD_PARAMETERS) {
         peaks = new_peaks;
         totals *= fading;
 #pragma unroll
-        for (int i = 0; i < CHUNKS; i++) mixture[i] *= fading.xxyy;
+        for (int i = 0; i < HEAD / 8; i++) mixture[i] *= (Sums)(fading.x, fading.x, fading.y, fading.y);
 #pragma unroll
         for (int i = 0; i < KEYS / 8; i++) {
             scores[i] = (float4)(weights_of(scores[i].lo - peaks.x), weights_of(scores[i].hi - peaks.y));
             totals += scores[i].even + scores[i].odd;
         }
         blend(scores, stage + KEYS * CHUNKS, lane, mixture);
-        await_sums(mixture, CHUNKS);
+        await_sums(mixture, HEAD / 8);
     }
 
     totals += pair_from_neighbour(totals, 1);
     totals += pair_from_neighbour(totals, 2);
-    const float2 factors = 1 / totals;
-#pragma unroll
-    for (int i = 0; i < CHUNKS; i += 2) {
-        const int column = 8 * i + quad_column(lane);
-        const int count = heads.width - column;
-        const float4 above = swap_for_quad(mixture[i].lo, mixture[i + 1].lo, lane % 2) * factors.x;
-        const float4 below = swap_for_quad(mixture[i].hi, mixture[i + 1].hi, lane % 2) * factors.y;
-        store_quad(above, y + upper * heads.y.pitch + column, upper < heads.queries ? count : 0);
-        store_quad(below, y + lower * heads.y.pitch + column, lower < heads.queries ? count : 0);
-    }
+    store_rows(mixture, 1 / totals, y + upper * heads.y.pitch, heads.queries - upper, heads);
 }

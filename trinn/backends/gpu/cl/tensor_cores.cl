@@ -1,8 +1,20 @@
 // The instructions that reach NVIDIA's tensor cores.
 //
-// Data moves in chunks of 8 halves, and is multiplied in squares of 16 by 16, which a warp shares. Of the
-// sums for 8 columns of a square, a thread has a float4: two neighbours in row lane / 4, from column
-// 2 * (lane % 4), and then the two that lie 8 rows below.
+// Data moves in chunks of 16 bytes, and is multiplied in squares of 16 rows by two chunks, which a warp
+// shares. Of the sums for 8 columns of a square, a thread has four: two neighbours in row lane / 4, from
+// column 2 * (lane % 4), and then the two that lie 8 rows below.
+//
+// Halves are summed in float. Floats are multiplied and summed as doubles, which loses no digit. Hopper's
+// tensor cores do that as fast as its other units multiply floats, and leave the threads free to fetch.
+#if HALF
+#define CHUNK 8
+typedef float4 Sums;
+#else
+#define CHUNK 4
+typedef double4 Sums;
+#endif
+
+#define WARPGROUPS (HOPPER && HALF)
 
 // A matrix of `rows` by `length` chunks lies in panels of up to 8 chunks across, one after another. Within a
 // row they are shuffled, so that 8 above each other are in 8 different banks. `wgmma` expects just this.
@@ -34,11 +46,11 @@ HELPER void commit_copies(void) {
 
 // Waits until every thread's copies have arrived, but for the last `pending` batches that it committed.
 // `wgmma` reads local memory by another way, which needs a fence of its own.
-#define AWAIT_COPIES(pending)                                                    \
-    do {                                                                         \
-        asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");      \
-        if (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); \
-        barrier(CLK_LOCAL_MEM_FENCE);                                            \
+#define AWAIT_COPIES(pending)                                                        \
+    do {                                                                             \
+        asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");          \
+        if (WARPGROUPS) asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); \
+        barrier(CLK_LOCAL_MEM_FENCE);                                                \
     } while (0)
 
 #if HOPPER
@@ -61,8 +73,9 @@ HELPER void commit_copies(void) {
                  : "=r"(square[0]), "=r"(square[1]), "=r"(square[2]), "=r"(square[3])       \
                  : "r"(address_of(chunk)) : "memory")
 
+#if HALF
 // Adds the product of a square and 8 columns.
-HELPER float4 multiply_add(const uint *left, const uint *right, float4 sums) {
+HELPER Sums multiply_add(const uint *left, const uint *right, Sums sums) {
     float x = sums.x, y = sums.y, z = sums.z, w = sums.w;
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -82,3 +95,37 @@ HELPER float4 swap_for_quad(float2 in_left, float2 in_right, bool is_odd) {
 HELPER int quad_column(uint lane) {
     return 8 * (lane % 2) + 4 * (lane / 2 % 2);
 }
+#else
+// A thread has the terms lane % 4 and 4 more: on the `right` of column lane / 4, and on the left of that row
+// and of the one 8 below.
+HELPER Sums add_product(float4 left, float2 right, Sums sums) {
+    const double4 a = convert_double4(left);
+    const double2 b = convert_double2(right);
+    double x = sums.x, y = sums.y, z = sums.z, w = sums.w;
+    asm volatile(HIDDEN("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
+                        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};")
+                 : "+d"(x), "+d"(y), "+d"(z), "+d"(w)
+                 : "d"(a.x), "d"(a.y), "d"(a.z), "d"(a.w), "d"(b.x), "d"(b.y));
+    return (Sums)(x, y, z, w);
+}
+
+HELPER float4 floats_of(const uint *square) {
+    return as_float4((uint4)(square[0], square[1], square[2], square[3]));
+}
+
+HELPER Sums multiply_add(const uint *left, const uint *right, Sums sums) {
+    return add_product(floats_of(left), as_float2((uint2)(right[0], right[1])), sums);
+}
+
+// Adds the product of a square and a strip of 32 columns, of which a thread has a chunk of both its terms.
+// Each of the four sums takes one column of every chunk, so the results come out in whole quads.
+HELPER void add_strip(float4 left, uint4 first, uint4 second, Sums *sums) {
+    sums[0] = add_product(left, as_float2((uint2)(first.x, second.x)), sums[0]);
+    sums[1] = add_product(left, as_float2((uint2)(first.y, second.y)), sums[1]);
+    sums[2] = add_product(left, as_float2((uint2)(first.z, second.z)), sums[2]);
+    sums[3] = add_product(left, as_float2((uint2)(first.w, second.w)), sums[3]);
+}
+
+// The quad of such a strip at one place of its sums.
+#define STRIP_QUAD(sums, place) (float4)((sums)[0].place, (sums)[1].place, (sums)[2].place, (sums)[3].place)
+#endif

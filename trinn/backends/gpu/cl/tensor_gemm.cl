@@ -1,12 +1,12 @@
-// Products of float16 matrices on NVIDIA's tensor cores, with sums in float.
+// Matrix products on NVIDIA's tensor cores.
 //
 // A work-group computes TILE_ROWS by TILE_COLUMNS results, which it shares out as warp_tiles.cl or
 // warpgroup_tiles.cl says. Local memory is a ring of STAGES stages of TILE_DEPTH terms, which `cp.async`
 // fills while the oldest is multiplied. `b` always has whole chunks, and WHOLE_CHUNKS promises the same of
 // `a`.
 
-#define A_CHUNKS (TILE_DEPTH / 8)
-#define B_CHUNKS (TILE_COLUMNS / 8)
+#define A_CHUNKS (TILE_DEPTH / CHUNK)
+#define B_CHUNKS (TILE_COLUMNS / CHUNK)
 #define A_ROWS_AT_ONCE (THREADS / A_CHUNKS)
 #define B_ROWS_AT_ONCE (THREADS / PANEL(B_CHUNKS))
 #define A_FETCHES (TILE_ROWS / A_ROWS_AT_ONCE)
@@ -25,13 +25,17 @@ HELPER void fetch_chunk(local uint4 *target, global const real *a, Row row, int 
 #elif WHOLE_CHUNKS
     start_copy(target, a + (uint)row + (uint)term, term < end);
 #else
-    uint pairs[4] = {0, 0, 0, 0};
+    uint words[4] = {0, 0, 0, 0};
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < CHUNK; i++) {
         const int offset = find_term(row, term + i, end, layout);
-        pairs[i / 2] |= (offset < 0 ? 0u : a[offset]) << (i % 2 * 16);
+#if HALF
+        words[i / 2] |= (offset < 0 ? 0u : a[offset]) << (i % 2 * 16);
+#else
+        words[i] = offset < 0 ? 0 : as_uint(a[offset]);
+#endif
     }
-    *target = (uint4)(pairs[0], pairs[1], pairs[2], pairs[3]);
+    *target = (uint4)(words[0], words[1], words[2], words[3]);
 #endif
 }
 
@@ -45,21 +49,22 @@ HELPER void fill(local uint4 *stage, int first, int end, global const real *a, c
     for (int i = 0; i < A_FETCHES; i++) {
         const bool exists =
             (int)(tile.s1 * TILE_ROWS + thread / A_CHUNKS) < product.rows - i * A_ROWS_AT_ONCE;
-        fetch_chunk(a_target + i * THREADS, a, a_rows[i], first + thread % A_CHUNKS * 8, exists ? end : 0,
-                    product.layout);
+        fetch_chunk(a_target + i * THREADS, a, a_rows[i], first + thread % A_CHUNKS * CHUNK,
+                    exists ? end : 0, product.layout);
     }
 
     local uint4 *b_target =
         stage + B_START + swizzled(thread / across, thread % across, TILE_DEPTH, B_CHUNKS);
-    const int column = tile.s0 * TILE_COLUMNS + thread % across * 8;
+    const int column = tile.s0 * TILE_COLUMNS + thread % across * CHUNK;
 #pragma unroll
     for (int top = 0; top < TILE_DEPTH; top += B_ROWS_AT_ONCE) {
+        if (TILE_DEPTH % B_ROWS_AT_ONCE && top + thread / across >= TILE_DEPTH) break;
         const int term = first + top + thread / across;
         global const real *row = b + (uint)(term * product.b.pitch + column);
 #pragma unroll
         for (int left = 0; left < B_CHUNKS; left += across) {
-            const bool exists = term < end && column + 8 * left < product.columns;
-            start_copy(b_target + (left * TILE_DEPTH + top * across), row + 8 * left, exists);
+            const bool exists = term < end && column + CHUNK * left < product.columns;
+            start_copy(b_target + (left * TILE_DEPTH + top * across), row + CHUNK * left, exists);
         }
     }
 }
@@ -81,7 +86,7 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     for (int i = 0; i < A_FETCHES; i++)
         a_rows[i] = find_row(min(first_row + i * A_ROWS_AT_ONCE, product.rows - 1), product.layout);
 
-    float4 sums[SUM_QUADS];
+    Sums sums[SUM_QUADS];
 #pragma unroll
     for (int i = 0; i < SUM_QUADS; i++) sums[i] = 0;
 
@@ -113,6 +118,9 @@ KERNEL tensor_gemm(PRODUCT_PARAMETERS) {
     hold_sums(sums, SUM_QUADS);
 #endif
 
-    if (join_slices(sums, product, tile, partials, report, (local int *)ring))
-        finish_tile(sums, ring, product, tile, EPILOGUE_ARGUMENTS);
+    float4 rounded[SUM_QUADS];
+#pragma unroll
+    for (int i = 0; i < SUM_QUADS; i++) rounded[i] = convert_float4(sums[i]);
+    if (join_slices(rounded, product, tile, partials, report, (local int *)ring))
+        finish_tile(rounded, ring, product, tile, EPILOGUE_ARGUMENTS);
 }
