@@ -11,10 +11,9 @@ import trio.testing
 import trinn
 from tests.doubles import Eager, chain, dense, sample, settle
 from trinn import graph as g
+from trinn.actors.frames import SMALL_SHAPES_KEPT
 from trinn.actors.ledger import IDLE_LEASES
-from trinn.actors.plan_runner import SMALL_BINDINGS_KEPT
 from trinn.actors.tensor_manager import IDLE_SECONDS
-from trinn.compiler.binding import SHAPES_KEPT
 
 
 def held(runtime):
@@ -58,7 +57,7 @@ async def test_a_thousand_shapes_take_bounded_memory():
                 type(item).__name__ == "Binding" and item.plan is model._compiled.networks[0].account.plan
                 for item in gc.get_objects()
             )
-            <= SMALL_BINDINGS_KEPT + SHAPES_KEPT  # the plan's own, and those of its arena's frames
+            <= SMALL_SHAPES_KEPT
         )
 
 

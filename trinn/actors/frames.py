@@ -8,27 +8,36 @@ from typing import Any, Generic, TypeVar
 
 from trinn.backends.tensor import Buffer, Tensor
 from trinn.compiler.binding import SHAPES_KEPT, Binding, Segment
-from trinn.compiler.plan import Operation, Slot
+from trinn.compiler.plan import Operation, Plan, Slot
 from trinn.graph.ir import Node, Value
 from trinn.graph.types import Array
 
 Item = TypeVar("Item")
 
+SMALL_SHAPES_KEPT, FEW_RULES, FEW_INSTRUCTIONS = 256, 32, 128
+
+
+def shapes_kept(plan: Plan) -> int:
+    """How many bindings a plan remembers, and how many frames each of its arenas does.
+
+    A shape takes about 2.5 kB a rule and 0.6 kB an instruction. A text encoder has few, and meets many
+    lengths.
+    """
+    is_small = len(plan.layout.rules) <= FEW_RULES and plan.layout.repeats.total() <= FEW_INSTRUCTIONS
+    return SMALL_SHAPES_KEPT if is_small else SHAPES_KEPT
+
 
 class Recent(dict[Hashable, Item], Generic[Item]):
     """A cache that forgets what was used longest ago."""
-
-    def __init__(self, limit: int = SHAPES_KEPT) -> None:
-        self._limit = limit
 
     def find(self, key: Hashable) -> Item | None:
         if (item := self.pop(key, None)) is not None:
             self[key] = item
         return item
 
-    def add(self, key: Hashable, item: Item) -> Item:
+    def add(self, key: Hashable, item: Item, limit: int) -> Item:
         self[key] = item
-        if len(self) > self._limit:
+        if len(self) > limit:
             del self[next(iter(self))]
         return item
 

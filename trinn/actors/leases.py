@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trinn.actors.frames import Arena, Frame
+from trinn.actors.frames import Arena, Frame, shapes_kept
 from trinn.actors.ledger import Account
 from trinn.actors.raising import take_error
 from trinn.actors.request import Ticket
@@ -108,7 +108,7 @@ class Lease(Pin):
     def frame_in(self, arena: Arena) -> Frame:
         frames, binding = arena.frames, self.binding
         return frames.find(binding) or frames.add(
-            binding, Frame(binding, self.account.constants, arena.buffers)
+            binding, Frame(binding, self.account.constants, arena.buffers), shapes_kept(binding.plan)
         )
 
     def _release(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from trinn.actors.borrowing import FEWEST_BYTES, borrow
 from trinn.actors.claims import StepTicket
 from trinn.actors.copying import copy_into, copy_of
-from trinn.actors.frames import Frame, Recent
+from trinn.actors.frames import Frame, Recent, shapes_kept
 from trinn.actors.leases import DeviceTensor, Lease
 from trinn.actors.ledger import Crowded
 from trinn.actors.network import Network
@@ -20,15 +20,12 @@ from trinn.actors.stages import Data, StageRunner
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Buffer, Tensor
-from trinn.compiler.binding import SHAPES_KEPT, Binder, Binding
+from trinn.compiler.binding import Binder, Binding
 from trinn.compiler.plan import Slot
 from trinn.graph.types import Array
 
 RULES_ON_THE_LOOP = 500
 """Binding takes up to 50 µs a rule; a plan with more distinct rules than this is bound in a thread."""
-
-FEW_RULES, SMALL_BINDINGS_KEPT = 32, 256
-"""A binding takes about 2.5 kB a rule. A text encoder has few rules and meets many lengths, so keeps more."""
 
 
 class PlanRunner(StageRunner):
@@ -37,9 +34,8 @@ class PlanRunner(StageRunner):
     def __init__(self, network: Network) -> None:
         self._network, self._account, self._plan = network, network.account, network.account.plan
         self._system, self._manager = network.system, network.system.manager
-        is_small = len(self._plan.layout.rules) <= FEW_RULES
         self._binder = Binder(self._plan)
-        self._bindings = Recent[Binding](SMALL_BINDINGS_KEPT if is_small else SHAPES_KEPT)
+        self._bindings = Recent[Binding]()
         self._decisive = [position for position, slot in enumerate(self._plan.inputs) if slot.is_decisive]
 
     def accepts(self, position: int, memory: Backend) -> bool:
@@ -82,7 +78,9 @@ class PlanRunner(StageRunner):
 
     async def bind(self, inputs: Sequence[Data], keep: Collection[int] = ()) -> Binding:
         key = self._key(inputs, keep)
-        return self._bindings.find(key) or self._bindings.add(key, await self._bind_anew(inputs, keep))
+        return self._bindings.find(key) or self._bindings.add(
+            key, await self._bind_anew(inputs, keep), shapes_kept(self._plan)
+        )
 
     async def _bind_anew(self, inputs: Sequence[Data], keep: Collection[int]) -> Binding:
         plan = self._plan

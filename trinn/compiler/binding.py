@@ -15,7 +15,7 @@ from trinn.graph.ir import Value
 from trinn.graph.types import Array, TensorType
 
 SHAPES_KEPT = 64
-"""How many bindings a plan remembers, and how many frames an arena does."""
+"""How many shapes a plan remembers at least."""
 
 
 class Segment(NamedTuple):
