@@ -71,6 +71,23 @@ async def test_one_huge_input_does_not_keep_its_memory():
         assert held(runtime) < 1000
 
 
+async def test_an_arena_that_is_missed_is_kept_longer_but_not_for_ever(mock_clock):
+    async with trinn.open_runtime(backends=[Eager()]) as runtime:
+        model = await runtime.load(chain(2, shape=("rows", 4)))
+        kept = []
+        for _ in range(3):
+            await model.run(np.zeros((1 << 20, 4), np.float32))
+            for _ in range(3 * IDLE_LEASES):
+                await model.run(sample())
+            kept.append(held(runtime) > 30e6)
+        assert kept == [False, False, True]
+        for _ in range(8):
+            mock_clock.jump(IDLE_SECONDS)
+            await settle()
+            await model.run(sample())
+        assert held(runtime) < 1000
+
+
 async def test_inline_requests_also_let_a_huge_arena_go():
     async with trinn.open_runtime(backends=["cpu"]) as runtime:
         model = await runtime.load(chain(1, shape=("rows", 4)))

@@ -111,6 +111,13 @@ async def compared(build, backend):
         ),
         (variance_from_means, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32 Reduce:32 Map:32"),
         (mean_beside_large_numbers, (), "Map:16 MatMul:16 Map:32 Reduce:32 Map:32"),
+        (
+            lambda x: dense(graph.relu(norm(dense(x)))),
+            (),
+            "Map:16 MatMul:16 Normalize+Map:16 MatMul:16 Map:32",
+        ),
+        (lambda x: graph.relu(norm(dense(x))) * 6e4, (), "Map:16 MatMul:16 Map:32 Normalize+Map:32"),
+        (lambda x: norm(dense(x)) * (x * 1e-9), (), "Map:16 MatMul:16 Normalize:16 Map:32"),
     ],
     ids=[
         "followers",
@@ -127,6 +134,9 @@ async def compared(build, backend):
         "mean",
         "variance",
         "mean-in-concat",
+        "norm-with-epilogue",
+        "large-after-norm",
+        "operand-after-norm",
     ],
 )
 async def test_what_is_halved(build, lacking, plan):

@@ -273,10 +273,8 @@ class Batcher:
     def _sizes_for(self, calls: Sequence[_Call]) -> tuple[int, int]:
         """The rows and the length of a run of these calls."""
         rows, length = sum(call.form.rows for call in calls), max(call.form.length for call in calls)
-        return (
-            max(rows, min(self._buckets.rounded(rows), self._batch.max_size)),
-            max(length, min(self._buckets.rounded(length), self._longest)),
-        )
+        more_rows, longer = self._buckets.rounded(rows, length)
+        return max(rows, min(more_rows, self._batch.max_size)), max(length, min(longer, self._longest))
 
     async def _compute(self, run: _Run, calls: Sequence[_Call]) -> None:
         padding, (rows, length) = self._padding, self._sizes_for(calls)

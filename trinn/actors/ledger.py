@@ -27,6 +27,7 @@ IDLE_LEASES = 64
 """A pooled arena is freed once this many leases of its plan have passed it by."""
 
 MOST_PATIENCE = 64
+"""A plan that keeps having to replace its arenas holds on to them up to this many times as long."""
 
 OVERSIZE, ALWAYS_SMALL = 8, 16 << 20
 """A request passes over an arena this many times too large, unless it is small anyway, so that it expires."""
@@ -76,6 +77,7 @@ class Account:
     be made after one has expired, since each costs allocations and its tasks, and it halves with time."""
 
     has_lost_one: bool = False
+    """Whether an arena has expired since the last one was made."""
     closing: bool = False
     closed: trio.Event = field(default_factory=trio.Event)
 
@@ -86,11 +88,15 @@ class Account:
     def best_fit(self, binding: Binding) -> Arena | None:
         """The most recently used pooled arena that suits, and if possible one that knows this binding."""
         for arena in reversed(self.pool):
-            if binding in arena.frames:
+            if binding in arena.frames and self._may_take(binding, arena):
                 return arena
-        largest = self.patience * _most_bytes(binding)
-        suitable = (arena for arena in reversed(self.pool) if arena.nbytes <= largest and arena.fits(binding))
+        suitable = (
+            each for each in reversed(self.pool) if each.fits(binding) and self._may_take(binding, each)
+        )
         return next(suitable, None)
+
+    def _may_take(self, binding: Binding, arena: Arena) -> bool:
+        return arena.nbytes <= ALWAYS_SMALL or arena.nbytes <= self.patience * _most_bytes(binding)
 
     def pooled(self) -> Iterator[tuple[Backend, Buffer]]:
         """The buffers that wait to be used again."""

@@ -73,6 +73,7 @@ class Loans:
         self._blocks = [block for block in self._blocks if block.last_lease > unused_since]
 
     async def _add(self, nbytes: int) -> _Block | None:
+        nbytes += nbytes // 8  # so that outputs of nearly one size share their blocks
         if len(self._blocks) == MOST_BLOCKS or nbytes + sum(len(b.pages) for b in self._blocks) > MOST_BYTES:
             return None
         self._blocks.append(block := _Block(new_pages(nbytes)))

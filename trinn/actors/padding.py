@@ -33,21 +33,23 @@ class Buckets:
     def number(self, length: int) -> int:
         return length
 
-    def rounded(self, size: int) -> int:
-        """The size that a run is given, if it needs this many rows or positions."""
-        return size
+    def rounded(self, rows: int, length: int) -> tuple[int, int]:
+        """The sizes that a run is given, if it needs these."""
+        return rows, length
 
 
 class CoarseBuckets(Buckets):
     """Buckets for a GPU, where a run costs as much as hundreds of positions, and a new shape several runs."""
 
-    waits, allowance, enough, neighbours = True, 64, math.inf, (0, -1, -2, -3, 1, -4, 2, 3)
+    waits, allowance, enough, neighbours = True, 128, math.inf, (0, -1, -2, -3, 1, -4, 2, 3)
 
     def number(self, length: int) -> int:
         return (length - 1).bit_length()
 
-    def rounded(self, size: int) -> int:
-        return 1 << self.number(size)
+    def rounded(self, rows: int, length: int) -> tuple[int, int]:
+        """A power of two, and a multiple of 16 or of an eighth of the next such power."""
+        step = max(16, (1 << self.number(length)) // 8)
+        return 1 << self.number(rows), length + -length % step
 
 
 class Form(NamedTuple):
@@ -64,6 +66,7 @@ class Form(NamedTuple):
     """The part that each input takes of its rows in a run."""
 
     cuts: Sequence[tuple[slice, ...]]
+    """The part of each output's rows that is not padding."""
 
 
 @dataclass(frozen=True)

@@ -219,7 +219,7 @@ class Backend(ABC):
         return None
 
     def store(self, array: Array) -> Buffer:
-        """A new buffer that holds `array` in row-major order."""
+        """Give a buffer that holds a constant in row-major order. It may be the array's own memory."""
         if lies_in_pages(array):
             return Buffer(array.reshape(-1).view(np.uint8), array.nbytes, array.ctypes.data)
         buffer = host_buffer(array.nbytes)

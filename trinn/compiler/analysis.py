@@ -38,7 +38,7 @@ class Analysis:
 
 def analyse(take_graph: Callable[[], Graph], preferences: Preferences) -> Analysis:
     """If nothing else holds the graph that `take_graph` gives, its weights are freed as they are replaced."""
-    graphs = [with_own_constants(take_graph())]
+    graphs = [with_own_constants(take_graph())]  # once it is popped, only the callee holds it
     with limits.optimizing(_constant_bytes(graphs[0])):
         return _analyse(graphs.pop(), preferences)
 

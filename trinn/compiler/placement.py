@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from trinn.backends.interface import Backend, answer_of
 from trinn.errors import UnsupportedError
+from trinn.graph import ops
 from trinn.graph.builder import matmul, placeholder
 from trinn.graph.ir import Node, model_of
 from trinn.graph.narrow import FLOAT16
@@ -84,7 +85,13 @@ class Preferences:
         return places
 
     def may_fuse(self, anchor: Node, fused: Node) -> bool:
-        """Whether an epilogue may join its anchor: not if the two would then run on another backend."""
+        """Whether an epilogue may join its anchor: not if the two would then run on another backend.
+
+        Nor if float16 is wanted, and further operands would be rounded only because they follow a norm.
+        """
+        may_be_halved = self.precision == "float16" and anchor.op.precision is ops.Precision.FOLLOWS
+        if may_be_halved and len(fused.inputs) > len(anchor.inputs):
+            return False
         try:
             return self.places(fused)[0].backend is self.places(anchor)[0].backend
         except UnsupportedError:

@@ -40,6 +40,7 @@ def halve(graph: Graph, preferences: Preferences) -> Graph:
             versions.add_map(node, half=node in able and is_wanted)
         else:
             is_given = any(versions.is_half(value) for value in _data(node))
+            is_given &= is_wanted or not isinstance(node.op, ops.Fused)  # as its epilogue would be alone
             follows = (is_given and is_wanted) if role is Precision.KEEPS else (is_given or is_wanted)
             versions.add(node, half=node in able and (role is Precision.LEADS or follows))
     outputs = {name: versions.get(value, value.dtype) for name, value in graph.outputs.items()}

@@ -30,7 +30,7 @@ class OnDisk:
     def __getitem__(self, where: int | slice) -> int | memoryview:
         """Read a byte, or a range into an array of its own.
 
-        It is read-only, as kernels may come to share it. A gigabyte of `bytes` would take 100 ms to free.
+        It is read-only, as kernels may come to share it.
         """
         if isinstance(where, int):
             return self._read(where, memoryview(bytearray(1)))[0]

@@ -17,7 +17,6 @@ from trinn.backends.cuda import CudaDriver, hopper
 from trinn.backends.cuda.graphs import Graph
 from trinn.backends.gpu import tuner
 from trinn.backends.gpu.launches import ProgramSource
-from trinn.backends.gpu.tiles import Problem
 from trinn.backends.tensor import Tensor
 from trinn.testing import suite
 from trinn.testing.case import sample
@@ -130,7 +129,7 @@ async def test_products_can_be_tuned(monkeypatch):
     device = tuner.Tuner(CudaDriver(0), "cuda")
     async with trinn.open_runtime(backends=[device]) as runtime:
         await (await runtime.load(encoder(40))).run(sample(1, 40, 16))
-        trial = device.trial(Problem(1, 40, 16, 16))
+        trial = device.trial(next(each for each in device.problems if each[:4] == (1, 40, 16, 16)))
     assert trial.seconds[trial.default] > 0
 
 

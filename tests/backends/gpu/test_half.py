@@ -97,7 +97,9 @@ def padded_keys(keys):
 )
 def test_attention_at_the_edges_of_its_blocks(each_driver, queries, keys, depth, width, masks):
     inputs = [sample(2, queries, 3, depth), sample(2, keys, 3, depth), sample(2, keys, 3, width), *masks]
-    check_half(each_driver, Case("", ops.Attention(depth**-0.5), inputs))
+    check_half(each_driver, case := Case("", ops.Attention(depth**-0.5), inputs))
+    if each_driver.backend.limits.has_fast_doubles:
+        assert suite.check(each_driver, case, gaps=True) is None
 
 
 @pytest.mark.parametrize("masks", [[], [padded_keys(100)]], ids=["plain", "padded"])

@@ -85,7 +85,7 @@ class TensorTile(NamedTuple):
 
 
 class DoubleTile(TensorTile):
-    """The same for float32 on Hopper, where local memory is beyond OpenCL's limit."""
+    """A `TensorTile` that multiplies floats as doubles on Hopper, with local memory beyond OpenCL's limit."""
 
     @property
     def local_bytes(self) -> int:

@@ -4,8 +4,8 @@
 // shares. Of the sums for 8 columns of a square, a thread has four: two neighbours in row lane / 4, from
 // column 2 * (lane % 4), and then the two that lie 8 rows below.
 //
-// Halves are summed in float. Floats are multiplied and summed as doubles, which loses no digit. Hopper's
-// tensor cores do that as fast as its other units multiply floats, and leave the threads free to fetch.
+// Halves are summed in float. Floats are multiplied and summed as doubles. Hopper's tensor cores do that as
+// fast as its other units multiply floats, and leave the threads free to fetch.
 #if HALF
 #define CHUNK 8
 typedef float4 Sums;
