@@ -49,25 +49,25 @@ def assert_answers(request, outputs):
 
 
 async def while_busy(nursery, requests, *, host_memory, max_size=8):
-    """The calls, made while four others fill the model, and its statistics afterwards."""
+    """The calls, made while others fill the model, three on the CPU and four on a GPU; and its statistics."""
     async with trinn.open_runtime(backends=[device := Gated(host_memory=host_memory)]) as runtime:
         batch = trinn.Batch(max_size=max_size, max_wait=1e6 if host_memory else 0, pad=PAD)
         model, calls = await runtime.load(encoder(), batch=batch), []
         device.holds = True
-        for request in [sentence(1)] * 4 + requests:
+        for request in [sentence(1)] * (4 - host_memory) + requests:
             calls.append(Call(nursery, model.run, request))
             await settle()
         await device.drain()
-        return calls[4:], model.statistics()
+        return calls[-len(requests) :], model.statistics()
 
 
 @pytest.mark.parametrize(
     ("host_memory", "lengths", "sizes", "padded"),
     [
-        (True, [7, 40, 5, 8, 41], {1: 4, 2: 1, 3: 1}, 5),
-        (True, [5, 20, 60], {1: 7}, 0),
-        (True, [100, 100, 100], {1: 5, 2: 1}, 0),
-        (True, [3] * 10, {1: 4, 2: 1, 8: 1}, 0),
+        (True, [7, 40, 5, 8, 41], {1: 3, 2: 1, 3: 1}, 5),
+        (True, [5, 20, 60], {1: 6}, 0),
+        (True, [100, 100, 100], {1: 4, 2: 1}, 0),
+        (True, [3] * 10, {1: 3, 2: 1, 8: 1}, 0),
         (False, [7, 40, 5, 20], {1: 4, 4: 1}, 88),
         (False, [5, 6, 7], {1: 4, 3: 1}, 10),
         (False, [5, 500], {1: 6}, 0),
@@ -81,8 +81,8 @@ async def test_similar_lengths_share_a_run_and_each_gets_its_own_part(
     for request, call in zip(requests, calls, strict=True):
         assert_answers(request, call.result)
     assert (statistics.batch_sizes, statistics.padded_positions) == (sizes, padded)
-    assert statistics.padding == padded / (padded + sum(lengths) + 4)
-    assert statistics.mean_batch_size == (len(lengths) + 4) / sum(sizes.values())
+    assert statistics.padding == padded / (padded + sum(lengths) + 4 - host_memory)
+    assert statistics.mean_batch_size == (len(lengths) + 4 - host_memory) / sum(sizes.values())
 
 
 @pytest.mark.parametrize("host_memory", [True, False])

@@ -105,6 +105,8 @@ class Batcher:
         self._padding, self._buckets = padding, padding.buckets
         self._form = lru_cache(FORMS_KEPT)(padding.form)
         self._waits = self._buckets.waits or not padding.fills
+        if not self._waits:  # a run for each core and one to spare, which leaves more calls to choose from
+            self._limit = limit // 2 + 1
         self._groups: dict[Hashable, _Group] = {}
         self._early: OrderedDict[_Call, tuple[float, _Group]] = OrderedDict()
         """The calls that are not due yet, oldest first, with the time at which they will be."""

@@ -21,7 +21,7 @@ class Buckets:
     waits: ClassVar[bool] = False
     """Whether a call waits for company even though the model could run it."""
 
-    allowance: ClassVar[int] = 4
+    allowance: ClassVar[int] = 2
     """The positions of padding that a run may have for each call that joins its first."""
 
     enough: ClassVar[float] = 256

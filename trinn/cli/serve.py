@@ -98,28 +98,8 @@ def _bound(host: str, port: int) -> socket.socket:
 
 async def _listen(app: Any, listener: socket.socket) -> None:
     import hypercorn.trio.run
-    from hypercorn.events import Event, RawData
-    from hypercorn.trio.tcp_server import TCPServer
 
-    class Connection(TCPServer):
-        _head = b""
-
-        async def protocol_send(self, event: Event) -> None:
-            """Send an answer in one packet. Hypercorn would write its head, its body and its empty end."""
-            if isinstance(event, RawData):
-                if not self._head and event.data.startswith(b"HTTP/1.1 200 "):  # its body follows at once
-                    self._head = event.data
-                    return
-                event, self._head = RawData(self._head + event.data), b""
-                if not event.data:
-                    return
-            await super().protocol_send(event)
-
-        async def _read_data(self) -> None:
-            """Hypercorn would keep the socket of a client that has left until its keep-alive time is over."""
-            await super()._read_data()
-            await self.idle_task.stop()
-            await self.stream.aclose()
+    from trinn.server.connection import Connection
 
     vars(hypercorn.trio.run)["TCPServer"] = Connection
     config = hypercorn.Config.from_mapping(
