@@ -45,6 +45,26 @@ async def test_the_peak_is_little_more_than_the_packed_weights(tmp_path, is_exte
         assert np.isfinite((await model.run(np.array([3])))[f"x{LAYERS}"]).all()
 
 
+async def test_weights_that_are_packed_at_import_are_not_held_twice(tmp_path):
+    sizes = f"K = {WIDTH}, N = {WIDTH}, block_size = 32, bits = 8"
+    steps = " ".join(
+        f"x{n + 1} = com.microsoft.MatMulNBits <{sizes}> (x{n}, w{n}, scales)" for n in range(64)
+    )
+    model = parse(f"g (float[1, {WIDTH}] x0) => (float[1, {WIDTH}] x64) {{ {steps} }}")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    codes = np.random.default_rng(0).integers(0, 256, (64, WIDTH, WIDTH // 32, 32), np.uint8)
+    constants = {f"w{n}": each for n, each in enumerate(codes)} | {"scales": noise(WIDTH, WIDTH // 32)}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
+    path = saved(model, tmp_path)
+    tracemalloc.start()
+    try:
+        read_source(path, None, None)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 1 < peak / codes.nbytes < 1.5
+
+
 async def test_a_graph_that_is_loaded_keeps_its_weights(tmp_path):
     graph, _ = read_source(layers(tmp_path), None, None)
     async with trinn.open_runtime(backends=["cpu"]) as runtime:

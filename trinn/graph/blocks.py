@@ -9,6 +9,7 @@ import numpy as np
 from trinn.graph import builder, limits, ops
 from trinn.graph.ir import Value, apply, constant
 from trinn.graph.ops.blocks import GROUP
+from trinn.graph.pages import empty_weights
 from trinn.graph.types import FLOAT32, Array
 from trinn.graph.widening import narrowed
 
@@ -62,7 +63,8 @@ class PackedMatrix:
         zero = float(zeros.flat[0]) if (zeros == zeros.flat[0]).all() else None
         layout = ops.BlockFormat(depth, columns, bits, block_size, zero, table)
         limits.spend_bytes(4 * int(np.prod(layout.shape)))
-        words = np.zeros(layout.shape, np.uint32)
+        words = empty_weights(layout.shape, np.uint32)
+        words[-1:] = 0  # the last group may lack columns
         for line, numbers in enumerate((scales, zeros)[: layout.header_lines]):
             floats = np.broadcast_to(numbers.astype(FLOAT32, copy=False), (columns, layout.blocks))
             _interleave(words[:, :, line], floats.view(np.uint32))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -97,14 +98,24 @@ class Scope:
                 self.define(name, self._outer(name))
         return self._values[name]
 
-    def lower(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Item]:
-        """The values of `outputs`, given the nodes that they need in order."""
-        for node in nodes:
+    def lower(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Item]:
+        """The values of `outputs`, given the nodes that they need in order.
+
+        An initializer is forgotten after its last reader, which may have kept only a packed copy of it.
+        """
+        reads = [self._initializers.keys() & names_read(node) if self._initializers else () for node in nodes]
+        readers = Counter(itertools.chain(outputs, *reads))
+        for node, names in zip(nodes, reads, strict=True):
             source = Source(node.op_type, node.name or next(filter(None, node.output)))
             with self._context.at(str(source)), attributed_to(*self._context.calls, source):
                 for name, item in zip(node.output, self._results(node, source), strict=False):
                     if name:
                         self.define(name, item)
+            readers.subtract(names)
+            for name in names:
+                item = self._values.get(name)
+                if not readers[name] and isinstance(item, Value) and item.is_constant:
+                    del self._values[name]
         return [self.lookup(name) for name in outputs]
 
     def _results(self, node: NodeProto, source: Source) -> Sequence[Item]:
