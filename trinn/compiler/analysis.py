@@ -15,7 +15,7 @@ from trinn.compiler.routing import Routing
 from trinn.compiler.stages import Stage, split
 from trinn.compiler.transfers import Located
 from trinn.graph import limits, ops
-from trinn.graph.ir import Graph, Node, nodes
+from trinn.graph.ir import Graph, Node, constants_of
 from trinn.graph.narrow import FLOAT16, NARROW
 from trinn.graph.passes import optimize
 from trinn.graph.passes.rewriting import with_own_constants
@@ -39,13 +39,8 @@ class Analysis:
 def analyse(take_graph: Callable[[], Graph], preferences: Preferences) -> Analysis:
     """If nothing else holds the graph that `take_graph` gives, its weights are freed as they are replaced."""
     graphs = [with_own_constants(take_graph())]  # once it is popped, only the callee holds it
-    with limits.optimizing(_constant_bytes(graphs[0])):
+    with limits.optimizing(sum(value.type.nbytes for value in constants_of(graphs[0]))):
         return _analyse(graphs.pop(), preferences)
-
-
-def _constant_bytes(graph: Graph) -> int:
-    constants = {value for node in nodes(graph) for value in node.inputs if value.is_constant}
-    return sum(value.type.nbytes for value in constants)
 
 
 def _analyse(graph: Graph, preferences: Preferences) -> Analysis:

@@ -18,7 +18,18 @@ from trinn.errors import Error, InputError, ModelError, restated
 from trinn.graph import control, limits, ops
 from trinn.graph.deferral import deferring
 from trinn.graph.dims import unknown
-from trinn.graph.ir import Graph, Node, Value, apply_all, attributed_to, constant, copy_nodes, folding, nodes
+from trinn.graph.ir import (
+    Graph,
+    Node,
+    Value,
+    apply_all,
+    attributed_to,
+    constant,
+    constants_of,
+    copy_nodes,
+    folding,
+    nodes,
+)
 from trinn.graph.ops.control import Need
 from trinn.graph.types import Array, TensorType
 
@@ -70,7 +81,7 @@ class Remainder:
             for old, new, tensor in zip(graph.inputs, inputs, types, strict=True)
         }
         with folding(evaluate), limits.importing():
-            constants = {value for node in nodes(graph) for value in node.inputs if value.is_constant}
+            constants = constants_of(graph)
             limits.earn(sum(value.type.nbytes for value in constants) + _BYTES_PER_NODE * len(nodes(graph)))
             _rebuild(nodes(graph), known)
         outputs = {name: known.get(value, value) for name, value in graph.outputs.items()}

@@ -272,6 +272,11 @@ def nodes(graph: Graph) -> list[Node]:
     return graph._reachable
 
 
+def constants_of(graph: Graph) -> set[Value]:
+    """The constants that its nodes read."""
+    return {value for node in nodes(graph) for value in node.inputs if value.is_constant}
+
+
 def copy_nodes(originals: Iterable[Node], copies: dict[Value, Value]) -> None:
     """Add the outputs of a copy of each node to `copies`, which holds what stands for their inputs."""
     for old in originals:

@@ -16,6 +16,7 @@ from trinn.backends.gpu.launches import (
     ProgramSource,
     SharedWith,
     Struct,
+    storage_macro,
 )
 from trinn.backends.gpu.limits import WARP, Limits, ceil_div
 from trinn.backends.gpu.strides import broadcast_strides_of, has_whole_quads, merge_axes
@@ -86,7 +87,7 @@ def softmax(
     fields += [x.pitch, y.pitch, width, lanes, np.float32(scale)]
     is_masked = mask is not ABSENT
     is_whole = not is_masked and has_whole_quads([x, y], [width, x.pitch, y.pitch])
-    source = _source(limits, "softmax", is_whole, HALF=x.dtype == np.float16, LOG=log, MASKED=is_masked)
+    source = _source(limits, "softmax", is_whole, **dict([storage_macro(x)]), LOG=log, MASKED=is_masked)
     return Launch.over(count * lanes, source, "softmax", [Struct(fields)])
 
 

@@ -27,6 +27,11 @@ class Problem(NamedTuple):
     tensor_cores: bool = False
     warpgroups: bool = False
 
+    @property
+    def kind(self) -> tuple[bool, bool, bool]:
+        """What decides the set of tiles to choose from."""
+        return self.half, self.tensor_cores, self.warpgroups
+
 
 class Tile(NamedTuple):
     """The block of a product that a work-group of `cl/gemm.cl` computes, and a thread's share in quads."""
@@ -225,20 +230,25 @@ def plain_tile(limits: Limits) -> Tile:
     return next(tile for tile in PLAIN_TILES if fits(tile, limits))
 
 
-def _paces(problem: Problem) -> dict[AnyTile, Pace]:
-    if problem.warpgroups:
-        return WARPGROUP_TILES if problem.half else DOUBLE_TILES
-    return TENSOR_TILES if problem.tensor_cores else GPU_TILES
+def _paces(half: bool, tensor_cores: bool, warpgroups: bool) -> dict[AnyTile, Pace]:
+    if warpgroups:
+        return WARPGROUP_TILES if half else DOUBLE_TILES
+    return TENSOR_TILES if tensor_cores else GPU_TILES
+
+
+@functools.lru_cache(maxsize=64)
+def _tiles(limits: Limits, *kind: bool, spares: bool = False) -> list[AnyTile]:
+    """List the tiles that fit the device, for a `Problem.kind`."""
+    classes = set(map(type, paces := _paces(*kind)))
+    tiles = [*paces, *(SPARE_TILES if spares else ())]
+    return [tile for tile in tiles if type(tile) in classes and fits(tile, limits)]
 
 
 def tilings(limits: Limits, problem: Problem, *, spares: bool = False) -> list[Tiling]:
     """List the tilings that are worth considering. There may be none."""
-    kinds = set(map(type, paces := _paces(problem)))
-    tiles = [*paces, *(tile for tile in SPARE_TILES if spares and type(tile) in kinds)]
     return [
         Tiling(tile, slices)
-        for tile in tiles
-        if fits(tile, limits)
+        for tile in _tiles(limits, *problem.kind, spares=spares)
         for slices in _cuts(limits, problem, tile)[1]
     ]
 
@@ -258,9 +268,9 @@ def choose_tiling(limits: Limits, problem: Problem) -> Tiling:
     """Choose the tiling that takes the fewest nanoseconds by its tile's `Pace`."""
     best, least, units = None, math.inf, limits.compute_units
     meeting = ARRIVAL_NANOSECONDS if limits.has_ptx else LAUNCH_NANOSECONDS
-    for tile, (latency, per_group, epilogue, start) in _paces(problem).items():
-        if not (limits.is_gpu and fits(tile, limits)):
-            continue
+    paces = _paces(*problem.kind)
+    for tile in _tiles(limits, *problem.kind) if limits.is_gpu else ():
+        latency, per_group, epilogue, start = paces[tile]
         count, slice_counts = _cuts(limits, problem, tile)
         for slices in slice_counts:
             terms = ceil_div(problem.depth, slices * tile.depth) * tile.depth

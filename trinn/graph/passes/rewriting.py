@@ -15,7 +15,18 @@ from typing import TypeAlias
 
 from trinn.errors import ModelError
 from trinn.graph import ops
-from trinn.graph.ir import Graph, Node, Source, Value, apply_all, attributed_to, copy_nodes, model_of, nodes
+from trinn.graph.ir import (
+    Graph,
+    Node,
+    Source,
+    Value,
+    apply_all,
+    attributed_to,
+    constants_of,
+    copy_nodes,
+    model_of,
+    nodes,
+)
 from trinn.graph.passes.patterns import Found, Pattern, primitive
 from trinn.graph.types import SMALL, TensorType
 
@@ -87,8 +98,7 @@ class OwnConstant(Value):
 
 def with_own_constants(graph: Graph) -> Graph:
     """Copy a graph, but not its arrays. Each is then freed once it is consumed and `graph` is dropped."""
-    constants = {value for node in nodes(graph) for value in node.inputs if value.is_constant}
-    constants.difference_update(graph.inputs)
+    constants = constants_of(graph).difference(graph.inputs)
     copies: dict[Value, Value] = {value: OwnConstant(value.type, name=value.name) for value in constants}
     copy_nodes(nodes(graph), copies)
     outputs = {name: copies.get(value, value) for name, value in graph.outputs.items()}

@@ -146,8 +146,8 @@ HELPER float from_neighbour(float own, int flip) {
     return other;
 }
 
-// It errs by two units in the last place, and gives 0 in place of a subnormal. It is volatile, or the compiler
-// would branch round it wherever its result may go unused, and neighbouring calls could not overlap.
+// It errs by two units in the last place, and gives 0 in place of a subnormal. It is volatile, or the
+// compiler would branch round it wherever its result may go unused, and neighbouring calls could not overlap.
 HELPER float fast_exp2(float power) {
     float result;
     asm volatile("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));

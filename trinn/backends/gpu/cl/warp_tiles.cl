@@ -8,6 +8,16 @@
 #define LAG 0
 #define FINISHING_CHUNKS 0
 
+// Reads the warp's squares of `a` that start at a term.
+HELPER void load_squares(uint squares[SQUARES_DOWN][4], local const uint4 *a, int term) {
+    const uint lane = get_local_id(0) % 32;
+#pragma unroll
+    for (int i = 0; i < SQUARES_DOWN; i++) {
+        const uint row = WARP_TOP + 16 * i + lane % 16, chunk = term / CHUNK + lane / 16;
+        LOAD_SQUARE(squares[i], "", a + swizzled(row, chunk, TILE_ROWS, TILE_DEPTH / CHUNK));
+    }
+}
+
 #if HALF
 #define SQUARES_ACROSS (WARP_COLUMNS / 16)
 
@@ -16,11 +26,7 @@ HELPER void multiply(local const uint4 *a, local const uint4 *b, float4 *sums) {
 #pragma unroll
     for (int term = 0; term < TILE_DEPTH; term += 16) {
         uint a_squares[SQUARES_DOWN][4];
-#pragma unroll
-        for (int i = 0; i < SQUARES_DOWN; i++) {
-            const uint row = WARP_TOP + 16 * i + lane % 16;
-            LOAD_SQUARE(a_squares[i], "", a + swizzled(row, term / 8 + lane / 16, TILE_ROWS, TILE_DEPTH / 8));
-        }
+        load_squares(a_squares, a, term);
 #pragma unroll
         for (int j = 0; j < SQUARES_ACROSS; j++) {
             uint b_square[4];
@@ -62,11 +68,7 @@ HELPER void multiply(local const uint4 *a, local const uint4 *b, Sums *sums) {
 #pragma unroll
     for (int term = 0; term < TILE_DEPTH; term += 8) {
         uint a_squares[SQUARES_DOWN][4];
-#pragma unroll
-        for (int i = 0; i < SQUARES_DOWN; i++) {
-            const uint row = WARP_TOP + 16 * i + lane % 16;
-            LOAD_SQUARE(a_squares[i], "", a + swizzled(row, term / 4 + lane / 16, TILE_ROWS, TILE_DEPTH / 4));
-        }
+        load_squares(a_squares, a, term);
 #pragma unroll
         for (int j = 0; j < STRIPS; j++) {
             const uint row = term + lane % 4, chunk = own_chunk + 8 * j;
