@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import trio
+from onnx import numpy_helper
 
 import trinn
 from tests.graph.onnx.models import single
+from tests.graph.onnx.test_programs import parse
 from tests.graph.tflite.writer import Writer, options
 
 LARGE = np.ones(4 << 20, np.float32)
@@ -51,6 +53,9 @@ async def main(folder):
     tensor.int64_data.extend([1] * tensor.dims[0])
     (folder / "onnx").write_bytes(proto.SerializeToString())
     (folder / "tflite").write_bytes(tflite(LARGE))
+    widened = parse("g (double[1] x) => (double[n] y) { wide = Cast <to = 11> (w) y = Add(x, wide) }")
+    widened.graph.initializer.append(numpy_helper.from_array(LARGE, "w"))
+    (folder / "widened").write_bytes(widened.SerializeToString())
     sources = {"ONNX": folder / "onnx", "TFLite": folder / "tflite", "ModelProto": proto}
     sources |= {"varints": varints.SerializeToString(), "bytearray": bytearray(proto.SerializeToString())}
     numbers = [1.0] * LARGE.size
@@ -65,7 +70,7 @@ async def main(folder):
 
         for title, source in sources.items():
             await attempt(title, partial(runtime.load, source))
-        await attempt("once it is read", partial(runtime.load, folder / "tflite"), room=1.5)
+        await attempt("once it is read", partial(runtime.load, folder / "widened"), room=1.5)
         await attempt("a list", lambda: model.run(numbers))
         await attempt("run_all", lambda: model.run_all(iter([LARGE])))
         await attempt("stream", lambda: drain(model.stream([LARGE])))

@@ -1,8 +1,11 @@
-"""A load never holds a model's weights twice."""
+"""A load never holds a model's weights twice, and is done with its files when it returns."""
 
 import os
 import tracemalloc
+import weakref
+from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -11,28 +14,98 @@ import trinn
 from tests.api.test_defaults import saved
 from tests.graph.onnx.models import noise
 from tests.graph.onnx.test_programs import parse
+from tests.graph.tflite.writer import Writer, options
+from trinn.api import compiling
 from trinn.api.sources import read_source
+from trinn.graph.contents import OnDisk
+from trinn.graph.lazy import LazyType, lazy
 from trinn.graph.onnx import importer
 
-LAYERS, WIDTH = 16, 384
+LAYERS, WIDTH = 32, 384
+WORDS = LAYERS * WIDTH // 2
+ID = np.array([3])
 
 
-def layers(folder, **settings):
-    """A table that is used as it is, and then weights that are scaled and packed."""
+def with_constants(model, constants):
+    model.opset_import.add(domain="com.microsoft", version=1)
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
+    return model
+
+
+def layers(folder, *, rounding=np.float32, stored=np.float32, **settings):
+    """A table that is used as it is, weights that are packed, and last a very large matrix."""
+    steps = " ".join(f"m{n} = MatMul(x{n}, w{n}) x{n + 1} = Tanh(m{n})" for n in range(LAYERS))
+    kind = "float16" if stored is np.float16 else "float"
+    body = f"x0 = Gather(table, id) {steps} y = MatMul(x{LAYERS}, head)"
+    constants = {f"w{n}": noise(WIDTH, WIDTH) + n for n in range(LAYERS)}
+    constants |= {"table": noise(WORDS, WIDTH), "head": noise(WIDTH, WORDS)}
+    constants = {name: array.astype(rounding).astype(stored) for name, array in constants.items()}
+    model = parse(f"g (int64[1] id) => ({kind}[1, {WORDS}] y) {{ {body} }}")
+    return saved(with_constants(model, constants), folder, **settings)
+
+
+def scaled(folder):
     steps = " ".join(
         f"m{n} = MatMul(x{n}, w{n}) s{n} = Mul(m{n}, scale) x{n + 1} = Tanh(s{n})" for n in range(LAYERS)
     )
-    model = parse(f"g (int64[1] id) => (float[1, {WIDTH}] x{LAYERS}) {{ x0 = Gather(table, id) {steps} }}")
-    weights = noise(WIDTH, WIDTH)
-    constants = {f"w{n}": weights + n for n in range(LAYERS)}
-    constants |= {"table": noise(LAYERS * WIDTH, WIDTH), "scale": np.full(WIDTH, 0.3, np.float32)}
-    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
-    return saved(model, folder, **settings)
+    body = f"x0 = Gather(table, id) {steps} y = Identity(x{LAYERS})"
+    model = parse(f"g (int64[1] id) => (float[1, {WIDTH}] y) {{ {body} }}")
+    constants = {f"w{n}": noise(WIDTH, WIDTH) + n for n in range(LAYERS)}
+    constants |= {"table": noise(4, WIDTH), "scale": np.full(WIDTH, 0.3, np.float32)}
+    return saved(with_constants(model, constants), folder)
 
 
-@pytest.mark.parametrize("is_external", [False, True], ids=["one file", "external data"])
-async def test_the_peak_is_little_more_than_the_packed_weights(tmp_path, is_external):
-    path = layers(tmp_path, save_as_external_data=is_external)
+def tied(folder):
+    """A quantised decoder, whose embedding and output layer are one initializer."""
+
+    def product(x, weights, columns):
+        sizes = f"K = {WIDTH}, N = {columns}, block_size = {WIDTH // 3}, bits = 8"
+        return f"com.microsoft.MatMulNBits <{sizes}> ({x}, {weights}, {weights}_scales)"
+
+    look_up = f"com.microsoft.GatherBlockQuantized <bits = 8, block_size = {WIDTH // 3}>"
+    steps = " ".join(f"x{n + 1} = {product(f'x{n}', f'w{n}', WIDTH)}" for n in range(2 * LAYERS))
+    head = product(f"x{2 * LAYERS}", "table", 2 * WORDS)
+    body = f"x0 = {look_up} (table, id, table_scales) {steps} y = {head}"
+    random, constants = np.random.default_rng(0), {}
+    for name, columns in {"table": 2 * WORDS, **{f"w{n}": WIDTH for n in range(2 * LAYERS)}}.items():
+        constants[name] = random.integers(0, 256, (columns, WIDTH), np.uint8)
+        constants[f"{name}_scales"] = random.random((columns, 3), np.float32) / 1000
+    return saved(with_constants(parse(f"g (int64[1] id) => (float[1, n] y) {{ {body} }}"), constants), folder)
+
+
+def tflite(folder):
+    writer = Writer()
+    operands = writer.constant(noise(4, WIDTH)), writer.input("id", np.int64, [1])
+    x = writer.apply("GATHER", operands, "x", options("Gather"))
+    for n in reversed(range(LAYERS)):
+        operands = x, writer.constant(noise(WIDTH, WIDTH) / WIDTH), None
+        x = writer.apply("FULLY_CONNECTED", operands, f"x{n}" if n else "y", options("FullyConnected"))
+    (path := folder / "model.tflite").write_bytes(writer.finish([x]))
+    return path
+
+
+FILES = {
+    "one file": layers,
+    "external data": partial(layers, save_as_external_data=True),
+    "a file for each": partial(layers, save_as_external_data=True, all_tensors_to_one_file=False),
+    "float16": partial(layers, stored=np.float16),
+    "bfloat16 as float32": partial(layers, rounding=ml_dtypes.bfloat16),
+    "scaled": scaled,
+    "tied": tied,
+    "TFLite": tflite,
+}
+
+
+@pytest.fixture
+def open_files(monkeypatch):
+    files, opening = weakref.WeakSet(), OnDisk.__init__
+    monkeypatch.setattr(OnDisk, "__init__", lambda file, *given: opening(file, *given) or files.add(file))
+    return files
+
+
+@pytest.mark.parametrize("save", FILES.values(), ids=FILES)
+async def test_the_peak_is_little_more_than_the_packed_weights(tmp_path, open_files, no_collector, save):
+    path = save(tmp_path)
     async with trinn.open_runtime(backends=["cpu"]) as runtime:
         await (await runtime.load(path)).aclose()  # for the imports and the kernels
         tracemalloc.start()
@@ -42,43 +115,84 @@ async def test_the_peak_is_little_more_than_the_packed_weights(tmp_path, is_exte
         finally:
             tracemalloc.stop()
         assert 1 < peak / runtime.statistics().backends["cpu"].constant_bytes < 1.3
-        assert np.isfinite((await model.run(np.array([3])))[f"x{LAYERS}"]).all()
-
-
-async def test_weights_that_are_packed_at_import_are_not_held_twice(tmp_path):
-    sizes = f"K = {WIDTH}, N = {WIDTH}, block_size = 32, bits = 8"
-    steps = " ".join(
-        f"x{n + 1} = com.microsoft.MatMulNBits <{sizes}> (x{n}, w{n}, scales)" for n in range(64)
-    )
-    model = parse(f"g (float[1, {WIDTH}] x0) => (float[1, {WIDTH}] x64) {{ {steps} }}")
-    model.opset_import.add(domain="com.microsoft", version=1)
-    codes = np.random.default_rng(0).integers(0, 256, (64, WIDTH, WIDTH // 32, 32), np.uint8)
-    constants = {f"w{n}": each for n, each in enumerate(codes)} | {"scales": noise(WIDTH, WIDTH // 32)}
-    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
-    path = saved(model, tmp_path)
-    tracemalloc.start()
-    try:
-        read_source(path, None, None)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert 1 < peak / codes.nbytes < 1.5
+        assert not open_files
+        actual = (await model.run(ID))["y"]
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        expected = (await (await runtime.load(path)).run(ID))["y"]
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3 * np.abs(expected).max(), equal_nan=False)
 
 
 async def test_a_graph_that_is_loaded_keeps_its_weights(tmp_path):
-    graph, _ = read_source(layers(tmp_path), None, None)
+    graph, _ = read_source(scaled(tmp_path), None, None)
     async with trinn.open_runtime(backends=["cpu"]) as runtime:
-        first, second = [await (await runtime.load(graph)).run(np.array([3])) for _ in range(2)]
-    np.testing.assert_array_equal(first[f"x{LAYERS}"], second[f"x{LAYERS}"])
+        first, second = [await (await runtime.load(graph)).run(ID) for _ in range(2)]
+    np.testing.assert_array_equal(first["y"], second["y"])
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+async def test_what_is_compiled_at_a_request_needs_no_file(tmp_path, open_files, is_external):
+    model = parse(f"g (float[a, b, {WIDTH}] x) => (float[n] y) {{ flat = Squeeze(x) y = MatMul(flat, w) }}")
+    weights, x = noise(WIDTH, WIDTH), noise(1, 1, WIDTH)
+    path = saved(with_constants(model, {"w": weights}), tmp_path, save_as_external_data=is_external)
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        loaded = await runtime.load(path)
+        assert loaded.explain().deferred
+        assert not open_files
+        for file in tmp_path.iterdir():
+            file.write_bytes(b"")
+        np.testing.assert_allclose((await loaded.run(x))["y"], x[0, 0] @ weights, atol=1e-4)
+
+
+def after_import(monkeypatch, action):
+    cut = compiling.cut
+    monkeypatch.setattr(compiling, "cut", lambda *given, **how: [action(), cut(*given, **how)][1])
+
+
+def while_parsing(monkeypatch, action):
+    parse_file = importer._parse
+    monkeypatch.setattr(importer, "_parse", lambda file: [parse_file(file), action()][0])
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [(lambda path: os.truncate(path, 99), "cut short"), (lambda path: os.utime(path, (1, 1)), "rewritten")],
 )
-async def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path, monkeypatch, change, complaint):
-    path, parse_file = layers(tmp_path), importer._parse
-    monkeypatch.setattr(importer, "_parse", lambda file: [parse_file(file), change(path)][0])
+@pytest.mark.parametrize(
+    ("kind", "name", "moment"),
+    [
+        ("one file", "model.onnx", while_parsing),
+        ("one file", "model.onnx", after_import),
+        ("external data", "data", after_import),
+        ("TFLite", "model.tflite", after_import),
+    ],
+)
+async def test_a_file_that_changes_while_it_is_read_is_an_error(
+    tmp_path, monkeypatch, change, complaint, kind, name, moment
+):
+    path = FILES[kind](tmp_path)
+    moment(monkeypatch, lambda: change(tmp_path / name))
     async with trinn.open_runtime(backends=["reference"]) as runtime:
-        with pytest.raises(trinn.ModelError, match=f"model.onnx: .*{complaint} while it was being read"):
+        with pytest.raises(trinn.ModelError, match=f"^{path.name}: .*{complaint} while it was being read"):
             await runtime.load(path)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not replace an open file")
+async def test_a_file_that_is_replaced_meanwhile_gives_the_model_that_was_opened(tmp_path, monkeypatch):
+    path = scaled(tmp_path)
+    (newer := tmp_path / "newer").write_bytes(bytes(path.stat().st_size))
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        expected = await (await runtime.load(path)).run(ID)
+        after_import(monkeypatch, lambda: newer.replace(path))
+        np.testing.assert_array_equal((await (await runtime.load(path)).run(ID))["y"], expected["y"])
+
+
+def test_no_file_can_have_a_constant_made_without_end():
+    makings, array = [], noise(WIDTH, WIDTH)
+    first = last = lazy(array.dtype, array.shape, lambda: makings.append(1) or array.copy())
+    assert isinstance(first, LazyType)
+    assert not makings
+    assert all(first.array[0, 0] == array[0, 0] for _ in range(100))
+    assert len(makings) < 10
+    for _ in range(2000):
+        last = lazy(array.dtype, array.shape, lambda source=last: source.array.T, last)
+    np.testing.assert_array_equal(last.array, array)

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -108,14 +107,10 @@ def _from_bytes(
 def read_file(
     origin: Origin, outputs: Sequence[str] | None, signature: str | None, overridden: Sequence[str] = ()
 ) -> Graph:
-    """Import a plain file, of which only what is needed is in memory at a time."""
-    with _opened(origin.path) as file:
-        before = os.fstat(file.fileno())
-        contents = OnDisk(file, before.st_size)
-        graph = _from_bytes(contents, origin.name, origin.locate, outputs, signature, overridden)
-        if os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
-            raise ModelError(f"{origin.name}: it was rewritten while it was being read; load it again")
-    return graph
+    """Import a plain file. Its large weights stay there, so it is open for as long as the graph has them."""
+    with _reading(origin.path):
+        contents = OnDisk(origin.path)
+    return _from_bytes(contents, origin.name, origin.locate, outputs, signature, overridden)
 
 
 def read_again(origin: Origin, outputs: Sequence[str] | None, overridden: Sequence[str]) -> Graph:
@@ -160,19 +155,16 @@ def _unchanging(source: bytes | bytearray | memoryview) -> memoryview:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[BufferedReader]:
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            yield file
+        yield
     except OSError as error:
         raise ModelError(f"{path}: cannot read it: {error.strerror}") from error
 
 
 def _read(path: Path) -> memoryview:
-    with _opened(path) as file:
-        if not (size := os.fstat(file.fileno()).st_size) or not file.seekable():  # a pipe, for one
-            return memoryview(file.read())
-        return OnDisk(file, size)[:].toreadonly()
+    with _reading(path):
+        return OnDisk(path)[:] if path.is_file() and path.stat().st_size else memoryview(path.read_bytes())
 
 
 def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:

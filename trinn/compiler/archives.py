@@ -12,7 +12,7 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,19 @@ class Archive:
     def __init__(self, root: object, name_of: Callable[[Any], str | None]) -> None:
         self._arrays: list[Array] = []
         self._end = len(_HEADER)
-        rows = flatten(root, lambda given: self._place(given) or name_of(given))
-        lines = (rows[start : start + _LINE_ROWS] for start in range(0, len(rows), _LINE_ROWS))
-        self._table = "\n".join(json.dumps(line, separators=(",", ":")) for line in lines).encode()
+        self._table, self._rows = bytearray(), list[Any]()
+        flatten(root, lambda given: self._place(given) or name_of(given), self._add_row)
+        self._end_line()
         self.nbytes = self._end + len(self._table) + _OFFSET.size + _CHECKSUM_BYTES
+
+    def _add_row(self, row: Any) -> None:
+        if len(self._rows) == _LINE_ROWS:
+            self._end_line()
+        self._rows.append(row)
+
+    def _end_line(self) -> None:
+        self._table += json.dumps(self._rows, separators=(",", ":")).encode() + b"\n"
+        self._rows.clear()
 
     def _place(self, given: Any) -> list[Any] | None:
         if type(given) is not np.ndarray or given.dtype == object:
@@ -78,7 +87,8 @@ class Archive:
         for array in self._arrays:
             yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             yield bytes(_padding(array))
-        yield self._table + _OFFSET.pack(self._end)
+        yield memoryview(self._table)
+        yield _OFFSET.pack(self._end)
 
 
 def _padding(array: Array) -> int:
@@ -94,7 +104,7 @@ def read_archive(path: Path, named: Callable[[str], Any]) -> Any:
         mapped = Pages(file.fileno(), size, access=mmap.ACCESS_COPY)
         end = file.seek(size - _CHECKSUM_BYTES - _OFFSET.size)
         start = file.seek(*_OFFSET.unpack(file.read(_OFFSET.size)))
-        rows = chain.from_iterable(map(json.loads, file.read(end - start).splitlines()))
+        rows = chain.from_iterable(map(json.loads, BytesIO(file.read(end - start))))
         return unflatten(rows, lambda name: named(name) if type(name) is str else _array(file, mapped, *name))
 
 

@@ -23,7 +23,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
-from itertools import chain
+from itertools import chain, count
 from types import EllipsisType, MappingProxyType
 from typing import Any
 
@@ -82,13 +82,13 @@ _VALUES: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]] =
 """How to take each built-in value apart, and how to make it from those parts."""
 
 
-def flatten(root: object, name_of: Callable[[Any], Any]) -> list[Any]:
-    """Make the table, whose last row is a tuple of `root` alone.
+def flatten(root: object, name_of: Callable[[Any], Any], write: Callable[[Any], None]) -> None:
+    """Give each row of the table to `write`. The last is a tuple of `root` alone.
 
     `name_of` is asked about each object but the simplest, and gives a JSON value for one that the reader
     will supply, or else None. It must name every array of numbers.
     """
-    table = _Table(name_of)
+    table = _Table(name_of, write)
     try:
         table.add(root)
         while table.unfilled:
@@ -96,7 +96,6 @@ def flatten(root: object, name_of: Callable[[Any], Any]) -> list[Any]:
     except RecursionError as error:
         raise Unstorable("values that nest without end") from error
     table.add((root,))
-    return table.rows
 
 
 def unflatten(rows: Iterable[Any], named: Callable[[Any], Any]) -> Any:
@@ -119,10 +118,9 @@ def unflatten(rows: Iterable[Any], named: Callable[[Any], Any]) -> Any:
 class _Table:
     """Records that are equal only to themselves may form cycles. So each is made blank, and filled later."""
 
-    def __init__(self, name_of: Callable[[Any], Any]) -> None:
-        self.rows: list[Any] = []
+    def __init__(self, name_of: Callable[[Any], Any], write: Callable[[Any], None]) -> None:
         self.unfilled: list[object] = []
-        self._name_of = name_of
+        self._name_of, self._write, self._count = name_of, write, count()
         self._numbers: dict[Any, int] = {}
         self._seen: list[object] = []  # so that no id is used twice
         modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGES)]
@@ -167,8 +165,8 @@ class _Table:
         return [self._numbers[key], *map(self.add, parts)]
 
     def _append(self, row: Any) -> int:
-        self.rows.append(row)
-        return len(self.rows) - 1
+        self._write(row)
+        return next(self._count)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from trinn.errors import Error, KernelError
 from trinn.graph import ops
 from trinn.graph.dims import nominal
 from trinn.graph.ir import Node, Value
+from trinn.graph.lazy import LazyType
 from trinn.graph.types import Array, StaticType, TensorType
 
 
@@ -31,11 +32,11 @@ def plan_stage(
     `join` and `chain` are those of `group`. `checkpoint` is called between kernels, and may raise.
     """
     live, fed = _live(located)
-    instructions: dict[Node, Instruction] = {}
-    for node in live:
-        if node in located.placements:
-            checkpoint()
-            instructions[node] = _prepare(node, located.placements[node])
+    placed, prepared = [node for node in live if node in located.placements], {}
+    for node in _largest_first(placed):
+        checkpoint()
+        prepared[node] = _prepare(node, located.placements[node])
+    instructions = {node: prepared[node] for node in placed}
 
     sharing = Sharing(located, live, instructions)
     free = [(node, "the same bytes") for node in live if isinstance(node.op, ops.Alias) and node.sources]
@@ -84,8 +85,18 @@ def _live(stage: Located) -> tuple[list[Node], list[Value]]:
     return live[::-1], fed
 
 
+def _largest_first(nodes: Iterable[Node]) -> list[Node]:
+    """A lazy weight is held twice while it is packed, which costs least before the others are there."""
+
+    def lazy_bytes(node: Node) -> int:
+        return sum(value.type.nbytes for value in node.inputs if isinstance(value.type, LazyType))
+
+    return sorted(nodes, key=lazy_bytes, reverse=True)
+
+
 def _prepare(node: Node, placement: Placement) -> Instruction:
     backend, op = placement.backend, node.op
+    _held = [value.type.value for value in node.inputs]  # so that no lazy constant is made twice meanwhile
     try:
         kernel = TransferKernel(backend, op.upward) if isinstance(op, Transfer) else backend.prepare(node)
     except (Error, MemoryError):
@@ -161,10 +172,11 @@ def _take_constants(
             constants[root] = Constant(stage.locations[root].memory, array)
             root.type = StaticType(root.dtype, root.shape)
 
-    for node, instruction in instructions.items():
+    for node in _largest_first(instructions):
+        kernel = instructions[node].kernel
         for position in node.op.operands(len(node.inputs)):
-            take(node.inputs[position], instruction.kernel.packed.get(position))
-        instruction.kernel.packed = {}
+            take(node.inputs[position], kernel.packed.get(position))
+        kernel.packed = {}
     for value in stage.outputs:
         take(value)
     return constants

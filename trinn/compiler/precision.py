@@ -16,7 +16,8 @@ from trinn.backends.interface import Backend, answer_of
 from trinn.compiler.placement import Preferences
 from trinn.errors import UnsupportedError
 from trinn.graph import ops
-from trinn.graph.ir import Graph, Node, Value, constant, nodes
+from trinn.graph.ir import Graph, Node, Value, nodes
+from trinn.graph.lazy import converted
 from trinn.graph.ops import Precision
 from trinn.graph.types import FLOAT32, DType, TensorType
 
@@ -166,7 +167,7 @@ class _Versions:
 def _converted(value: Value, dtype: DType, served: Node | None) -> Value:
     """Convert a value. The cast takes the sources, and so the pins, of the node that it serves."""
     if value.is_constant:
-        return constant(value.type.array.astype(dtype))
+        return Value(converted(value.type, dtype))
     cast = ops.Map.single("cast", [value.dtype], dtype)
     node = Node(cast, (value,), served.sources if served else (), is_narrowed=dtype == FLOAT16)
     node.outputs = (Value(TensorType(dtype, value.type.dims), node, value.name),)

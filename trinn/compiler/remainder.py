@@ -30,6 +30,7 @@ from trinn.graph.ir import (
     folding,
     nodes,
 )
+from trinn.graph.lazy import LazyType
 from trinn.graph.ops.control import Need
 from trinn.graph.types import Array, TensorType
 
@@ -133,6 +134,7 @@ def cut(graph: Graph, *, copy_constants: bool = False) -> Cut | None:
     """
     if (first := first_unsettled(graph)) is None:
         return None
+    _keep_constants(graph)
     conditions: dict[Value, Conditions] = defaultdict(frozenset)
     for node in nodes(graph):
         conditions.update(dict.fromkeys(node.outputs, _conditions_of(node.op, node.inputs, conditions)))
@@ -180,6 +182,16 @@ def cut(graph: Graph, *, copy_constants: bool = False) -> Cut | None:
         list(taken.values()),
         Remainder(Graph(inputs, outputs, name=graph.name), needs),
     )
+
+
+def _keep_constants(graph: Graph) -> None:
+    """A remainder is compiled long after the load, when the model's files may have changed or gone."""
+    for value in (*constants_of(graph), *graph.outputs.values()):
+        if isinstance(value.type, LazyType):
+            value.type.keep()
+    for node in nodes(graph):
+        if isinstance(node.op, ops.Loop):
+            _keep_constants(node.op.body)
 
 
 def _unranked_inputs(graph: Graph) -> set[Value]:

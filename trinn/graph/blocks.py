@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trinn.graph import builder, limits, ops
-from trinn.graph.ir import Value, apply, constant
+from trinn.graph.ir import Value, apply
+from trinn.graph.lazy import lazy
 from trinn.graph.ops.blocks import GROUP
 from trinn.graph.pages import empty_weights
-from trinn.graph.types import FLOAT32, Array
+from trinn.graph.types import FLOAT32, Array, TensorType
 from trinn.graph.widening import narrowed
 
 SMALLEST_PACKED = 1 << 17
 """Where there is a choice, fewer weights than this become float32: they stay in a cache even so."""
+
+_MARKED_COLUMNS = 4
+"""The scales of so many columns tell most matrices apart before they are packed."""
+
+_WORD = np.dtype(np.uint32)
 
 
 def split_bytes(data: Array, bits: int) -> Array:
@@ -44,7 +51,7 @@ class PackedMatrix:
     @classmethod
     def of(
         cls,
-        data: Array,
+        data: Array | TensorType,
         scales: Array,
         zeros: Array,
         *,
@@ -57,23 +64,17 @@ class PackedMatrix:
 
         A block must fill whole words, unless it is the only one.
         """
-        columns, zeros = len(data), zeros.astype(FLOAT32)
+        source = data if isinstance(data, TensorType) else TensorType.of(data)
+        columns, zeros = source.sizes[0], zeros.astype(FLOAT32)
         if block_size >= depth:
             block_size = -(-depth // GROUP) * GROUP
         zero = float(zeros.flat[0]) if (zeros == zeros.flat[0]).all() else None
         layout = ops.BlockFormat(depth, columns, bits, block_size, zero, table)
         limits.spend_bytes(4 * int(np.prod(layout.shape)))
-        words = empty_weights(layout.shape, np.uint32)
-        words[-1:] = 0  # the last group may lack columns
-        for line, numbers in enumerate((scales, zeros)[: layout.header_lines]):
-            floats = np.broadcast_to(numbers.astype(FLOAT32, copy=False), (columns, layout.blocks))
-            _interleave(words[:, :, line], floats.view(np.uint32))
-        length = 4 * layout.blocks * layout.code_lines
-        if data.shape[1] != length:
-            data = np.pad(data[:, :length], [(0, 0), (0, max(length - data.shape[1], 0))])
-        codes = np.ascontiguousarray(data).view("<u4").reshape(columns, layout.blocks, layout.code_lines)
-        _interleave(words[:, :, layout.header_lines :], codes)
-        return cls(layout, constant(words))
+        headers = (scales, zeros)[: layout.header_lines]
+        mark = np.broadcast_to(scales, (columns, layout.blocks))[:_MARKED_COLUMNS].tobytes()
+        words = lazy(_WORD, layout.shape, lambda: _words(layout, headers, source.array), source, mark=mark)
+        return cls(layout, Value(words))
 
     def multiply(self, x: Value, bias: Value | None = None, *, may_round: bool = False) -> Value:
         """`x @ matrix + bias`, which is summed in float32."""
@@ -83,6 +84,21 @@ class PackedMatrix:
 
     def look_up(self, indices: Value, *, zeros_outside: bool = False) -> Value:
         return apply(ops.BlockGather(self.format, zeros_outside), indices, self.words)
+
+
+def _words(layout: ops.BlockFormat, headers: Sequence[Array], data: Array) -> Array:
+    words = empty_weights(layout.shape, _WORD)
+    words[-1:] = 0  # the last group may lack columns
+    for line, numbers in enumerate(headers):
+        with np.errstate(invalid="ignore"):
+            floats = np.broadcast_to(numbers.astype(FLOAT32, copy=False), (layout.columns, layout.blocks))
+        _interleave(words[:, :, line], floats.view(_WORD))
+    length = 4 * layout.blocks * layout.code_lines
+    if data.shape[1] != length:
+        data = np.pad(data[:, :length], [(0, 0), (0, max(length - data.shape[1], 0))])
+    codes = np.ascontiguousarray(data).view("<u4").reshape(layout.columns, layout.blocks, layout.code_lines)
+    _interleave(words[:, :, layout.header_lines :], codes)
+    return words
 
 
 def _interleave(target: Array, source: Array) -> None:

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from io import BufferedReader
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import TypeAlias, overload
 
 import numpy as np
 
 from trinn.errors import ModelError
+from trinn.graph.lazy import lazy
 from trinn.graph.pages import empty_weights
+from trinn.graph.types import Array, TensorType
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """What changes when a file is written to or replaced. Its size comes first."""
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 class OnDisk:
-    """An open file that is indexed as bytes are. An importer that copies its tensors so never holds it whole.
+    """A file that is indexed as bytes are, and is open until this is dropped. Opening may raise `OSError`.
 
-    It is not mapped, since a mapped file that is rewritten crashes the process.
+    It is not mapped, since a mapped file that is rewritten crashes the process. Reading is an error once
+    the file no longer has the `stamp`, which by default is the one that it has now.
     """
 
-    def __init__(self, file: BufferedReader, size: int) -> None:
-        self._file, self._size = file, size
+    def __init__(self, path: Path, stamp: tuple[int, ...] | None = None) -> None:
+        self._file, self._reading = path.open("rb"), threading.Lock()
+        weakref.finalize(self, self._file.close)
+        self._stamp = stamp or stamp_of(os.fstat(self._file.fileno()))
 
     def __len__(self) -> int:
-        return self._size
+        return self._stamp[0]
 
     @overload
     def __getitem__(self, where: int) -> int: ...
@@ -34,13 +50,17 @@ class OnDisk:
         """
         if isinstance(where, int):
             return self._read(where, memoryview(bytearray(1)))[0]
-        start, stop, _ = where.indices(self._size)
-        return self._read(start, empty_weights([max(stop - start, 0)], np.uint8).data).toreadonly()
+        start, stop, _ = where.indices(len(self))
+        data = self._read(start, empty_weights([max(stop - start, 0)], np.uint8).data)
+        if stamp_of(os.fstat(self._file.fileno())) != self._stamp:
+            raise ModelError("it was rewritten while it was being read; load it again")
+        return data.toreadonly()
 
     def _read(self, start: int, target: memoryview) -> memoryview:
         try:
-            self._file.seek(start)
-            count = self._file.readinto(target)
+            with self._reading:
+                self._file.seek(start)
+                count = self._file.readinto(target)
         except OSError as error:
             raise ModelError(f"cannot read it: {error.strerror}") from error
         if count < len(target):
@@ -49,3 +69,25 @@ class OnDisk:
 
 
 Contents: TypeAlias = memoryview | OnDisk
+
+_whole: ContextVar[tuple[OnDisk, Array] | None] = ContextVar("whole", default=None)
+
+
+@contextmanager
+def read_whole(contents: Contents) -> Iterator[memoryview]:
+    """Give all the bytes, for a format that is read in place. Inside, `detached` lets go of them."""
+    whole = contents[:].toreadonly()
+    token = _whole.set((contents, np.asarray(whole)) if isinstance(contents, OnDisk) else None)
+    try:
+        yield whole
+    finally:
+        _whole.reset(token)
+
+
+def detached(array: Array) -> TensorType:
+    """The type of a constant. If it is a range of a file that is read whole, that range is read again."""
+    if not (found := _whole.get()) or not np.may_share_memory(array, found[1]):
+        return TensorType.of(array)
+    file, dtype, shape = found[0], array.dtype, array.shape
+    where = slice(start := array.ctypes.data - found[1].ctypes.data, start + array.nbytes)
+    return lazy(dtype, shape, lambda: np.frombuffer(file[where], dtype).reshape(shape))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
 from trinn.errors import Error, ModelError, restated
-from trinn.graph.contents import Contents
+from trinn.graph.contents import Contents, read_whole
 from trinn.graph.descriptions import Survey
 from trinn.graph.external import Locate
 from trinn.graph.ir import Graph
@@ -45,9 +45,10 @@ def read_model(
     if _is_tflite(contents):
         from trinn.graph.tflite import import_tflite
 
-        with _named(name):
-            whole = contents[:].toreadonly()
-        return import_tflite(whole, name=name, outputs=outputs, signature=signature)
+        with ExitStack() as stack:
+            with _named(name):
+                whole = stack.enter_context(read_whole(contents))
+            return import_tflite(whole, name=name, outputs=outputs, signature=signature)
     if _is_zip(contents):
         from trinn.graph.nnpackage import import_package, in_zip
 

@@ -25,8 +25,9 @@ from trinn.graph import limits
 from trinn.graph.boundary import Boundary
 from trinn.graph.descriptions import Metadata
 from trinn.graph.dims import Shape
+from trinn.graph.lazy import LazyType, lazy
 from trinn.graph.narrow import NARROW, kind_of
-from trinn.graph.ops import Map, Op, Switch, Types
+from trinn.graph.ops import Alias, Map, Op, Switch, Transpose, Types
 from trinn.graph.types import Array, DType, NotYetKnown, Quantization, TensorType
 
 Evaluator: TypeAlias = Callable[[Op, Sequence[Array]], Sequence[Array]]
@@ -96,7 +97,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.type.value is not None
+        return self.type.is_constant
 
     def __add__(self, other: Operand) -> Value:
         return elementwise("add", self, other)
@@ -335,8 +336,14 @@ def apply_all(op: Op, *inputs: Value) -> tuple[Value, ...]:
     limits.spend_nodes(max(len(results), len(inputs) // 4))
     evaluator = _evaluator.get()
     if evaluator is not None and _is_worth_folding(op, types, results):
+
+        def fold() -> Sequence[Array]:
+            return evaluator(op, [tensor.array for tensor in types])
+
+        if isinstance(types[0], LazyType) and _only_restates(op):
+            return (Value(lazy(results[0].dtype, results[0].sizes, lambda: fold()[0], *types)),)
         try:
-            return tuple(map(constant, evaluator(op, [tensor.array for tensor in types])))
+            return tuple(map(constant, fold()))
         except KernelError:  # the node stays, and fails the requests that come to it
             inputs = confined(inputs[0]), *inputs[1:]
     if (symbols := _symbols(op, types, results[0])) is not None:
@@ -363,7 +370,7 @@ def confined(x: Value) -> Value:
 
 
 def _is_worth_folding(op: Op, inputs: Types, results: Types) -> bool:
-    if not op.folds or any(tensor.value is None for tensor in inputs):
+    if not op.folds or not all(tensor.is_constant for tensor in inputs):
         return False
     if not op.is_pure or not all(tensor.is_static for tensor in results):
         return False
@@ -373,6 +380,11 @@ def _is_worth_folding(op: Op, inputs: Types, results: Types) -> bool:
         return False
     is_small = all(tensor.is_small for tensor in (*inputs, *results))
     return is_small or limits.spend_on_folding(made, op.work(inputs, results))
+
+
+def _only_restates(op: Op) -> bool:
+    """Whether it gives its input's numbers in another shape, order or dtype, which is quick to do again."""
+    return isinstance(op, Alias | Transpose) or (isinstance(op, Map) and op.primitives == ["cast"])
 
 
 def _symbols(op: Op, inputs: Types, result: TensorType) -> Array | None:

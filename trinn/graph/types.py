@@ -89,6 +89,10 @@ class TensorType:
         return self.dims is not None and all(isinstance(dim, int) for dim in self.dims)
 
     @property
+    def is_constant(self) -> bool:
+        return self.value is not None
+
+    @property
     def is_small(self) -> bool:
         return self.is_static and math.prod(self.sizes) <= SMALL
 
@@ -109,9 +113,13 @@ class TensorType:
 
     @property
     def array(self) -> Array:
-        if self.value is None:
+        return cast("Array", self.known().value) if (array := self.value) is None else array
+
+    def known(self) -> TensorType:
+        """This type, if it is a constant's."""
+        if not self.is_constant:
             raise NotYetKnown("an input must be a constant", tensor=self)
-        return self.value
+        return self
 
     def integers(self) -> list[int]:
         """The contents of a fully known integer tensor, flattened."""

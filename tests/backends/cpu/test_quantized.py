@@ -45,6 +45,10 @@ def test_matmul(cpu, columns):
         check_product(cpu, MATMUL, levels(INT8, rows, STEP + 1), levels(INT8, STEP + 1, columns))
 
 
+def test_weights_that_are_packed_in_several_bands(cpu):
+    check_product(cpu, MATMUL, levels(UINT8, 2, 3, 700), levels(UINT8, 2, 700, 9 * PANEL + 1))
+
+
 @pytest.mark.parametrize("depth", [43688, 43689, 70001])
 @pytest.mark.parametrize("dtype", [INT8, UINT8])
 def test_rows_that_are_too_deep_for_scratch_memory(cpu, depth, dtype):

@@ -63,7 +63,7 @@ class GpuKernel(RelocatableKernel):
         """Plan the launches, and keep them, since a template for the same types is usually asked for next."""
         context = self.dense_context(inputs, outputs)
         draft = _Draft(context, self.launches(context))
-        if all(tensor.value is None or tensor.is_small for tensor in inputs):  # weights must not be kept
+        if all(not tensor.is_constant or tensor.is_small for tensor in inputs):  # weights must not be kept
             self._draft = draft
         return context.scratch_bytes
 

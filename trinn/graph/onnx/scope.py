@@ -18,6 +18,7 @@ from trinn.graph import limits
 from trinn.graph.control import Enter, may_be_skipped, unchanged
 from trinn.graph.external import nowhere
 from trinn.graph.ir import Source, Value, attributed_to
+from trinn.graph.lazy import LazyType
 from trinn.graph.onnx.compounds import Item, mapped
 from trinn.graph.onnx.custom import custom_for
 from trinn.graph.onnx.deferral import deferred_node
@@ -26,7 +27,7 @@ from trinn.graph.onnx.functions import body_of, find_definition
 from trinn.graph.onnx.ordering import names_read, needed_nodes, output_names
 from trinn.graph.onnx.registry import find_lowering
 from trinn.graph.onnx.strings import stored
-from trinn.graph.onnx.tensors import Storage, embedded, read_tensor
+from trinn.graph.onnx.tensors import Storage, embedded, read_tensor, type_of_tensor
 from trinn.graph.types import NotYetKnown
 
 FunctionKey: TypeAlias = tuple[str, str, str]
@@ -93,7 +94,8 @@ class Scope:
         if name not in self._values:
             if name in self._initializers:
                 with self._context.at(f'initializer "{name}"'):
-                    self.define(name, stored(read_tensor(self._initializers[name], self._context.storage)))
+                    tensor = type_of_tensor(self._initializers[name], self._context.storage)
+                    self.define(name, Value(tensor) if isinstance(tensor, LazyType) else stored(tensor.array))
             else:
                 self.define(name, self._outer(name))
         return self._values[name]

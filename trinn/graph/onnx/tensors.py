@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,15 +14,16 @@ import onnx
 from google.protobuf.message import Message
 from onnx import TensorProto, helper, numpy_helper
 
-from trinn.errors import ModelError, UnsupportedError
+from trinn.errors import ModelError, UnsupportedError, restated
 from trinn.graph import limits
-from trinn.graph.contents import Contents, OnDisk
+from trinn.graph.contents import Contents, OnDisk, stamp_of
 from trinn.graph.dims import show
 from trinn.graph.external import Locate
+from trinn.graph.lazy import lazy
 from trinn.graph.narrow import NARROW, bits_of
 from trinn.graph.onnx.wire import CUT
 from trinn.graph.pages import empty_weights
-from trinn.graph.types import Array, DType
+from trinn.graph.types import Array, DType, TensorType
 
 M = TypeVar("M", bound=Message)
 
@@ -78,27 +81,38 @@ def schema_name(dtype: DType) -> str:
 
 
 def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, storage: Storage) -> Array:
+    return type_of_tensor(tensor, storage).array
+
+
+def type_of_tensor(tensor: TensorProto | onnx.SparseTensorProto, storage: Storage) -> TensorType:
+    """The type of a stored tensor, with its contents. Large ones stay in their file until they are needed."""
     shape = tuple(tensor.dims)
     if any(size < 0 for size in shape):
         raise ModelError(f"{show(shape)} is not a valid shape")
     limits.check_shape(shape)
     if isinstance(tensor, onnx.SparseTensorProto):
-        return _densify(read_tensor(tensor.values, storage), read_tensor(tensor.indices, storage), shape)
+        values, indices = read_tensor(tensor.values, storage), read_tensor(tensor.indices, storage)
+        return TensorType.of(_densify(values, indices, shape))
     if tensor.data_type == TensorProto.STRING:
-        return _read_strings(tensor, shape)
+        return TensorType.of(_read_strings(tensor, shape))
     dtype = dtype_of(tensor.data_type)
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    if tensor.data_location == TensorProto.EXTERNAL:
-        return _elements(_read_external(entries, storage.locate, _packed_size(dtype, shape)), dtype, shape)
+    entries, needed = {entry.key: entry.value for entry in tensor.external_data}, _packed_size(dtype, shape)
+    cuts = (
+        entries.get(CUT + field) for field in ("raw_data", helper.tensor_dtype_to_field(tensor.data_type))
+    )
     try:
-        for field in ("raw_data", helper.tensor_dtype_to_field(tensor.data_type)):
-            if span := entries.get(CUT + field):
-                return _elements(_read_cut(span, storage.file), dtype, shape)
-        if dtype in NARROW:
-            return _read_narrow(tensor, dtype, shape)
-        return numpy_helper.to_array(tensor)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            read = _external_reader(entries, storage.locate, needed)
+        elif span := next(filter(None, cuts), None):
+            read = _cut_reader(span, storage.file, needed)
+        else:
+            is_narrow = dtype in NARROW
+            return TensorType.of(
+                _read_narrow(tensor, dtype, shape) if is_narrow else numpy_helper.to_array(tensor)
+            )
     except ValueError as error:
         raise ModelError(f"the stored data is not that of a {dtype} {show(shape)}") from error
+    return lazy(dtype, shape, lambda: _elements(read(), dtype, shape))
 
 
 def _read_strings(tensor: TensorProto, shape: tuple[int, ...]) -> Array:
@@ -158,32 +172,51 @@ def _read_narrow(tensor: TensorProto, dtype: DType, shape: tuple[int, ...]) -> A
     return _elements(entries.astype(np.uint8), dtype, shape)
 
 
-def _read_cut(span: str, file: Contents) -> Array:
-    """Copy data from memory, since a view would be unaligned, and would keep the whole file alive."""
+def _cut_reader(span: str, file: Contents, needed: int) -> Callable[[], Array]:
     start, end = map(int, span.split(":"))
-    limits.spend_bytes(len(range(len(file))[start:end]))  # a function's constants are read once for each call
-    data = np.frombuffer(file[start:end], np.uint8)
-    if isinstance(file, memoryview):
-        data, in_file = empty_weights(data.shape, np.uint8), data
-        data[:], data.flags.writeable = in_file, False
-    return data
+    if len(range(len(file))[start:end]) != needed:
+        raise ValueError("there are too many bytes, or too few")
+    limits.spend_bytes(needed)  # a function's constants are read once for each call
+
+    def read() -> Array:
+        data = np.frombuffer(file[start:end], np.uint8)
+        if isinstance(file, memoryview):  # a view would be unaligned, and would keep the whole file alive
+            data, in_file = empty_weights(data.shape, np.uint8), data
+            data[:], data.flags.writeable = in_file, False
+        return data
+
+    return read
 
 
-def _read_external(entries: dict[str, str], locate: Locate, needed: int) -> Array:
+def _external_reader(entries: dict[str, str], locate: Locate, needed: int) -> Callable[[], Array]:
+    """The file is opened for each reading, since a model may have thousands."""
     location = entries.get("location", "")
     path = locate(location)
     offset, length = _byte_count(entries, "offset", 0), _byte_count(entries, "length", needed)
     if length != needed:
         raise ModelError(f"its external data has a length of {length} bytes, but it needs {needed}")
+    with _reading(location):
+        size, *_ = stamp = stamp_of(path.stat())
+    if offset + length > size:
+        raise ModelError(f'"{location}" has {size} bytes, but its data ends at byte {offset + length}')
+    limits.earn_once(path, size)
+    limits.spend_bytes(length)
+
+    def read() -> Array:
+        with _reading(location):
+            return np.frombuffer(OnDisk(path, stamp)[offset : offset + length], np.uint8)
+
+    return read
+
+
+@contextmanager
+def _reading(location: str) -> Iterator[None]:
     try:
-        if offset + length > (size := path.stat().st_size):
-            raise ModelError(f'"{location}" has {size} bytes, but its data ends at byte {offset + length}')
-        limits.earn_once(path, size)
-        limits.spend_bytes(length)
-        with path.open("rb") as file:
-            return np.frombuffer(OnDisk(file, size)[offset : offset + length], np.uint8)
+        yield
     except OSError as error:
         raise ModelError(f'cannot read "{location}": {error.strerror}') from error
+    except ModelError as error:
+        raise restated(error, f'"{location}"') from error.__cause__
 
 
 def _byte_count(entries: dict[str, str], key: str, default: int) -> int:

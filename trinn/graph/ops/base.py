@@ -112,7 +112,7 @@ class Op:
     def counts(self, batch: Batch) -> Array:
         """The mask of the result of an op on `Counts`. By default `symbols` moves that of input 0 about."""
         others = batch.inputs[1:]
-        if all(tensor.value is not None for tensor in others):
+        if all(tensor.is_constant for tensor in others):
             moved = self.symbols([TensorType.of(batch.mask(0).astype(INT64)), *others])
             if moved is not None:
                 return moved.astype(bool).reshape(batch.output.sizes)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
-from functools import cache, partial
+from collections.abc import Hashable
+from functools import cache
 
 import numpy as np
 
 from trinn.graph import builder, ops
 from trinn.graph.blocks import SMALLEST_PACKED, PackedMatrix, join_codes
-from trinn.graph.ir import Graph, Node, Value, apply
+from trinn.graph.ir import Graph, Node, Value, apply, nodes
+from trinn.graph.lazy import LazyType
 from trinn.graph.passes.layout import transposition
 from trinn.graph.passes.patterns import Capture, Constant, call, producer
 from trinn.graph.passes.rewriting import Match, Rule, rewrite
@@ -102,17 +105,22 @@ def _pack(matrix: Value, depth_axis: int) -> PackedMatrix | None:
 
 def share_packed_weights(graph: Graph) -> Graph:
     """Each operator packs its own, so a tied embedding and its output layer start with one copy each."""
+    matrices = [
+        node.inputs[1] for node in nodes(graph) if isinstance(node.op, ops.BlockMatMul | ops.BlockGather)
+    ]
+    alike: defaultdict[Hashable, list[Value]] = defaultdict(list)
+    for words in dict.fromkeys(value for value in matrices if value.is_constant):
+        alike[words.shape, words.type.mark if isinstance(words.type, LazyType) else None].append(words)
+    shared: dict[Value, Value] = {}
+    for group in alike.values():
+        first: dict[bytes, Value] = {}
+        for words in group if len(group) > 1 else ():
+            digest = hashlib.sha256(np.ascontiguousarray(words.type.array).data).digest()
+            shared[words] = first.setdefault(digest, words)
+
+    def share(match: Match, x: Value, words: Value) -> Value | None:
+        other = shared.get(words, words)
+        return None if other is words else apply(match.node.op, x, other, *match.node.inputs[2:])
+
     pattern = call(ops.BlockMatMul, Capture("x"), _words) | call(ops.BlockGather, Capture("x"), _words)
-    return rewrite(graph, Rule(pattern, partial(_share, defaultdict(list))))
-
-
-def _share(seen: dict[bytes, list[Value]], match: Match, x: Value, words: Value) -> Value | None:
-    array = words.type.array
-    candidates = seen[array.ravel()[:: array.size // 256 | 1].tobytes()]
-    for other in candidates:
-        if other is words:
-            return None
-        if np.array_equal(other.type.array, array):
-            return apply(match.node.op, x, other, *match.node.inputs[2:])
-    candidates.append(words)
-    return None
+    return rewrite(graph, Rule(pattern, share))

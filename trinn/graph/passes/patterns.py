@@ -148,5 +148,4 @@ def primitive(node: Node) -> str | None:
 
 def scalar(value: Value) -> float | None:
     """The element of a constant that has only one."""
-    contents = value.type.value
-    return None if contents is None or contents.size != 1 else contents.item()
+    return value.type.array.item() if value.is_constant and value.type.nominal_count == 1 else None

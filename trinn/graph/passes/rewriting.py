@@ -243,10 +243,9 @@ def _key(op: ops.Op, inputs: Sequence[Value]) -> Hashable:
 
 
 def _identity(value: Value) -> Hashable:
-    contents = value.type.value
-    if contents is None or contents.size > SMALL:
+    if not value.is_constant or value.type.nominal_count > SMALL:
         return value
-    return contents.dtype, contents.shape, contents.tobytes()
+    return value.dtype, value.shape, value.type.array.tobytes()
 
 
 def rebuilt(old: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -266,4 +265,6 @@ def rebuilt(old: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
 
 
 def _says_the_same(new: TensorType, old: TensorType) -> bool:
-    return new.dims == old.dims and new.value is old.value and new.symbols is old.symbols
+    if new.is_constant or old.is_constant:
+        return new is old
+    return new.dims == old.dims and new.symbols is old.symbols

@@ -18,6 +18,7 @@ import numpy as np
 
 from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Value, constant, nodes
+from trinn.graph.lazy import converted
 from trinn.graph.narrow import kind_of, wide_dtype
 from trinn.graph.passes.exactness import may_be_exact
 from trinn.graph.passes.patterns import primitive, producer, scalar
@@ -198,8 +199,7 @@ def _cast(x: Value, dtype: DType, served: Node | None) -> Value:
     if x.dtype == dtype:
         return x
     if x.is_constant:
-        with np.errstate(all="ignore"):
-            return constant(x.type.array.astype(dtype))
+        return Value(converted(x.type, dtype))
     node = Node(ops.Map.single("cast", [x.dtype], dtype), (x,), served.sources if served else ())
     node.outputs = (Value(TensorType(dtype, x.type.dims), node, x.name),)
     return node.outputs[0]

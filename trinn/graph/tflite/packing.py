@@ -33,8 +33,7 @@ def ggml_matrix(name: str, bits: int, shape: list[int], data: memoryview) -> Pac
     else:  # from signed bytes to codes about 128
         codes = np.bitwise_xor(codes, 128).reshape(rows, depth)
     zero = np.array(1 << bits - 1)
-    with np.errstate(invalid="ignore"):
-        return PackedMatrix.of(codes, scales, zero, depth=depth, bits=bits, block_size=_BLOCK)
+    return PackedMatrix.of(codes, scales, zero, depth=depth, bits=bits, block_size=_BLOCK)
 
 
 def widened_nibbles(name: str, kind: str, shape: list[int], data: memoryview) -> memoryview:

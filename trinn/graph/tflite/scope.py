@@ -10,9 +10,10 @@ from typing import TypeAlias
 from trinn.errors import Error, ModelError, UnsupportedError
 from trinn.graph import limits
 from trinn.graph.builder import placeholder
+from trinn.graph.contents import detached
 from trinn.graph.control import may_be_skipped
 from trinn.graph.deferral import deferring
-from trinn.graph.ir import Source, Value, attributed_to, constant
+from trinn.graph.ir import Source, Value, attributed_to
 from trinn.graph.tflite.quantized import QuantizedCall, lower_quantized
 from trinn.graph.tflite.records import Operator, Subgraph, Tensor
 from trinn.graph.tflite.registry import Lowering, find_lowering
@@ -60,8 +61,10 @@ class Scope:
             if tensor.is_packed:
                 return tensor.matrix.words
             # A stand-in lets the walk go on past an unsupported operator, to find the others.
-            value = placeholder_for(tensor) if tensor in self._unavailable else constant(tensor.contents())
-            self._define(tensor, value)
+            is_missing = tensor in self._unavailable
+            self._define(
+                tensor, placeholder_for(tensor) if is_missing else Value(detached(tensor.contents()))
+            )
         return self._values[tensor]
 
     def lower_all(self, operators: Iterable[Operator]) -> None:

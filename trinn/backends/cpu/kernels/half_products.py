@@ -12,6 +12,7 @@ import numpy as np
 from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.block_gemm import BFLOAT16, FLOAT16
 from trinn.backends.cpu.kernels.blocks import PackedProduct, product_refusal
+from trinn.backends.cpu.kernels.packing import bands
 from trinn.backends.cpu.kernels.sparse import may_skip_zeros
 from trinn.backends.cpu.kernels.tiling import round_up
 from trinn.backends.cpu.native import Call
@@ -52,24 +53,28 @@ def _meaning(weights: Array) -> int | None:
     if not TARGET.converts_halves or sampled & _BEYOND_FLOAT16:
         return None
     with np.errstate(all="ignore"):
-        return FLOAT16 if np.array_equal(weights.astype(np.float16), weights) else None
+        parts = (weights[band] for band in bands(*weights.shape))
+        return FLOAT16 if all(np.array_equal(part.astype(np.float16), part) for part in parts) else None
 
 
 def _words(weights: Array, layout: ops.BlockFormat, meaning: int) -> Array:
-    groups, run = layout.shape[0], LANES if meaning == FLOAT16 else 1
-    halves = np.zeros((layout.block_size, groups * GROUP), np.uint16)
-    if meaning == FLOAT16:
-        halves.view(np.float16)[: layout.depth, : layout.columns] = weights
-    else:
-        np.right_shift(
-            weights.view(np.uint32), 16, halves[: layout.depth, : layout.columns], casting="unsafe"
-        )
     words = empty_weights(layout.shape, FLOAT32)
+    for band in bands(len(words), layout.depth * GROUP):
+        _pack_band(weights[:, band.start * GROUP : band.stop * GROUP], words[band], meaning)
+    return words
+
+
+def _pack_band(weights: Array, words: Array, meaning: int) -> None:
+    (depth, columns), groups, run = weights.shape, len(words), LANES if meaning == FLOAT16 else 1
+    halves = np.zeros((round_up(depth, 2), groups * GROUP), np.uint16)
+    if meaning == FLOAT16:
+        halves.view(np.float16)[:depth, :columns] = weights
+    else:
+        np.right_shift(weights.view(np.uint32), 16, halves[:depth, :columns], casting="unsafe")
     words[:, 0, 0] = 1
     lines = words[:, 0, 1:].view(np.uint16).reshape(groups, -1, GROUP // run, 2, run)
     for row in range(2):
         lines[..., row, :] = halves[row::2].reshape(-1, groups, GROUP // run, run).swapaxes(0, 1)
-    return words
 
 
 class HalfMatMul(CpuKernel[ops.MatMul]):

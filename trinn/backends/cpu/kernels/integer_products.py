@@ -25,7 +25,7 @@ from trinn.backends.cpu.kernels.integer_gemm import (
     integer_product,
     pack_terms,
 )
-from trinn.backends.cpu.kernels.packing import packed_floats, panels
+from trinn.backends.cpu.kernels.packing import bands, packed_floats, panels
 from trinn.backends.cpu.kernels.requantization import requantize, scaling
 from trinn.backends.cpu.kernels.tiling import Walk, ceil_div, round_up, walk
 from trinn.backends.cpu.native import Call
@@ -34,6 +34,7 @@ from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
 from trinn.graph.ops.views import broadcast_strides
+from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array
 
 _MAX_DEPTH = MAX_TERMS // ROWS // 4 * 4
@@ -69,6 +70,15 @@ def _centres(zeros: Array) -> Array:
 
 def _in_panels(matrices: Array, zeros: Array) -> Array:
     """Pack weights [..., columns, depth] with zero points [..., columns, 1]. A lane passes for a float."""
+    *outer, columns, depth = matrices.shape
+    result = empty_weights((*outer, ceil_div(columns, PANEL), _packed_rows(depth), PANEL), np.float32)
+    for band in bands(result.shape[-3], math.prod(outer) * depth * PANEL):
+        taken = slice(band.start * PANEL, band.stop * PANEL)
+        result[..., band, :, :] = _band_in_panels(matrices[..., taken, :], zeros[..., taken, :])
+    return result
+
+
+def _band_in_panels(matrices: Array, zeros: Array) -> Array:
     *outer, depth = matrices.shape
     terms = np.zeros((*outer, round_up(depth, LANE_TERMS)), np.int8 if HAS_BYTE_TERMS else np.int16)
     np.subtract(matrices, _centres(zeros), out=terms[..., :depth], casting="unsafe")
@@ -77,8 +87,12 @@ def _in_panels(matrices: Array, zeros: Array) -> Array:
     return panels(np.concatenate([*header, terms.view(np.int32)], -1).view(np.float32).swapaxes(-1, -2))
 
 
+def _packed_rows(depth: int) -> int:
+    return HEADER_ROWS + ceil_div(depth, LANE_TERMS)
+
+
 def _packed_words(depth: int, columns: int) -> int:
-    return packed_floats(HEADER_ROWS + ceil_div(depth, LANE_TERMS), columns)
+    return packed_floats(_packed_rows(depth), columns)
 
 
 def _takes_each_pixel(axis: ops.Axis) -> bool:

@@ -16,10 +16,17 @@ from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array
 
 _PANEL_ROW = Shape(1, PANEL // LANES)
+_BAND_WEIGHTS = 1 << 17
 
 
 def packed_floats(depth: int, columns: int) -> int:
     return depth * round_up(columns, PANEL)
+
+
+def bands(count: int, size: int) -> list[slice]:
+    """Cut `count` parts of `size` weights into bands, to convert one at a time and in little memory."""
+    step = _BAND_WEIGHTS // max(size, 1) + 1
+    return [slice(first, first + step) for first in range(0, count, step)]
 
 
 def panels(matrices: Array, width: int = PANEL) -> Array:

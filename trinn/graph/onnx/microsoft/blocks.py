@@ -12,10 +12,11 @@ from trinn.graph import builder, limits
 from trinn.graph.blocks import PackedMatrix, join_codes, split_bytes
 from trinn.graph.dims import normalize_axis, show
 from trinn.graph.ir import Value, constant, elementwise
+from trinn.graph.lazy import lazy
 from trinn.graph.onnx.domains import MICROSOFT
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_shape, same_dtype
-from trinn.graph.types import FLOAT32, Array
+from trinn.graph.types import FLOAT32, Array, TensorType
 from trinn.graph.widening import narrowed
 
 INT8_ACTIVATIONS = 4
@@ -43,11 +44,16 @@ def _require_blocks(block_size: int, bits: int, **sizes: int) -> None:
 
 
 def _stored(value: Value, shape: Sequence[int], what: str) -> Array:
-    """A constant in `shape`. Tools store it in that shape, flattened, or with some axes merged."""
-    array = value.type.array
-    if array.size != math.prod(shape) or (array.ndim > 1 and len(array) != shape[0]):
-        raise ModelError(f"{what} must be {show(tuple(shape))}, got {show(array.shape)}")
-    return array.reshape(shape)
+    return _in_rows(value, shape, what).array.reshape(shape)
+
+
+def _in_rows(value: Value, shape: Sequence[int], what: str) -> TensorType:
+    """A constant of `shape`, as a matrix. Tools store it in that shape, flattened, or with axes merged."""
+    stored = value.type.known()
+    if stored.nominal_count != math.prod(shape) or (stored.rank > 1 and stored.sizes[0] != shape[0]):
+        raise ModelError(f"{what} must be {show(tuple(shape))}, got {show(stored.sizes)}")
+    sizes = shape[0], math.prod(shape[1:])
+    return lazy(stored.dtype, sizes, lambda: stored.array.reshape(sizes), stored)
 
 
 def _dense(numbers: Array, scales: Array, zeros: Array, blocks: Array, axis: int) -> Array:
@@ -90,19 +96,19 @@ def matmul_nbits(
     if b.rank == 3 and 0 in b.shape:  # an omitted projection
         require_shape(b.type, _with_zeros_of(b, (N, blocks, block_size * bits // 8)), "B")
         limits.spend_bytes(N * blocks * block_size * bits // 8)
-        data, factors, zeros = np.zeros((N, 0), np.uint8), np.zeros(1), np.zeros(1)
+        data, factors, zeros = TensorType.of(np.zeros((N, 0), np.uint8)), np.zeros(1), np.zeros(1)
         g_idx = None
     else:
-        data = _stored(b, (N, blocks, block_size * bits // 8), "B").reshape(N, -1)
+        data = _in_rows(b, (N, blocks, block_size * bits // 8), "B")
         factors = _stored(scales, (N, blocks), "the scales")
         zeros = _zero_points(zero_points, N, blocks, bits)
     if g_idx and not np.array_equal(groups := _groups(g_idx, K, block_size), np.arange(K) // block_size):
-        codes, order = split_bytes(data, bits)[:, :K], np.argsort(groups, kind="stable")
+        codes, order = split_bytes(data.array, bits)[:, :K], np.argsort(groups, kind="stable")
         if not np.array_equal(groups[order], np.arange(K) // block_size):
             return _multiply_dense(a, _dense(codes, factors, zeros, groups, 1).T, bias)
         require_shape(a.type, (*a.shape[:-1], K), "A")
         a = builder.gather(a, order, -1)
-        data = join_codes(codes[:, order], bits)
+        data = TensorType.of(join_codes(codes[:, order], bits))
     matrix = PackedMatrix.of(data, factors, zeros, depth=K, bits=bits, block_size=block_size)
     return matrix.multiply(a, bias, may_round=accuracy_level == INT8_ACTIVATIONS)
 
@@ -179,12 +185,12 @@ def gather_block_quantized(
     _require_blocks(block_size, bits)
     if zero_points and zero_points.dtype != data.dtype:
         raise ModelError(f"the zero points of {data.dtype} data cannot be {zero_points.dtype}")
-    stored, factors = data.type.array, scales.type.array
+    stored, factors = data.type.known(), scales.type.array
     gather_axis, quantize_axis = (normalize_axis(axis, data.rank) for axis in (gather_axis, quantize_axis))
-    if not stored.size:
+    if not stored.nbytes:
         raise ModelError(f"the data cannot be empty, got {data.type}")
     per_byte = 8 // bits if data.dtype == np.uint8 else 1
-    shape = [*stored.shape[:-1], stored.shape[-1] * per_byte]
+    shape = [*stored.sizes[:-1], stored.sizes[-1] * per_byte]
     depth, shape[quantize_axis] = shape[quantize_axis], -(-shape[quantize_axis] // block_size)
     require_shape(scales.type, tuple(shape), "the scales")
     zeros = np.array([2 ** (bits - 1) if data.dtype == np.uint8 else 0])
@@ -195,11 +201,11 @@ def gather_block_quantized(
     if (data.rank, gather_axis, quantize_axis) == (2, 0, 1):
         if data.dtype != np.uint8:
             shift, bits = (8 if data.dtype.name == "int4" else 0), 4
-            stored = join_codes((stored.astype(np.int8) + shift).view(np.uint8), bits)
+            stored = TensorType.of(join_codes((stored.array.astype(np.int8) + shift).view(np.uint8), bits))
             zeros = zeros.astype(FLOAT32) + shift
         matrix = PackedMatrix.of(stored, factors, zeros, depth=depth, bits=bits, block_size=block_size)
         return narrowed(matrix.look_up(indices, zeros_outside=True), scales.dtype)
-    codes = split_bytes(stored, bits) if per_byte > 1 else stored
+    codes = split_bytes(stored.array, bits) if per_byte > 1 else stored.array
     weights = _dense(codes, factors, zeros, np.arange(depth) // block_size, quantize_axis)
     return narrowed(_gather_or_zeros(weights, indices, gather_axis), scales.dtype)
 

@@ -1,0 +1,84 @@
+"""Large constants that are read or computed only while someone looks at them.
+
+So a load holds one weight at a time in the form that its file has, and the others only once they are packed.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from trinn.graph.pages import empty_weights
+from trinn.graph.types import Array, DType, StaticType, TensorType
+
+FEWEST_BYTES = 1 << 17
+"""A smaller constant is simply kept."""
+
+_MOST_MAKINGS = _LONGEST_CHAIN = 8
+"""Beyond these a constant is kept, so that no file can have the same work done without end."""
+
+
+class LazyType(StaticType):
+    """The type of a constant that `make` gives, at the end of a `chain` of so many lazy ones."""
+
+    __slots__ = "_kept", "_latest", "_make", "_makings", "chain", "mark"
+    is_constant = True
+
+    def __init__(
+        self, dtype: DType, shape: Sequence[int], make: Callable[[], Array], chain: int, mark: Hashable
+    ) -> None:
+        super().__init__(dtype, tuple(shape))
+        self._make: Callable[[], Array] | None = make
+        self._latest: weakref.ref[Array] | None = None
+        self._makings, self.chain, self.mark = 0, chain, mark
+
+    @property
+    def value(self) -> Array | None:
+        if self._make is None:
+            return self._kept
+        if self._latest is None or (array := self._latest()) is None:
+            array, self._makings = self._make(), self._makings + 1
+            self._latest = weakref.ref(array)
+            if self._makings == _MOST_MAKINGS:
+                self.keep()
+        return array
+
+    @value.setter
+    def value(self, array: Array | None) -> None:
+        self._kept, self._make = array, None
+
+    def keep(self) -> None:
+        """Hold the contents from now on, and no longer what they were made from."""
+        self.value = self.array
+
+
+def lazy(
+    dtype: DType,
+    shape: Sequence[int],
+    make: Callable[[], Array],
+    *sources: TensorType,
+    mark: Hashable = None,
+) -> TensorType:
+    """The type of the constant that `make` reads or computes from `sources`. A small one is made at once.
+
+    A `mark` is a sample of the sources, which spares comparing constants that have different ones.
+    """
+    chain = 1 + max((source.chain for source in sources if isinstance(source, LazyType)), default=0)
+    if math.prod(shape) * dtype.itemsize < FEWEST_BYTES or chain > _LONGEST_CHAIN:
+        return TensorType.of(make())
+    return LazyType(dtype, shape, make, chain, mark)
+
+
+def converted(source: TensorType, dtype: DType) -> TensorType:
+    """The type of a constant's numbers in another dtype."""
+
+    def convert() -> Array:
+        array = empty_weights(source.sizes, dtype)
+        with np.errstate(all="ignore"):
+            np.copyto(array, source.array, "unsafe")
+        return array
+
+    return lazy(dtype, source.sizes, convert, source)
