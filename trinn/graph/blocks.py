@@ -52,7 +52,7 @@ class PackedMatrix:
     def of(
         cls,
         data: Array | TensorType,
-        scales: Array,
+        scales: Array | TensorType,
         zeros: Array,
         *,
         depth: int,
@@ -64,17 +64,21 @@ class PackedMatrix:
 
         A block must fill whole words, unless it is the only one.
         """
-        source = data if isinstance(data, TensorType) else TensorType.of(data)
-        columns, zeros = source.sizes[0], zeros.astype(FLOAT32)
+        codes, factors = (
+            each if isinstance(each, TensorType) else TensorType.of(each) for each in (data, scales)
+        )
+        columns, zeros = codes.sizes[0], zeros.astype(FLOAT32)
         if block_size >= depth:
             block_size = -(-depth // GROUP) * GROUP
         zero = float(zeros.flat[0]) if (zeros == zeros.flat[0]).all() else None
         layout = ops.BlockFormat(depth, columns, bits, block_size, zero, table)
         limits.spend_bytes(4 * int(np.prod(layout.shape)))
-        headers = (scales, zeros)[: layout.header_lines]
-        mark = np.broadcast_to(scales, (columns, layout.blocks))[:_MARKED_COLUMNS].tobytes()
-        words = lazy(_WORD, layout.shape, lambda: _words(layout, headers, source.array), source, mark=mark)
-        return cls(layout, Value(words))
+        mark = np.broadcast_to(factors.array, (columns, layout.blocks))[:_MARKED_COLUMNS].tobytes()
+
+        def pack() -> Array:
+            return _words(layout, (factors.array, zeros)[: layout.header_lines], codes.array)
+
+        return cls(layout, Value(lazy(_WORD, layout.shape, pack, codes, factors, mark=mark)))
 
     def multiply(self, x: Value, bias: Value | None = None, *, may_round: bool = False) -> Value:
         """`x @ matrix + bias`, which is summed in float32."""

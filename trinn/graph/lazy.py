@@ -14,7 +14,7 @@ import numpy as np
 from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array, DType, StaticType, TensorType
 
-FEWEST_BYTES = 1 << 17
+FEWEST_BYTES = 1 << 15
 """A smaller constant is simply kept."""
 
 _MOST_MAKINGS = _LONGEST_CHAIN = 8

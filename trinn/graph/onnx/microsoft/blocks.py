@@ -96,16 +96,16 @@ def matmul_nbits(
     if b.rank == 3 and 0 in b.shape:  # an omitted projection
         require_shape(b.type, _with_zeros_of(b, (N, blocks, block_size * bits // 8)), "B")
         limits.spend_bytes(N * blocks * block_size * bits // 8)
-        data, factors, zeros = TensorType.of(np.zeros((N, 0), np.uint8)), np.zeros(1), np.zeros(1)
-        g_idx = None
+        zeros, g_idx = np.zeros(1), None
+        data, factors = TensorType.of(np.zeros((N, 0), np.uint8)), TensorType.of(zeros)
     else:
         data = _in_rows(b, (N, blocks, block_size * bits // 8), "B")
-        factors = _stored(scales, (N, blocks), "the scales")
+        factors = _in_rows(scales, (N, blocks), "the scales")
         zeros = _zero_points(zero_points, N, blocks, bits)
     if g_idx and not np.array_equal(groups := _groups(g_idx, K, block_size), np.arange(K) // block_size):
         codes, order = split_bytes(data.array, bits)[:, :K], np.argsort(groups, kind="stable")
         if not np.array_equal(groups[order], np.arange(K) // block_size):
-            return _multiply_dense(a, _dense(codes, factors, zeros, groups, 1).T, bias)
+            return _multiply_dense(a, _dense(codes, factors.array, zeros, groups, 1).T, bias)
         require_shape(a.type, (*a.shape[:-1], K), "A")
         a = builder.gather(a, order, -1)
         data = TensorType.of(join_codes(codes[:, order], bits))
@@ -185,7 +185,7 @@ def gather_block_quantized(
     _require_blocks(block_size, bits)
     if zero_points and zero_points.dtype != data.dtype:
         raise ModelError(f"the zero points of {data.dtype} data cannot be {zero_points.dtype}")
-    stored, factors = data.type.known(), scales.type.array
+    stored, factors = data.type.known(), scales.type.known()
     gather_axis, quantize_axis = (normalize_axis(axis, data.rank) for axis in (gather_axis, quantize_axis))
     if not stored.nbytes:
         raise ModelError(f"the data cannot be empty, got {data.type}")
@@ -206,7 +206,7 @@ def gather_block_quantized(
         matrix = PackedMatrix.of(stored, factors, zeros, depth=depth, bits=bits, block_size=block_size)
         return narrowed(matrix.look_up(indices, zeros_outside=True), scales.dtype)
     codes = split_bytes(stored.array, bits) if per_byte > 1 else stored.array
-    weights = _dense(codes, factors, zeros, np.arange(depth) // block_size, quantize_axis)
+    weights = _dense(codes, factors.array, zeros, np.arange(depth) // block_size, quantize_axis)
     return narrowed(_gather_or_zeros(weights, indices, gather_axis), scales.dtype)
 
 
