@@ -11,7 +11,7 @@ import trio.testing
 import trinn
 from tests.doubles import Eager, chain, dense, sample, settle
 from trinn import graph as g
-from trinn.actors.frames import SMALL_SHAPES_KEPT
+from trinn.actors import frames
 from trinn.actors.ledger import IDLE_LEASES
 from trinn.actors.tensor_manager import IDLE_SECONDS
 
@@ -45,7 +45,11 @@ async def test_an_arena_is_used_again_and_statistics_match_the_backend():
         )
 
 
-async def test_a_thousand_shapes_take_bounded_memory():
+@pytest.mark.parametrize(
+    ("budget", "kept"), [(frames.SHAPES_BYTES, frames.MOST_SHAPES), (0, frames.FEWEST_SHAPES)]
+)
+async def test_a_thousand_shapes_take_bounded_memory(monkeypatch, budget, kept):
+    monkeypatch.setattr(frames, "SHAPES_BYTES", budget)
     async with trinn.open_runtime(backends=[Eager()]) as runtime:
         model = await runtime.load(chain(2, shape=("rows", 4)))
         for rows in range(1, 1001):
@@ -57,7 +61,7 @@ async def test_a_thousand_shapes_take_bounded_memory():
                 type(item).__name__ == "Binding" and item.plan is model._compiled.networks[0].account.plan
                 for item in gc.get_objects()
             )
-            <= SMALL_SHAPES_KEPT
+            <= kept
         )
 
 

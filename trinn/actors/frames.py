@@ -7,24 +7,24 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from trinn.backends.tensor import Buffer, Tensor
-from trinn.compiler.binding import SHAPES_KEPT, Binding, Segment
+from trinn.compiler.binding import Binding, Segment
 from trinn.compiler.plan import Operation, Plan, Slot
 from trinn.graph.ir import Node, Value
 from trinn.graph.types import Array
 
 Item = TypeVar("Item")
 
-SMALL_SHAPES_KEPT, FEW_RULES, FEW_INSTRUCTIONS = 256, 32, 128
+FEWEST_SHAPES, MOST_SHAPES, SHAPES_BYTES = 8, 256, 40_000_000
 
 
 def shapes_kept(plan: Plan) -> int:
     """How many bindings a plan remembers, and how many frames each of its arenas does.
 
-    A shape takes about 2.5 kB a rule and 0.6 kB an instruction. A text encoder has few, and meets many
-    lengths.
+    A text encoder's are small, and it meets many lengths. A decoder's are large and do not recur, and each
+    full garbage collection would stop the loop to walk through them all.
     """
-    is_small = len(plan.layout.rules) <= FEW_RULES and plan.layout.repeats.total() <= FEW_INSTRUCTIONS
-    return SMALL_SHAPES_KEPT if is_small else SHAPES_KEPT
+    nbytes = 2500 * len(plan.layout.rules) + 600 * plan.layout.repeats.total()
+    return max(min(SHAPES_BYTES // max(nbytes, 1), MOST_SHAPES), FEWEST_SHAPES)
 
 
 class Recent(dict[Hashable, Item], Generic[Item]):

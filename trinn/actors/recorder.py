@@ -82,7 +82,9 @@ class Recorder:
 
 
 def _merged(frame: Frame, received: Mapping[int, Tensor]) -> list[Tensor]:
-    tensors = frame.tensors.copy()
+    tensors = frame.tensors
     for number, tensor in received.items():
-        tensors[number] = tensor
+        if tensor is not tensors[number]:
+            tensors = tensors.copy() if tensors is frame.tensors else tensors
+            tensors[number] = tensor
     return tensors

@@ -14,8 +14,8 @@ from trinn.errors import InputError, MemoryLimitError
 from trinn.graph.ir import Value
 from trinn.graph.types import Array, TensorType
 
-SHAPES_KEPT = 64
-"""How many shapes a plan remembers at least."""
+_SHARING_BINDINGS = 64
+"""So many share one `Inference`, which would otherwise grow with every shape."""
 
 
 class Segment(NamedTuple):
@@ -37,7 +37,7 @@ class Binder:
 
     def bind(self, inputs: Sequence[Shaped | None], on_device: Collection[Slot]) -> Binding:
         """Bind the plan to these inputs, or raise `InputError` or `MemoryLimitError`."""
-        if not next(self._count) % SHAPES_KEPT:  # or it would grow with every shape
+        if not next(self._count) % _SHARING_BINDINGS:
             self._inference = Inference()
         return Binding(self._plan, inputs, on_device, self._inference)
 

@@ -13,6 +13,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from trinn.backends.interface import Backend
 from trinn.compiler.memory import root_of
 from trinn.compiler.numbering import Numbering
@@ -72,6 +74,8 @@ class Layout:
             value: self._types[value] for value in stage.inputs
         }
         """The type number of each value but the constants, and of each instruction's workspace."""
+        self._small_constants: dict[Hashable, TensorType] = {}
+        self._anchors: dict[Backend, int] = {}
         self._tensor_numbers = {value: number for number, value in enumerate(constants)}
         self._allocation_numbers: dict[Value | Instruction, int] = {}
 
@@ -79,7 +83,8 @@ class Layout:
         self._add_rules(stage, kinds, instructions)
         self._add_allocations(allocations, roots)
         for instruction in instructions.values():
-            instruction.tensors = self._add_operands(instruction)
+            memory = stage.locations[instruction.node.outputs[0]].memory
+            instruction.tensors = self._add_operands(instruction, memory)
             values = *instruction.node.operands, *instruction.node.outputs
             instruction.has_gaps = any(views[value].has_gaps for value in values if value in views)
         for value in [
@@ -99,7 +104,13 @@ class Layout:
                 self.sharers[root].add(number)
 
     def _type_number(self, value: Value) -> int:
-        return self.type_numbers[value] if value in self.type_numbers else self._types[value.type]
+        return self.type_numbers[value] if value in self.type_numbers else self._constant_number(value.type)
+
+    def _constant_number(self, constant: TensorType) -> int:
+        if constant.is_constant and constant.is_small:
+            contents = constant.dtype, constant.shape, constant.array.tobytes()
+            constant = self._small_constants.setdefault(contents, constant)
+        return self._types[constant]
 
     def tensor_number(self, value: Value) -> int:
         views, numbers = self._views, self._tensor_numbers
@@ -158,7 +169,7 @@ class Layout:
             if numbers[holder] == len(beneath):
                 beneath.append(covered | sum(1 << number for number in below))
 
-    def _add_operands(self, instruction: Instruction) -> list[int]:
+    def _add_operands(self, instruction: Instruction, memory: Backend) -> list[int]:
         node = instruction.node
         inputs = [
             self._add_tensor((self._type_number(value), None, False))
@@ -167,9 +178,12 @@ class Layout:
             for position, value in enumerate(node.inputs)
         ]
         outputs = list(map(self.tensor_number, node.outputs))
-        # A workspace that is always empty has no allocation, but it still lies in the right memory.
-        place = self._allocation_numbers.get(instruction, View(outputs[0]))
-        return [*inputs, *outputs, self._add_tensor((self.type_numbers[instruction], place, False))]
+        if (place := self._allocation_numbers.get(instruction)) is not None:
+            return [*inputs, *outputs, self._add_tensor((self.type_numbers[instruction], place, False))]
+        # Workspaces that are always empty are one tensor, which still lies in the right memory.
+        empty = self._constant_number(TensorType.of(np.empty(0, np.uint8)))
+        anchor = View(self._anchors.setdefault(memory, outputs[0]))
+        return [*inputs, *outputs, self._add_tensor((empty, anchor, False))]
 
     def _add_tensor(self, row: TensorRow) -> int:
         return len(self.constants) + self.tensors[row]
