@@ -103,6 +103,16 @@ async def test_measured_placement_obeys_pins(autojump_clock):
         assert placed(model)[-3:] == [("MatMul", "gpu"), ("Download", "gpu"), ("MatMul", "host")]
 
 
+async def test_timing_writes_to_no_array_that_has_been_freed(tmp_path, monkeypatch):
+    x = g.placeholder(
+        "x", np.float32, [10 << 20]
+    )  # the C library unmaps so large an array, so this would crash
+    async with trinn.open_runtime(backends=["cpu", Eager()]) as runtime:
+        monkeypatch.setenv("TRINN_CACHE", str(tmp_path))
+        model = await runtime.load(g.Graph([x], {"y": -x}), placement="measured")
+        assert ((await model.run(np.ones(10 << 20, np.float32)))["y"] == -1).all()
+
+
 async def test_a_profile_needs_no_cache(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRINN_CACHE", str(tmp_path / "file" / "cache"))

@@ -80,6 +80,8 @@ async def _time_alone(
     placed = {sample: Placement(backend, "timed")}
     located = await in_thread(Located, stage, placed, backends)
     plan = await in_thread(partial(plan_stage, located, join=False, chain=True))
+    for slot in (*plan.inputs, *plan.outputs):  # the steps run again after the request, whose arrays are gone
+        slot.takes_arrays = False
     arrays = [np.zeros(value.type.sizes, value.dtype) for value in inputs]
     network = await Network.start(system, "profile", plan)
     try:
