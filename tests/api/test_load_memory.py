@@ -73,10 +73,21 @@ def tied(folder):
     return saved(with_constants(parse(f"g (int64[1] id) => (float[1, n] y) {{ {body} }}"), constants), folder)
 
 
-def tflite(folder):
+def split(folder):
+    """One stored tensor, which is cut into all the layers' weights."""
+    parts = ", ".join(f"w{n}" for n in range(LAYERS))
+    steps = " ".join(f"x{n + 1} = Mul(x{n}, w{n})" for n in range(LAYERS))
+    body = f"{parts} = Split <num_outputs = {LAYERS}> (w) x0 = Cast <to = 1> (id) {steps} y = Neg(x{LAYERS})"
+    model = parse(f"g (int64[1] id) => (float[n, m] y) {{ {body} }}")
+    return saved(with_constants(model, {"w": noise(LAYERS * WIDTH, WIDTH)}), folder)
+
+
+def tflite(folder, *, defers=False):
     writer = Writer()
     operands = writer.constant(noise(4, WIDTH)), writer.input("id", np.int64, [1])
     x = writer.apply("GATHER", operands, "x", options("Gather"))
+    if defers:
+        x = writer.apply("EXPAND_DIMS", (x, writer.input("axis", np.int32, [1])), "expanded")
     for n in reversed(range(LAYERS)):
         operands = x, writer.constant(noise(WIDTH, WIDTH) / WIDTH), None
         x = writer.apply("FULLY_CONNECTED", operands, f"x{n}" if n else "y", options("FullyConnected"))
@@ -122,11 +133,51 @@ async def test_the_peak_is_little_more_than_the_packed_weights(tmp_path, open_fi
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3 * np.abs(expected).max(), equal_nan=False)
 
 
+async def traced_load(path):
+    """The bytes that a second load of the file leaves, and its peak."""
+    async with trinn.open_runtime(backends=["cpu", "reference"]) as runtime:
+        await (await runtime.load(path)).aclose()
+        tracemalloc.start()
+        try:
+            async with await runtime.load(path):
+                return tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+
+
+async def test_the_parts_of_one_weight_share_one_reading_of_it(tmp_path):
+    _, peak = await traced_load(path := split(tmp_path))
+    assert peak < 2.3 * path.stat().st_size
+
+
+async def test_a_deferred_operator_keeps_the_weights_once(tmp_path):
+    left, _ = await traced_load(path := tflite(tmp_path, defers=True))
+    assert 1 < left / path.stat().st_size < 1.3
+
+
 async def test_a_graph_that_is_loaded_keeps_its_weights(tmp_path):
     graph, _ = read_source(scaled(tmp_path), None, None)
     async with trinn.open_runtime(backends=["cpu"]) as runtime:
         first, second = [await (await runtime.load(graph)).run(ID) for _ in range(2)]
     np.testing.assert_array_equal(first["y"], second["y"])
+
+
+async def test_a_weight_that_gives_only_a_shape_needs_no_file(tmp_path, open_files):
+    body = "g = Gather <axis = 3> (x, w) p = MaxPool <kernel_shape = [2, 2]> (g) y = Shape(p)"
+    model = parse(f"g (float[1, 1, h, 4] x) => (int64[4] y) {{ {body} }}")
+    path = saved(with_constants(model, {"w": np.zeros(WORDS, np.int64)}), tmp_path)
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        loaded = await runtime.load(path)
+        assert not open_files
+        assert (await loaded.run(noise(1, 1, 8, 4)))["y"].tolist() == [1, 1, 7, WORDS - 1]
+
+
+async def test_an_error_does_not_keep_the_file_open(tmp_path, open_files):
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        with pytest.raises(trinn.ModelError, match="no tensor") as raised:
+            await runtime.load(scaled(tmp_path), outputs=["missing"])
+        assert raised.tb
+        assert [file._file.closed for file in open_files] == [True]
 
 
 @pytest.mark.parametrize("is_external", [False, True])

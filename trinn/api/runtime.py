@@ -37,6 +37,7 @@ from trinn.backends.interface import Backend
 from trinn.compiler.placement import Precision, Preferences
 from trinn.cores import usable_cores
 from trinn.errors import DeviceError
+from trinn.graph.contents import closing_files
 
 if TYPE_CHECKING:
     from trinn.api.generation.generator import Generator
@@ -167,7 +168,7 @@ class Runtime(Unpicklable):
             cache=cache,
             max_waiting=max_waiting,
         )
-        with self._lifetime.call():
+        with self._lifetime.call(), closing_files():
             model = await load_model(self._system, source, options)
             self._models = [*self._open_models, model._lifetime]
         return model
@@ -203,7 +204,7 @@ class Runtime(Unpicklable):
             max_waiting=max_waiting,
             cache=cache,
         )
-        with self._lifetime.call():
+        with self._lifetime.call(), closing_files():
             await import_in_thread("trinn.api.generation.loading")  # other programs start sooner without it
             from trinn.api.generation.loading import load_generator
 

@@ -179,4 +179,7 @@ def _take_constants(
         kernel.packed = {}
     for value in stage.outputs:
         take(value)
+    for value in (value for node in stage.nodes for value in node.inputs):
+        if isinstance(value.type, LazyType):  # only its node's shape is needed, but the rule may read it
+            value.type = TensorType.of(value.type.array)
     return constants

@@ -9,19 +9,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeAlias, overload
+from typing import TypeAlias, cast, overload
 
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph.lazy import lazy
+from trinn.graph.lazy import FEWEST_BYTES, lazy
 from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array, TensorType
 
+_opened: ContextVar[weakref.WeakSet[OnDisk] | None] = ContextVar("opened", default=None)
 
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """What changes when a file is written to or replaced. Its size comes first."""
-    return status.st_size, status.st_mtime_ns, status.st_ino
+
+@contextmanager
+def closing_files() -> Iterator[None]:
+    """Close the files that are opened inside at the end, although an error's traceback may hold them."""
+    token = _opened.set(files := weakref.WeakSet[OnDisk]())
+    try:
+        yield
+    finally:
+        _opened.reset(token)
+        for file in list(files):
+            file.close()
 
 
 class OnDisk:
@@ -33,11 +42,18 @@ class OnDisk:
 
     def __init__(self, path: Path, stamp: tuple[int, ...] | None = None) -> None:
         self._file, self._reading = path.open("rb"), threading.Lock()
-        weakref.finalize(self, self._file.close)
-        self._stamp = stamp or stamp_of(os.fstat(self._file.fileno()))
+        self.close = weakref.finalize(self, self._file.close)
+        self.stamp = stamp or self._stamp_now()
+        if (files := _opened.get()) is not None:
+            files.add(self)
+
+    def _stamp_now(self) -> tuple[int, ...]:
+        """What changes when a file is written to, but not when another takes its name."""
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns, status.st_ino
 
     def __len__(self) -> int:
-        return self._stamp[0]
+        return self.stamp[0]
 
     @overload
     def __getitem__(self, where: int) -> int: ...
@@ -52,7 +68,7 @@ class OnDisk:
             return self._read(where, memoryview(bytearray(1)))[0]
         start, stop, _ = where.indices(len(self))
         data = self._read(start, empty_weights([max(stop - start, 0)], np.uint8).data)
-        if stamp_of(os.fstat(self._file.fileno())) != self._stamp:
+        if self._stamp_now() != self.stamp:
             raise ModelError("it was rewritten while it was being read; load it again")
         return data.toreadonly()
 
@@ -77,7 +93,7 @@ _whole: ContextVar[tuple[OnDisk, Array] | None] = ContextVar("whole", default=No
 def read_whole(contents: Contents) -> Iterator[memoryview]:
     """Give all the bytes, for a format that is read in place. Inside, `detached` lets go of them."""
     whole = contents[:].toreadonly()
-    token = _whole.set((contents, np.asarray(whole)) if isinstance(contents, OnDisk) else None)
+    token = _whole.set((contents, cast("Array", whole.obj)) if isinstance(contents, OnDisk) else None)
     try:
         yield whole
     finally:
@@ -88,6 +104,13 @@ def detached(array: Array) -> TensorType:
     """The type of a constant. If it is a range of a file that is read whole, that range is read again."""
     if not (found := _whole.get()) or not np.may_share_memory(array, found[1]):
         return TensorType.of(array)
-    file, dtype, shape = found[0], array.dtype, array.shape
+    file, whole, dtype, shape = found[0], weakref.ref(found[1]), array.dtype, array.shape
     where = slice(start := array.ctypes.data - found[1].ctypes.data, start + array.nbytes)
-    return lazy(dtype, shape, lambda: np.frombuffer(file[where], dtype).reshape(shape))
+    if array.nbytes < FEWEST_BYTES:
+        return TensorType.of(array.copy())
+
+    def read() -> Array:
+        held = whole()  # by the importer, or for good by an operator that is deferred
+        return np.frombuffer((file if held is None else held.data.toreadonly())[where], dtype).reshape(shape)
+
+    return lazy(dtype, shape, read)

@@ -22,9 +22,12 @@ _MOST_MAKINGS = _LONGEST_CHAIN = 8
 
 
 class LazyType(StaticType):
-    """The type of a constant that `make` gives, at the end of a `chain` of so many lazy ones."""
+    """The type of a constant that `make` gives, at the end of a `chain` of so many lazy ones.
 
-    __slots__ = "_kept", "_latest", "_make", "_makings", "chain", "mark"
+    It is made again only once its memory is gone. One load uses it, from one thread at a time.
+    """
+
+    __slots__ = "_kept", "_latest", "_make", "_makings", "_owner", "_place", "chain", "mark"
     is_constant = True
 
     def __init__(
@@ -32,18 +35,17 @@ class LazyType(StaticType):
     ) -> None:
         super().__init__(dtype, tuple(shape))
         self._make: Callable[[], Array] | None = make
-        self._latest: weakref.ref[Array] | None = None
+        self._latest: Callable[[], Array | None] = _gone
+        self._owner: Callable[[], Array | None] = _gone
         self._makings, self.chain, self.mark = 0, chain, mark
 
     @property
     def value(self) -> Array | None:
         if self._make is None:
             return self._kept
-        if self._latest is None or (array := self._latest()) is None:
-            array, self._makings = self._make(), self._makings + 1
+        if (array := self._latest()) is None:
+            array = self._made(self._make) if (owner := self._owner()) is None else self._view_of(owner)
             self._latest = weakref.ref(array)
-            if self._makings == _MOST_MAKINGS:
-                self.keep()
         return array
 
     @value.setter
@@ -53,6 +55,26 @@ class LazyType(StaticType):
     def keep(self) -> None:
         """Hold the contents from now on, and no longer what they were made from."""
         self.value = self.array
+
+    def _made(self, make: Callable[[], Array]) -> Array:
+        """A slice of the result refers to the array that owns the memory, so that is watched too."""
+        array, self._makings = make(), self._makings + 1
+        owner = array.base if isinstance(array.base, np.ndarray) else array
+        if owner.flags.c_contiguous:
+            self._owner, self._place = (
+                weakref.ref(owner),
+                (array.ctypes.data - owner.ctypes.data, array.strides),
+            )
+        if self._makings == _MOST_MAKINGS:
+            self.value = array
+        return array
+
+    def _view_of(self, owner: Array) -> Array:
+        return np.ndarray(self.sizes, self.dtype, owner.reshape(-1).view(np.uint8), *self._place)
+
+
+def _gone() -> Array | None:
+    return None
 
 
 def lazy(

@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from trinn.errors import ModelError, UnsupportedError, restated
 from trinn.graph import limits
-from trinn.graph.contents import Contents, OnDisk, stamp_of
+from trinn.graph.contents import Contents, OnDisk
 from trinn.graph.dims import show
 from trinn.graph.external import Locate
 from trinn.graph.lazy import lazy
@@ -196,7 +196,7 @@ def _external_reader(entries: dict[str, str], locate: Locate, needed: int) -> Ca
     if length != needed:
         raise ModelError(f"its external data has a length of {length} bytes, but it needs {needed}")
     with _reading(location):
-        size, *_ = stamp = stamp_of(path.stat())
+        size, stamp = len(file := OnDisk(path)), file.stamp
     if offset + length > size:
         raise ModelError(f'"{location}" has {size} bytes, but its data ends at byte {offset + length}')
     limits.earn_once(path, size)
