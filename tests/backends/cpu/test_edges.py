@@ -9,7 +9,7 @@ import pytest
 from tests.backends.cpu.support import around, assert_close, built, check, noise, run, with_epilogue
 from trinn import graph
 from trinn.backends.cpu import CpuBackend
-from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, ROWS, tiling
+from trinn.backends.cpu.kernels.gemm import BLOCK_DEPTH, MAX_TILE_ROWS, PANEL, ROWS, tiling
 from trinn.backends.cpu.kernels.gemv import STREAMS
 from trinn.backends.cpu.kernels.upsampling import Upsampling
 from trinn.backends.cpu.kernels.winograd import Winograd
@@ -62,6 +62,19 @@ def test_matmul_of_one_row(cpu, columns):
 @pytest.mark.parametrize("depth", range(1, 10))
 def test_matmul_of_each_depth(cpu, depth):
     check(cpu, partial(graph.matmul, b=noise(depth, PANEL + 1)), noise(ROWS + 4, depth))
+
+
+@pytest.mark.parametrize("depth", around(2 * BLOCK_DEPTH, 3 * BLOCK_DEPTH))
+def test_matmul_in_blocks_of_depth(cpu, depth):
+    for rows, columns in itertools.product([*range(ROWS, 2 * ROWS + 3), 50], [PANEL // 4, PANEL * 5 // 2]):
+        check(cpu, partial(graph.matmul, b=noise(depth, columns) / depth**0.5), noise(rows, depth))
+
+
+@pytest.mark.parametrize("channels", [BLOCK_DEPTH // 2 - 1, BLOCK_DEPTH + 1])
+@pytest.mark.parametrize("convolve", [graph.conv, graph.conv_transpose])
+def test_convolution_in_blocks_of_depth(cpu, convolve, channels):
+    weights = noise(PANEL + 1, 5, 4, channels) / channels**0.5
+    check(cpu, partial(convolve, weights=weights, strides=2, padding=1), noise(1, 6, 17, channels))
 
 
 def test_matmul_of_many_tiles(cpu):

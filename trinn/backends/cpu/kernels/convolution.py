@@ -33,7 +33,6 @@ from trinn.backends.cpu.kernels.images import (
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
 from trinn.backends.cpu.kernels.sparse import (
-    FEWEST_ROWS,
     may_skip_zeros,
     multiply_either_way,
     multiply_sparse,
@@ -260,10 +259,10 @@ class Convolution(CpuKernel[Filter]):
             calls = packing_call(self._pack, packing, groups)
         source = images(self.op, inputs)
         pixels = math.prod(outputs[0].shape[:-1])
-        matrices, tiles = self._tiling(source, pixels)
+        matrices, tiles, sparse = self._tiling(source, pixels)
         arguments = Arguments(
             self._multiply_row if pixels == 1 else self._multiply,
-            self._multiply_sparse if pixels >= FEWEST_ROWS else 0,
+            sparse,
             source,
             self._zeros,
             self._in_runs,
@@ -277,19 +276,20 @@ class Convolution(CpuKernel[Filter]):
         )
         return [*calls, Call(self._kernel, arguments, matrices * tiles.down * tiles.across)]
 
-    def _tiling(self, source: Images, pixels: int) -> tuple[int, Tiling]:
-        """How many separate products there are, and the tiles of each."""
+    def _tiling(self, source: Images, pixels: int) -> tuple[int, Tiling, int]:
+        """How many separate products there are, the tiles of each, and the sparse kernel if those suit it."""
         matrices, rows = self.op.groups, pixels
         if pixels == 1:
-            return matrices, row_tiling(matrices, self._columns, self._depth, self.threads)
+            return matrices, row_tiling(matrices, self._columns, self._depth, self.threads), 0
         if self._is_transposed:
             matrices, rows = matrices * pixels // source.x.output, ceil_div(source.x.output, source.x.stride)
         row_size = self._channels * min(self._taps, 2 * source.x.stride)  # neighbouring windows overlap
         most_rows = min(MAX_TILE_ROWS, _TABLE_ENTRIES // self._taps)
-        if self._multiply_sparse and pixels >= FEWEST_ROWS:
-            return matrices, sparse_tiling(matrices, rows, self._columns, self.threads, most_rows=most_rows)
+        if self._multiply_sparse and (
+            tiles := sparse_tiling(matrices, rows, self._columns, self.threads, most_rows)
+        ):
+            return matrices, tiles, self._multiply_sparse
         if self._in_runs:
             most_rows = min(most_rows, _PATCH_FLOATS // max(self._depth, 1))
-        return matrices, tiling(
-            matrices, rows, self._columns, self._depth, self.threads, row_size=row_size, most_rows=most_rows
-        )
+        sizes = matrices, rows, self._columns, self._depth
+        return matrices, tiling(*sizes, self.threads, row_size=row_size, most_rows=most_rows), 0

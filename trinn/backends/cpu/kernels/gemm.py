@@ -16,22 +16,25 @@ from typing import NamedTuple
 
 from trinn.backends.cpu.kernels.epilogue import Output, finish, load_bias, prefetch_output
 from trinn.backends.cpu.kernels.images import point_along
+from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.subnormals import may_flush
 from trinn.backends.cpu.kernels.tiling import ceil_div, even_block, fair_block, tile_budget
 from trinn.backends.cpu.native import Native
-from trinn.backends.cpu.records import TABLE, WORDS, Floats, Table, Words, invoke, pointer, read
+from trinn.backends.cpu.records import FLOATS, TABLE, WORDS, Floats, Table, Words, invoke, pointer, read
 from trinn.backends.cpu.simd import (
     LINE,
     flush_subnormals,
     fma,
     full,
     load,
+    load_rows,
     prefetch,
     restore_subnormals,
     settled,
     span,
     stack,
     stay_rolled,
+    store,
 )
 from trinn.backends.cpu.staging import LANES, REGISTERS, Integer, Pointer, Shape, Vector, inline, staged
 
@@ -58,6 +61,12 @@ _UNROLLED = 4
 
 _SWEEP_FLOATS = 1 << 13
 """Panels are taken in groups of this size, which stay in a 32 KB L1 cache."""
+
+BLOCK_DEPTH = 256
+"""A deep panel is taken in blocks. Taken whole, it would keep the first rows waiting for memory."""
+
+_FETCHED = max(2 * LINE, PANEL)
+"""The most floats that a turn of the loop fetches, so that four passes bring in a whole block."""
 
 _LEFT_FLOATS = 56 << 10
 """The rows of a tile are read once for each group of panels, so they should fill under half of L2."""
@@ -87,6 +96,24 @@ class Product(NamedTuple):
     columns: int
 
 
+class _Block(NamedTuple):
+    """Some taps, or a stretch of one's depth. `pace` floats are fetched for each `_UNROLLED` steps of it."""
+
+    tap: int
+    tap_stop: int
+    start: int
+    stop: int
+    pace: int
+
+
+class _Place(NamedTuple):
+    """Where a register tile lies in its product."""
+
+    row: int
+    rows: int
+    column: int
+
+
 @staged
 def row_pointers(table: Pointer, shape: Shape) -> tuple[Pointer, ...]:
     return tuple(table[row] for row in range(shape.rows))
@@ -102,36 +129,70 @@ def _add_outer_products(
     return sums
 
 
+@staged
+def _prefetch_turn(ahead: Pointer) -> None:
+    for line in range(0, _FETCHED, LINE):
+        prefetch(ahead + line)
+
+
 @inline
 def _register_tile(
-    shape: Shape, product: Product, row: int, rows: int, column: int, ahead: Floats, pace: int
+    shape: Shape, product: Product, block: _Block, place: _Place, saved: Floats, ahead: Floats
 ) -> None:
-    """Compute one register tile.
+    """Add a block's terms to one register tile, whose sums wait in `saved` between blocks.
 
-    Meanwhile it fetches memory from `ahead` on, `pace` floats for each `_UNROLLED` steps of the depth.
+    Meanwhile it fetches memory from `ahead` on.
     """
-    output, depth, step = product.output, product.depth, product.row_step
+    output, step, (row, rows, column) = product.output, product.row_step, place
     first_row, first_column = product.row + row * step, product.column + column
     columns = product.columns - column
-    prefetch_output(output, shape, first_row, step, first_column)
+    is_last = block.tap_stop == product.taps and block.stop == product.depth
+    if is_last:
+        prefetch_output(output, shape, first_row, step, first_column)
     panel = product.panels + column // PANEL * product.panel_size
-    sums = full(shape, 0.0)
-    for tap in range(product.taps):
+    sums = load_rows(saved, span(shape), shape, ROWS, PANEL) if block.tap + block.start else full(shape, 0.0)
+    for tap in range(block.tap, block.tap_stop):
         left = row_pointers(product.table + (tap * product.rows + row), shape)
-        right = panel + product.offsets[tap] * PANEL
-        index = 0
-        while index < depth - (_UNROLLED - 1):
+        index = block.start
+        right = panel + (product.offsets[tap] + index) * PANEL
+        while index < block.stop - (_UNROLLED - 1):
             stay_rolled()
-            prefetch(ahead)
-            prefetch(ahead + LINE)
+            _prefetch_turn(ahead)
             sums = _add_outer_products(sums, left, index, right, _UNROLLED)
-            index, right, ahead = index + _UNROLLED, right + _UNROLLED * PANEL, ahead + pace
-        while index < depth:
+            index, right, ahead = index + _UNROLLED, right + _UNROLLED * PANEL, ahead + block.pace
+        while index < block.stop:
             stay_rolled()
             sums = _add_outer_products(sums, left, index, right, 1)
             index, right = index + 1, right + PANEL
-    sums += load_bias(shape, output, first_column, columns)
-    finish(sums, shape, output, first_row, step, rows, first_column, columns)
+    if is_last:
+        sums += load_bias(shape, output, first_column, columns)
+        finish(sums, shape, output, first_row, step, rows, first_column, columns)
+    else:
+        store(saved, sums)
+
+
+@inline
+def _add_block(product: Product, block: _Block, start: int, stop: int, ahead: Floats, saved: Floats) -> None:
+    """Take every row through a block of the columns from `start` to `stop`."""
+    share = block.pace * (block.tap_stop - block.tap) * ((block.stop - block.start) // _UNROLLED)
+    row = 0
+    while row < product.rows:
+        left = product.rows - row
+        rows = 4 if left in (7, 8) else min(left, ROWS)  # two short tiles beat a full one and a runt
+        for column in range(start, stop, PANEL):
+            registers, place = ceil_div(product.columns - column, LANES), _Place(row, rows, column)
+            if _HAS_QUARTERS and registers == 1:
+                _register_tile(_QUARTER, product, block, place, saved, ahead)
+            elif _HAS_QUARTERS and registers == 3:
+                _register_tile(_THREE_QUARTERS, product, block, place, saved, ahead)
+            elif registers * LANES <= span(_HALF):
+                _register_tile(_HALF, product, block, place, saved, ahead)
+            elif rows <= 4:
+                _register_tile(_SHORT, product, block, place, saved, ahead)
+            else:
+                _register_tile(_FULL, product, block, place, saved, ahead)
+            ahead += share
+        row, saved = row + rows, saved + ROWS * PANEL
 
 
 @inline
@@ -148,31 +209,22 @@ def multiply(arguments: int, scratch: int) -> int:
     for spare in range(ROWS):  # rows past the end are computed and dropped, so any valid ones will do
         product.table[product.taps * product.rows + spare] = product.table[0]
     sweep = max(_SWEEP_FLOATS // max(product.panel_size, 1), 1) * PANEL
-    # Weights come from far away, so each pass over a group of panels fetches its share of the next group.
-    pace = min(_UNROLLED * PANEL * ROWS // product.rows + 1, 2 * LINE)
-    share = pace * product.taps * (product.depth // _UNROLLED)
-    mode = flush_for(product)
+    taps, depth = max(product.taps, 1), max(product.depth, 1)
+    block_taps, block_depth = taps, depth
+    if taps * depth >= 2 * BLOCK_DEPTH and product.rows > ROWS:  # then a sweep is one panel
+        block_taps, block_depth = max(BLOCK_DEPTH // depth, 1), BLOCK_DEPTH
+    # Weights come from far away, so each pass over a block fetches its share of the next block.
+    pace = min(_UNROLLED * PANEL * ROWS // product.rows + 1, _FETCHED)
+    mode, saved = flush_for(product), pointer(scratch + FREE_SCRATCH, FLOATS)
     for start in range(0, product.columns, sweep):
         stop = min(start + sweep, product.columns)
-        ahead = product.panels + ceil_div(stop, PANEL) * product.panel_size
-        row = 0
-        while row < product.rows:
-            left = product.rows - row
-            rows = 4 if left in (7, 8) else min(left, ROWS)  # two short tiles beat a full one and a runt
-            for column in range(start, stop, PANEL):
-                registers = ceil_div(product.columns - column, LANES)
-                if _HAS_QUARTERS and registers == 1:
-                    _register_tile(_QUARTER, product, row, rows, column, ahead, pace)
-                elif _HAS_QUARTERS and registers == 3:
-                    _register_tile(_THREE_QUARTERS, product, row, rows, column, ahead, pace)
-                elif registers * LANES <= span(_HALF):
-                    _register_tile(_HALF, product, row, rows, column, ahead, pace)
-                elif rows <= 4:
-                    _register_tile(_SHORT, product, row, rows, column, ahead, pace)
-                else:
-                    _register_tile(_FULL, product, row, rows, column, ahead, pace)
-                ahead += share
-            row += rows
+        last_panel = product.panels + (stop - 1) // PANEL * product.panel_size
+        for tap in range(0, taps, block_taps):
+            tap_stop = min(tap + block_taps, product.taps)
+            for first in range(0, depth, block_depth):
+                block = _Block(tap, tap_stop, first, min(first + block_depth, product.depth), pace)
+                ahead = last_panel + ((tap_stop - 1) * depth + block.stop) * PANEL
+                _add_block(product, block, start, stop, ahead, saved)
     restore_subnormals(mode)
     return 0
 

@@ -13,7 +13,6 @@ from trinn.backends.cpu.kernels.gemm import MAX_TILE_ROWS, PANEL, Tiling, matrix
 from trinn.backends.cpu.kernels.gemv import multiply_row, row_tiling
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
 from trinn.backends.cpu.kernels.sparse import (
-    FEWEST_ROWS,
     may_skip_zeros,
     multiply_either_way,
     multiply_sparse,
@@ -107,14 +106,11 @@ class MatMul(CpuKernel[ops.MatMul]):
         if right_matrices == 1:
             outer, rows = [], math.prod(outer) * rows
         matrices = math.prod(outer)
-        sparse = self._multiply_sparse if rows >= FEWEST_ROWS else 0
-        if sparse:
-            tiles = sparse_tiling(matrices, rows, columns, self.threads)
-        else:
-            tiles = _tiles(matrices, rows, columns, depth, self.threads)
+        sparse = sparse_tiling(matrices, rows, columns, self.threads) if self._multiply_sparse else None
+        tiles = sparse or _tiles(matrices, rows, columns, depth, self.threads)
         arguments = Arguments(
             self._multiply_row if rows == 1 else self._multiply,
-            sparse,
+            self._multiply_sparse if sparse else 0,
             left.address,
             _stack(left.shape[:-2], outer, rows * left.pitch) if outer else Walk(),
             left.pitch,

@@ -279,13 +279,20 @@ def _is_rectified(value: Value) -> bool:
 @lru_cache(maxsize=256)
 def sparse_tiling(
     matrices: int, rows: int, columns: int, threads: int, most_rows: int = _TILE_ROWS
-) -> Tiling:
-    """Cut a sparse product into tiles. If too few go round, they get narrower before they get lower."""
+) -> Tiling | None:
+    """Cut a product into tiles for this kernel, or give None if it is too small to keep the threads busy.
+
+    The dense kernel can take narrower tiles, so that fewer threads read the same weights.
+    """
+    if rows < FEWEST_ROWS:
+        return None
     wanted = ceil_div(threads * TILES_PER_THREAD, matrices) if threads > 1 else 1
     tile_rows = min(fair_block(rows, min(_TILE_ROWS, most_rows), ROW_STEP, threads), most_rows)
     across = max(ceil_div(columns, _TILE_COLUMNS), ceil_div(wanted, ceil_div(rows, tile_rows)))
     tile_columns = max(round_up(ceil_div(columns, across), PANEL), _NARROWEST_TILE)
     down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
+    if threads > 2 and matrices * down * across < 2 * threads:
+        return None
     if matrices * down * across < threads * TILES_PER_THREAD:
         down = round_up(down, threads // math.gcd(threads, matrices * across))
         tile_rows = min(tile_rows, round_up(ceil_div(rows, down), ROW_STEP))
