@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeAlias, cast, overload
@@ -18,19 +18,15 @@ from trinn.graph.lazy import FEWEST_BYTES, lazy
 from trinn.graph.pages import empty_weights
 from trinn.graph.types import Array, TensorType
 
-_opened: ContextVar[weakref.WeakSet[OnDisk] | None] = ContextVar("opened", default=None)
+_opened: ContextVar[ExitStack | None] = ContextVar("opened", default=None)
 
 
 @contextmanager
 def closing_files() -> Iterator[None]:
     """Close the files that are opened inside at the end, although an error's traceback may hold them."""
-    token = _opened.set(files := weakref.WeakSet[OnDisk]())
-    try:
+    with ExitStack() as files:
+        files.callback(_opened.reset, _opened.set(files))
         yield
-    finally:
-        _opened.reset(token)
-        for file in list(files):
-            file.close()
 
 
 class OnDisk:
@@ -42,10 +38,10 @@ class OnDisk:
 
     def __init__(self, path: Path, stamp: tuple[int, ...] | None = None) -> None:
         self._file, self._reading = path.open("rb"), threading.Lock()
-        self.close = weakref.finalize(self, self._file.close)
+        close = weakref.finalize(self, self._file.close)
         self.stamp = stamp or self._stamp_now()
         if (files := _opened.get()) is not None:
-            files.add(self)
+            files.callback(close)
 
     def _stamp_now(self) -> tuple[int, ...]:
         """What changes when a file is written to, but not when another takes its name."""

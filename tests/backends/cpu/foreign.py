@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 
 def check_answers():
-    from tests.backends.cpu import test_narrow, test_quantized, test_sparse
+    from tests.backends.cpu import test_edges, test_narrow, test_quantized, test_sparse
     from tests.backends.cpu.support import check, noise
     from trinn.backends.cpu import CpuBackend, staging
     from trinn.graph import ops
@@ -19,6 +19,7 @@ def check_answers():
     with opened(CpuBackend(threads=2)) as cpu:
         for rows in (1, 4, 13):
             check(cpu, lambda a, b: apply(ops.MatMul(), a, b), noise(rows, 37), noise(37, 75))
+        test_edges.test_matmul_in_blocks_of_depth(cpu, 2 * test_edges.BLOCK_DEPTH)
         test_sparse.test_answers_are_those_of_the_dense_kernel(cpu, 0.1)
         for dtype in test_narrow.STORED:
             test_narrow.test_every_number_is_read_exactly(cpu, dtype)

@@ -211,8 +211,9 @@ def multiply(arguments: int, scratch: int) -> int:
     sweep = max(_SWEEP_FLOATS // max(product.panel_size, 1), 1) * PANEL
     taps, depth = max(product.taps, 1), max(product.depth, 1)
     block_taps, block_depth = taps, depth
-    if taps * depth >= 2 * BLOCK_DEPTH and product.rows > ROWS:  # then a sweep is one panel
-        block_taps, block_depth = max(BLOCK_DEPTH // depth, 1), BLOCK_DEPTH
+    is_whole = product.panel_size == taps * depth * PANEL  # else the caller has cut it into blocks already
+    if is_whole and taps * depth >= 2 * BLOCK_DEPTH and product.rows > ROWS:
+        sweep, block_taps, block_depth = PANEL, max(BLOCK_DEPTH // depth, 1), BLOCK_DEPTH
     # Weights come from far away, so each pass over a block fetches its share of the next block.
     pace = min(_UNROLLED * PANEL * ROWS // product.rows + 1, _FETCHED)
     mode, saved = flush_for(product), pointer(scratch + FREE_SCRATCH, FLOATS)
@@ -223,8 +224,8 @@ def multiply(arguments: int, scratch: int) -> int:
             tap_stop = min(tap + block_taps, product.taps)
             for first in range(0, depth, block_depth):
                 block = _Block(tap, tap_stop, first, min(first + block_depth, product.depth), pace)
-                ahead = last_panel + ((tap_stop - 1) * depth + block.stop) * PANEL
-                _add_block(product, block, start, stop, ahead, saved)
+                done = ((tap_stop - 1) * depth + block.stop) * PANEL if is_whole else product.panel_size
+                _add_block(product, block, start, stop, last_panel + done, saved)
     restore_subnormals(mode)
     return 0
 
