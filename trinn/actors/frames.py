@@ -20,8 +20,9 @@ FEWEST_SHAPES, MOST_SHAPES, SHAPES_BYTES = 8, 256, 40_000_000
 def shapes_kept(plan: Plan) -> int:
     """How many bindings a plan remembers, and how many frames each of its arenas does.
 
-    A text encoder's are small, and it meets many lengths. A decoder's are large and do not recur, and each
-    full garbage collection would stop the loop to walk through them all.
+    A shape takes about 2.5 kB a rule and 0.6 kB an instruction. A text encoder's are small, and it meets many
+    lengths. A decoder's are large and do not recur, and each full garbage collection would stop the loop to
+    walk through them all.
     """
     nbytes = 2500 * len(plan.layout.rules) + 600 * plan.layout.repeats.total()
     return max(min(SHAPES_BYTES // max(nbytes, 1), MOST_SHAPES), FEWEST_SHAPES)

@@ -82,9 +82,9 @@ class Recorder:
 
 
 def _merged(frame: Frame, received: Mapping[int, Tensor]) -> list[Tensor]:
-    tensors = frame.tensors
+    if all(tensor is frame.tensors[number] for number, tensor in received.items()):
+        return frame.tensors
+    tensors = frame.tensors.copy()
     for number, tensor in received.items():
-        if tensor is not tensors[number]:
-            tensors = tensors.copy() if tensors is frame.tensors else tensors
-            tensors[number] = tensor
+        tensors[number] = tensor
     return tensors

@@ -113,7 +113,7 @@ class TensorType:
 
     @property
     def array(self) -> Array:
-        return cast("Array", self.known().value) if (array := self.value) is None else array
+        return cast("Array", self.known().value)
 
     def known(self) -> TensorType:
         """This type, if it is a constant's."""
