@@ -1,6 +1,6 @@
 """`python -m benchmarks.first_answer ENGINE MODEL FEEDS.npz` answers once, and prints its peak memory.
 
-For trinn the line also has that peak's growth during the load, and the bytes of the packed constants.
+For trinn the line also has the peaks before and after the load, and the bytes of the packed constants.
 
 It imports nothing but the one engine, so that `benchmarks.startup` can time the whole process.
 """
@@ -21,10 +21,10 @@ def answer_with_trinn(path: str, feeds: dict[str, np.ndarray]) -> None:
         async with trinn.open_runtime() as runtime:
             idle = _peak_bytes()
             model = await runtime.load(path, variables="reset")
-            growth = _peak_bytes() - idle
+            loaded = _peak_bytes()
             await model.run(feeds)
             constants = sum(backend.constant_bytes for backend in runtime.statistics().backends.values())
-            print(_peak_bytes(), growth, constants, flush=True)
+            print(_peak_bytes(), idle, loaded, constants, flush=True)
 
     trio.run(answer)
 

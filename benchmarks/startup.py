@@ -26,7 +26,8 @@ from trinn.backends.caching import MODELS
 class Start(NamedTuple):
     seconds: float
     peak_bytes: int
-    load_growth: int = 0
+    idle_bytes: int = 0
+    loaded_bytes: int = 0
     constant_bytes: int = 0
 
 
@@ -74,13 +75,17 @@ def measure(name: str, models: Path, folder: Path, count: int) -> list[list[str]
     first = start("trinn", model, folder)
     rounds = [{engine: start(engine, model, folder) for engine in ENGINES} for _ in range(count)]
     warm = {engine: [each[engine] for each in rounds] for engine in ENGINES}
-    growth = first.load_growth / first.constant_bytes
+    loading, answering = (
+        times((peak - first.idle_bytes) / first.constant_bytes)
+        for peak in (first.loaded_bytes, first.peak_bytes)
+    )
     return [
         _row("First answer, s", warm, lambda each: each.seconds),
         _row("Peak memory, MB", warm, lambda each: each.peak_bytes / 1e6),
         ["First answer with only the kernels cached, s", f"{first.seconds:.2f}", "-", "-"],
         ["First answer with empty caches, s", f"{cold.seconds:.2f}", "-", "-"],
-        ["A first load's peak above an idle runtime's, over the packed constants", times(growth), "-", "-"],
+        ["A first load's peak above an idle runtime's, over the packed constants", loading, "-", "-"],
+        ["The same, to the end of its first answer", answering, "-", "-"],
     ]
 
 

@@ -4,21 +4,25 @@ import errno
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import trio
 from onnx import numpy_helper
 
 import trinn
 from tests.api.test_defaults import saved, scaling
+from tests.api.test_load_memory import layers, scaled, traced_load
 from tests.api.test_specialising import compilations  # noqa: F401 (a fixture)
 from tests.decoders import collect, grouped, plain, prompt_of, write_folder
 from tests.doubles import Eager
 from tests.graph.onnx.test_programs import parse
 from trinn.api import loading, model_cache
 from trinn.backends import caching
+from trinn.compiler.archives import Archive
 from trinn.graph import custom
 from trinn.graph.pages import Pages
 
@@ -290,14 +294,78 @@ async def test_links_are_followed_anew(tmp_path, load):
         assert [await load(link), await load(link)] == [(weight * WIDTH, True), (weight * WIDTH, False)]
 
 
-async def test_a_disk_that_fills_up_leaves_no_draft(tmp_path, load, monkeypatch):
-    def pieces(_):
-        yield b"a start"
-        raise OSError(errno.ENOSPC, "No space left on device")
+def fill_the_disk(monkeypatch, after):
+    def write(archive, piece):
+        if archive._file.tell() > after:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        usual(archive, piece)
 
-    monkeypatch.setattr(model_cache.Archive, "_pieces", pieces)
+    usual = Archive._write
+    monkeypatch.setattr(Archive, "_write", write)
+
+
+@pytest.mark.parametrize("after", [0, 1000, 4 * WIDTH * WIDTH + 200], ids=["header", "weights", "records"])
+async def test_a_disk_that_fills_up_leaves_no_draft(tmp_path, load, monkeypatch, after):
+    fill_the_disk(monkeypatch, after)
     assert await load(product(tmp_path, 1)) == (WIDTH, True)
     assert not list((tmp_path / "compiled").iterdir())
+
+
+async def test_a_generator_loads_although_the_disk_fills_up(tmp_path, monkeypatch, entries):
+    folder, prompt = write_folder(tmp_path / "model", grouped()), prompt_of(5)
+    fill_the_disk(monkeypatch, 1000)
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        first, second = [await runtime.load_generator(folder, cache=wanted) for wanted in (True, False)]
+        assert await collect(first, prompt, 4) == await collect(second, prompt, 4)
+    assert not entries()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="an open file cannot be removed there")
+@pytest.mark.parametrize("moment", [(Archive, "finish"), (caching, "write_entry")], ids=["draft", "entry"])
+async def test_a_load_survives_the_clearing_of_the_cache(tmp_path, load, monkeypatch, moment):
+    def clearing(*given):
+        usual(*given)
+        for file in caching.removable_files():
+            file.path.unlink()
+
+    usual = getattr(*moment)
+    monkeypatch.setattr(*moment, clearing)
+    assert await load(product(tmp_path, 3)) == (3 * WIDTH, True)
+
+
+async def test_a_cancelled_load_leaves_no_draft(tmp_path, monkeypatch):
+    def stow(archive, array):
+        trio.from_thread.run_sync(scope.cancel)
+        return usual(archive, array)
+
+    usual = Archive.stow
+    monkeypatch.setattr(Archive, "stow", stow)
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        with trio.CancelScope() as scope:
+            await runtime.load(layers(tmp_path))
+    assert scope.cancelled_caught
+    assert not list((tmp_path / "compiled").iterdir())
+
+
+async def test_a_first_load_holds_few_of_its_weights_at_once(tmp_path, entries):
+    path = scaled(tmp_path)
+    await traced_load(path)
+    entries()[0].unlink()
+    async with trinn.open_runtime(backends=["cpu", "reference"]) as runtime:
+        tracemalloc.start()
+        try:
+            await runtime.load(path)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 0.3 * entries()[0].stat().st_size
+
+
+async def test_a_model_that_calls_python_is_compiled_once(tmp_path, load, compilations, entries):  # noqa: F811
+    body = 'found = RegexFullMatch <pattern = "a+"> (x) y = Cast <to = 1> (found)'
+    model = parse(f"g (string[1] x) => (float[1] y) {{ {body} }}", opset=20)
+    assert await load(saved(model, tmp_path), ["aa"], backends=["cpu", "reference"]) == (1, True)
+    assert (len(compilations), entries()) == (1, [])
 
 
 WARM_START = """

@@ -1,5 +1,6 @@
 """Records come back from an archive as they went in, or are refused."""
 
+import io
 import itertools
 import os
 from array import array
@@ -11,7 +12,7 @@ import pytest
 from trinn.backends.cpu import CpuBackend
 from trinn.backends.cpu.kernels import _choose
 from trinn.backends.cpu.native import Native, wanted
-from trinn.compiler.archives import Archive, read_archive
+from trinn.compiler.archives import Archive, archiving, read_archive
 from trinn.compiler.flattening import Unstorable, unflatten
 from trinn.compiler.numbering import Numbering
 from trinn.compiler.plan import View
@@ -22,6 +23,7 @@ from trinn.testing import suite
 from trinn.testing.cases import CASES
 from trinn.testing.harness import opened
 
+ROOM = 1 << 30
 VALUES = [
     [f"line\n{number}" for number in range(3000)],
     (None, True, 1, 1.0, -0.0, float("inf"), "1", "\udcff", b"\xff", ..., slice(1, None), range(3)),
@@ -32,9 +34,10 @@ VALUES = [
 ]
 
 
-def stored(root, path):
-    Archive(root, lambda _: None).write(path)
-    return read_archive(path, None)
+def stored(root, path, name_of=lambda _: None, named=None):
+    with archiving(path, ROOM) as archive:
+        archive.finish(root, name_of)
+    return read_archive(path, named)
 
 
 @pytest.mark.parametrize("value", VALUES)
@@ -54,9 +57,22 @@ class Foreign(ops.MatMul):
 
 
 @pytest.mark.parametrize("value", [len, stored, Foreign(), ops.MatMul, itertools.count(), np.zeros(1, ">f4")])
-def test_what_is_not_plain_data_is_refused(value):
+def test_what_is_not_plain_data_is_refused(value, tmp_path):
     with pytest.raises(Unstorable):
-        Archive([value], lambda _: None)
+        stored([value], tmp_path / "archive")
+    assert not list(tmp_path.iterdir())
+
+
+def test_stowed_arrays_come_back_and_equal_ones_are_written_once(tmp_path):
+    square = np.arange(40_000, dtype=np.float32).reshape(200, 200)
+    arrays = [square, square.copy(), square.T, square.view(np.int32), square.reshape(-1), square[:2]]
+    with archiving(path := tmp_path / "archive", ROOM) as archive:
+        archive.finish(list(map(archive.stow, arrays)), lambda _: None)
+    copies = read_archive(path, None)
+    for copy, original in zip(copies, arrays, strict=True):
+        np.testing.assert_array_equal(copy, original, strict=True)
+    assert copies[0] is copies[1]
+    assert path.stat().st_size // square.nbytes == 4
 
 
 @pytest.mark.parametrize(
@@ -93,13 +109,16 @@ class ThroughArchives(CpuBackend):
         super().__init__(threads=2)
         self.path = path
 
+    def written(self, root):
+        Archive(file := io.BytesIO(), "archive", ROOM).finish(root, self.name_of)
+        return file.getvalue()
+
     def prepare(self, node):
         with self.preparing(lambda: None):
             kernels = [CpuBackend.prepare(self, node) for _ in range(2)]
-            first, second = (Archive((node.op, kernel), self.name_of) for kernel in kernels)
-            assert first._table == second._table, "the kernel holds an address, or something else that varies"
-            first.write(self.path)
-            op, kernel = read_archive(self.path, self.named)
+            first, second = (self.written((node.op, kernel)) for kernel in kernels)
+            assert first == second, "the kernel holds an address, or something else that varies"
+            op, kernel = stored((node.op, kernels[0]), self.path, self.name_of, self.named)
         assert type(op) is type(node.op)
         return kernel
 

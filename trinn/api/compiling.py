@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import trio
 
@@ -20,6 +21,7 @@ from trinn.api.variants import Compiled, MakeGraph, Variants, start
 from trinn.compiler.analysis import Analysis, analyse, assemble, outline
 from trinn.compiler.heft import place_by_time
 from trinn.compiler.placement import Placement
+from trinn.compiler.plan import Stow
 from trinn.compiler.planning import plan_stage
 from trinn.compiler.program import Program
 from trinn.compiler.remainder import cut, with_bodies
@@ -27,6 +29,10 @@ from trinn.compiler.rows import require_independent_rows
 from trinn.compiler.transfers import Located
 from trinn.errors import UnsupportedError
 from trinn.graph.ir import Graph, Node
+from trinn.graph.ops import Custom
+
+Keep: TypeAlias = Callable[[Callable[..., Program]], Program]
+"""Calls a function that makes a program, with a `stow` or without, and gives the program to start."""
 
 
 async def compile_graph(
@@ -36,21 +42,19 @@ async def compile_graph(
     *,
     is_whole: bool = False,
     is_shared: bool = False,
-    keep: Callable[[Program], Program] | None = None,
+    keep: Keep | None = None,
 ) -> Compiled:
     """Compile and start as much of a graph as can be before a request comes.
 
     It `is_whole` if it is the model itself, and `is_shared` if its arrays are the caller's. If it compiles
-    in one piece, its program goes through `keep`.
+    in one piece, and calls no Python function, `keep` is given the last step to take.
     """
     graph = await in_thread(make_graph)
     name, pieces = graph.name, await in_thread(partial(cut, graph, copy_constants=is_shared))
     if pieces is None:
         take_graph = [graph].pop
         del graph
-        program = await _program(system, take_graph, options, is_whole=is_whole)
-        if keep is not None:
-            program = await in_thread(keep, program)
+        program = await _program(system, take_graph, options, is_whole=is_whole, keep=keep)
         return await start(system, name, program, options)
     if options.batch is not None:
         raise UnsupportedError(
@@ -71,7 +75,7 @@ async def compile_graph(
 
 
 async def _program(
-    system: ActorSystem, take_graph: MakeGraph, options: Options, *, is_whole: bool
+    system: ActorSystem, take_graph: MakeGraph, options: Options, *, is_whole: bool, keep: Keep | None = None
 ) -> Program:
     """Compile a graph. Each form of it is dropped as soon as it can be, since it holds the weights."""
     analysis = await in_thread(analyse, take_graph, options.preferences)
@@ -82,6 +86,8 @@ async def _program(
             node for stage in analysis.plain_stages() for node in stage.computed
         )
     placements = await _place(system, analysis, options)
+    if any(isinstance(node.op, Custom) for node in placements):
+        keep = None
     locate = partial(Located, placements=placements, backends=options.preferences.backends)
     outlined = await in_thread(outline, analysis, locate)
     del analysis, placements, locate
@@ -92,11 +98,11 @@ async def _program(
         checkpoint=trio.from_thread.check_cancelled,
     )
 
-    def plan_all() -> Program:
+    def plan_all(**how: Stow) -> Program:
         with options.preferences.preparing(trio.from_thread.check_cancelled):
-            return assemble(outlined, plan)
+            return assemble(outlined, partial(plan, **how))
 
-    return await in_thread(plan_all)
+    return await in_thread(plan_all if keep is None else partial(keep, plan_all))
 
 
 async def _place(system: ActorSystem, analysis: Analysis, options: Options) -> dict[Node, Placement]:

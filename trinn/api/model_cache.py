@@ -13,7 +13,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -28,7 +28,7 @@ from trinn.api.origins import Origin
 from trinn.api.signature import Signature
 from trinn.backends import caching
 from trinn.backends.caching import Storable
-from trinn.compiler.archives import FORMAT, Archive, read_archive
+from trinn.compiler.archives import FORMAT, archiving, read_archive
 from trinn.compiler.flattening import Unstorable
 from trinn.compiler.placement import Preferences
 from trinn.compiler.program import Program
@@ -141,29 +141,45 @@ class Entry:
             used += self._list_path, self._path
         return prepared
 
-    def keep(self, signature: Signature, metadata: Metadata, program: Program) -> Program:
-        """Store a program if that can be done. The result is the stored one, whose weights are shared."""
-        try:
-            self._write(Archive(Prepared(signature, metadata, program, self.notes), self._name_of))
-        except (OSError, MemoryError, Unstorable) as why:
-            _log.debug("%s is not cached: %s", self.origin.name, why)
-            return program
-        return stored.program if (stored := self._read()) else program
+    def keep(self, signature: Signature, metadata: Metadata, plan: Callable[..., Program]) -> Program:
+        """Have a program made, and store it if that can be done. The result is then the stored one.
 
-    def _write(self, archive: Archive) -> None:
+        Each weight goes to the file as soon as it is packed, so they are never all in memory. If the writing
+        fails they are lost, and this raises `Unstorable`.
+        """
+        try:
+            room = self._room()
+        except (OSError, Unstorable) as why:
+            _log.debug("%s is not cached: %s", self.origin.name, why)
+            return plan()
+        try:
+            with archiving(self._path, room) as archive:
+                program = plan(stow=archive.stow)
+                archive.finish(Prepared(signature, metadata, program, self.notes), self._name_of)
+                del program  # before its copy is read back
+                self._require_unchanged()
+        except OSError as error:
+            raise Unstorable(str(error)) from None
+        caching.write_entry(self._list_path, json.dumps(list(self._data)).encode())
+        if (stored := self._read()) is None:
+            raise Unstorable("it cannot be read back")
+        return stored.program
+
+    def _room(self) -> int:
+        """Give the most bytes that the entry may take, unless it is plain that there can be none."""
         if custom.uses() != self._custom_uses:  # one that ran at load leaves no trace in the program
             raise Unstorable("it may have a custom operator")
         if (folder := caching.cache_folder(caching.MODELS)) is None:
             raise Unstorable("the cache cannot be written")
         room = min(self._limit, shutil.disk_usage(folder).free // 2)
-        if archive.nbytes > room or None in self._data.values():
+        if None in self._data.values() or sum(path.stat().st_size for path in self._digests) > room:
             raise Unstorable("it is larger than the cache, or than half of the free disk")
+        return room
+
+    def _require_unchanged(self) -> None:
         is_changed = any(_file_digest(path) != digest for path, digest in self._digests.items())
         if is_changed or self.origin.changed_file() or _source_digest() != self._source:
             raise Unstorable("its files changed while it was being loaded")
-        caching.make_room(archive.nbytes)
-        archive.write(self._path)
-        caching.write_entry(self._list_path, json.dumps(list(self._data)).encode())
 
     def _name_of(self, given: object) -> str | None:
         for backend in self._backends.values():

@@ -125,7 +125,7 @@ def write_entry(path: Path, entry: bytes) -> None:
         _make_folder(path.parent)
         with writing(path, 0o644) as file:
             file.write(hashlib.sha256(entry).digest() + entry)
-    make_room(0)
+    _trim()
 
 
 def note_use(path: Path) -> None:
@@ -160,10 +160,10 @@ def removable_files() -> list[CacheFile]:
     return [file for file in cache_files() if file.kind != "timings"]
 
 
-def make_room(nbytes: int) -> None:
-    """Remove the least recently used models and kernels until `nbytes` more fit."""
+def _trim() -> None:
+    """Remove the least recently used models and kernels until the rest are within the limit."""
     files = removable_files()
-    excess = sum(file.nbytes for file in files) + nbytes - size_limit()
+    excess = sum(file.nbytes for file in files) - size_limit()
     for file in sorted(files, key=lambda file: file.last_used):
         if excess <= 0:
             return

@@ -11,11 +11,13 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from io import BufferedReader, BytesIO
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -44,16 +46,50 @@ _READ_BYTES = 1 << 18
 """The checksum reads this much at a time, which stays in the L2 cache."""
 
 
-class Archive:
-    """Records that are ready to be written. `name_of` names the objects that their reader will supply."""
+@dataclass(frozen=True)
+class Stowed:
+    """An array that is in the file. Records may hold this in its place, and come back with the array."""
 
-    def __init__(self, root: object, name_of: Callable[[Any], str | None]) -> None:
-        self._arrays: list[Array] = []
-        self._end = len(_HEADER)
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    is_writable: bool
+
+
+@contextmanager
+def archiving(path: Path, room: int) -> Iterator[Archive]:
+    """Write a private file of at most `room` bytes, which other processes see whole or not at all."""
+    with writing(path, _MODE) as file:
+        yield Archive(file, path.name, room)
+
+
+class Archive:
+    """A file that is being written: any arrays that are stowed ahead, and then the records."""
+
+    def __init__(self, file: BinaryIO, name: str, room: int) -> None:
+        self._file, self._room, self._checksum = file, room, xxhash.xxh3_128(name.encode())
+        self._stowed: dict[Hashable, Stowed] = {}
         self._table, self._rows = bytearray(), list[Any]()
+        self._write(_HEADER)
+
+    def stow(self, array: Array) -> Array | Stowed:
+        """Write a large constant now, so that it can be dropped. Equal ones are written once."""
+        if array.nbytes < SMALLEST_MAPPED or array.dtype == object:
+            return array
+        array = np.ascontiguousarray(array)
+        key = array.dtype, array.shape, xxhash.xxh3_128_digest(_bytes_of(array))
+        if key not in self._stowed:
+            self._stowed[key] = self._add_array(array)
+        return self._stowed[key]
+
+    def finish(self, root: object, name_of: Callable[[Any], str | None]) -> None:
+        """Write the records. `name_of` names the objects that their reader will supply."""
         flatten(root, lambda given: self._place(given) or name_of(given), self._add_row)
         self._end_line()
-        self.nbytes = self._end + len(self._table) + _OFFSET.size + _CHECKSUM_BYTES
+        start = self._file.tell()
+        self._write(memoryview(self._table))
+        self._write(_OFFSET.pack(start))
+        self._write(self._checksum.digest())
 
     def _add_row(self, row: Any) -> None:
         if len(self._rows) == _LINE_ROWS:
@@ -65,35 +101,28 @@ class Archive:
         self._rows.clear()
 
     def _place(self, given: Any) -> list[Any] | None:
-        if type(given) is not np.ndarray or given.dtype == object:
-            return None
-        if given.dtype.kind in "SU" or given.dtype.names or np.dtype(given.dtype.name) != given.dtype:
-            raise Unstorable(f"an array of {given.dtype}")
-        self._arrays.append(given)
-        offset, self._end = self._end, self._end + given.nbytes + _padding(given)
-        return [offset, given.dtype.name, given.shape, given.flags.writeable]
+        if type(given) is np.ndarray and given.dtype != object:
+            given = self._add_array(given)
+        return list(vars(given).values()) if type(given) is Stowed else None
 
-    def write(self, path: Path) -> None:
-        """Write a file that only its owner can read, and that others see whole or not at all."""
-        checksum = xxhash.xxh3_128(path.name.encode())
-        with writing(path, _MODE) as file:
-            for piece in self._pieces():
-                checksum.update(piece)
-                file.write(piece)
-            file.write(checksum.digest())
+    def _add_array(self, array: Array) -> Stowed:
+        """Each array lies as in a host buffer: it starts on a cache line, and is followed by a spare one."""
+        if array.dtype.kind in "SU" or array.dtype.names or np.dtype(array.dtype.name) != array.dtype:
+            raise Unstorable(f"an array of {array.dtype}")
+        offset = self._file.tell()
+        self._write(_bytes_of(array))
+        self._write(bytes(-array.nbytes % ALIGNMENT + ALIGNMENT))
+        return Stowed(offset, array.dtype.name, array.shape, array.flags.writeable)
 
-    def _pieces(self) -> Iterator[bytes | memoryview]:
-        yield _HEADER
-        for array in self._arrays:
-            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            yield bytes(_padding(array))
-        yield memoryview(self._table)
-        yield _OFFSET.pack(self._end)
+    def _write(self, piece: bytes | memoryview) -> None:
+        if self._file.tell() + len(piece) > self._room:
+            raise Unstorable(f"it takes more than {self._room:,} bytes")
+        self._checksum.update(piece)
+        self._file.write(piece)
 
 
-def _padding(array: Array) -> int:
-    """Each array lies as in a host buffer: it starts on a cache line, and is followed by a spare one."""
-    return -array.nbytes % ALIGNMENT + ALIGNMENT
+def _bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def read_archive(path: Path, named: Callable[[str], Any]) -> Any:

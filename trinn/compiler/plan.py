@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from trinn.backends.interface import Backend, Kernel
 from trinn.graph.ir import Node, Value
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from trinn.compiler.layout import Layout
 
 Name = TypeVar("Name", Value, int)
+
+Stow: TypeAlias = Callable[[Array], Any]
+"""Takes a constant once it is packed, and gives what a plan holds for it: itself, or its place in a file."""
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from trinn.compiler.layout import Layout
 from trinn.compiler.memory import asks_for_workspace, plan_allocations, root_of
 from trinn.compiler.numbering import Numbering
 from trinn.compiler.placement import Placement
-from trinn.compiler.plan import Constant, Instruction, Plan
+from trinn.compiler.plan import Constant, Instruction, Plan, Stow
 from trinn.compiler.sequences import group
 from trinn.compiler.slots import Slots
 from trinn.compiler.subtensors import Sharing
@@ -25,7 +25,12 @@ from trinn.graph.types import Array, StaticType, TensorType
 
 
 def plan_stage(
-    located: Located, *, join: bool, chain: bool, checkpoint: Callable[[], None] = lambda: None
+    located: Located,
+    *,
+    join: bool,
+    chain: bool,
+    stow: Stow = lambda array: array,
+    checkpoint: Callable[[], None] = lambda: None,
 ) -> Plan:
     """Compile a stage to a plan.
 
@@ -35,7 +40,7 @@ def plan_stage(
     placed, prepared = [node for node in live if node in located.placements], {}
     for node in _largest_first(placed):
         checkpoint()
-        prepared[node] = _prepare(node, located.placements[node])
+        prepared[node] = _prepare(node, located.placements[node], stow)
     instructions = {node: prepared[node] for node in placed}
 
     sharing = Sharing(located, live, instructions)
@@ -53,7 +58,7 @@ def plan_stage(
     decisive = {value for node in located.nodes for value in _read_by_rule(node, located)}
     slots = Slots(located, instructions.values(), sharing.views, fed, decisive)
     kinds = _kinds(located, instructions)
-    constants = _take_constants(located, instructions, sharing)
+    constants = _take_constants(located, instructions, sharing, stow)
     return Plan(
         inputs=slots.inputs,
         outputs=slots.outputs,
@@ -94,7 +99,7 @@ def _largest_first(nodes: Iterable[Node]) -> list[Node]:
     return sorted(nodes, key=lazy_bytes, reverse=True)
 
 
-def _prepare(node: Node, placement: Placement) -> Instruction:
+def _prepare(node: Node, placement: Placement, stow: Stow) -> Instruction:
     backend, op = placement.backend, node.op
     _held = [value.type.value for value in node.inputs]  # so that no lazy constant is made twice meanwhile
     try:
@@ -106,6 +111,7 @@ def _prepare(node: Node, placement: Placement) -> Instruction:
     seconds = estimate(op, node.input_types, [value.type for value in node.outputs], backend.config)
     for position in kernel.packed:
         _drop_contents(node.inputs[position])
+    kernel.packed = {position: stow(array) for position, array in kernel.packed.items()}
     return Instruction(node, backend, kernel, placement.reason, seconds)
 
 
@@ -160,7 +166,7 @@ def _known_sizes(value: Value) -> Hashable:
 
 
 def _take_constants(
-    stage: Located, instructions: Mapping[Node, Instruction], sharing: Sharing
+    stage: Located, instructions: Mapping[Node, Instruction], sharing: Sharing, stow: Stow
 ) -> dict[Value, Constant]:
     """Move the arrays out of the values and kernels, so that only their stored copies stay alive."""
     constants: dict[Value, Constant] = {}
@@ -168,7 +174,7 @@ def _take_constants(
     def take(value: Value, packed: Array | None = None) -> None:
         root = root_of(value, sharing.views)
         if root.is_constant:
-            array = root.type.array if packed is None else packed
+            array = stow(root.type.array) if packed is None else packed
             constants[root] = Constant(stage.locations[root].memory, array)
             root.type = StaticType(root.dtype, root.shape)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from trinn.graph import ops
 from trinn.graph.ir import Graph, Node, Value, apply, constant, nodes
+from trinn.graph.lazy import LazyType, lazy
 from trinn.graph.limits import MOST_CHANNELS
 from trinn.graph.pages import empty_weights
 from trinn.graph.passes.exactness import is_normal, is_power_of_two, may_be_exact
@@ -124,7 +125,7 @@ def _absorbed(anchor: Node, affine: _Affine) -> Value | None:
         scaled = _scaled_weights(anchor, affine.scale)
         if scaled is None:
             return None
-        weights = constant(scaled)
+        weights = scaled
     bias = bias + affine.shift
     return apply(anchor.op, x, weights, *([constant(bias)] if biases or bias.any() else []))
 
@@ -140,15 +141,22 @@ def _spoils_exact_sums(anchor: Node, affine: _Affine, scaled_bias: Array) -> boo
     return bool((may_be_exact(weights.type.array, summed) & ~is_harmless).any())
 
 
-def _scaled_weights(anchor: Node, scale: Array) -> Array | None:
+def _scaled_weights(anchor: Node, scale: Array) -> Value | None:
     """The weights times each output channel's scale. None if one of them overflows or underflows."""
-    weights = anchor.inputs[1].type.array
+    source = anchor.inputs[1].type
     if isinstance(anchor.op, ops.Conv | ops.ConvTranspose):
-        scale = scale.reshape(-1, *[1] * (weights.ndim - 1))
-    with np.errstate(all="ignore"):
-        scaled: Array = np.multiply(weights, scale, out=empty_weights(weights.shape, weights.dtype))
-    leaves_range = is_normal(weights) & ~is_normal(scaled) & (scale != 0)
-    return None if leaves_range.any() else scaled
+        scale = scale.reshape(-1, *[1] * (len(source.sizes) - 1))
+
+    def multiply() -> Array:
+        with np.errstate(all="ignore"):
+            return np.multiply(source.array, scale, out=empty_weights(source.sizes, source.dtype))
+
+    weights, scaled = source.array, multiply()
+    if (is_normal(weights) & ~is_normal(scaled) & (scale != 0)).any():
+        return None
+    if isinstance(source, LazyType):
+        return Value(lazy(source.dtype, source.sizes, multiply, source))
+    return constant(scaled)
 
 
 @rule(call(ops.Conv, call(ops.Pad, _x, Constant(), Capture("fill"))))
