@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -22,12 +23,15 @@ from tests.doubles import Eager
 from tests.graph.onnx.test_programs import parse
 from trinn.api import loading, model_cache
 from trinn.backends import caching
+from trinn.backends.drafts import Draft
 from trinn.compiler.archives import Archive
 from trinn.graph import custom
 from trinn.graph.pages import Pages
 
 WIDTH = 96
 X = np.ones((2, WIDTH), np.float32)
+DEPTH = 4096
+DEEP = np.ones((2, DEPTH), np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -192,9 +196,8 @@ async def test_the_least_recently_used_models_go(tmp_path, load, entries, monkey
     monkeypatch.setenv("TRINN_CACHE_LIMIT", str(size * 5 // 2))
     order = second, first, third, first, second
     assert [(await load(path))[1] for path in order] == [True, False, True, False, True]
-    monkeypatch.setenv("TRINN_CACHE_LIMIT", str(size - 1))
-    kept = entries()
-    assert await load(third) == (3 * WIDTH, True)
+    kept, too_large = entries(), two_products(tmp_path)
+    assert await load(too_large, DEEP) == (3 * DEPTH, True)
     assert entries() == kept
 
 
@@ -295,20 +298,61 @@ async def test_links_are_followed_anew(tmp_path, load):
 
 
 def fill_the_disk(monkeypatch, after):
-    def write(archive, piece):
-        if archive._file.tell() > after:
+    def write(draft, piece):
+        usual(draft, piece[: max(after - draft._file.tell(), 0)])
+        if draft._file.tell() >= after:
             raise OSError(errno.ENOSPC, "No space left on device")
-        usual(archive, piece)
 
-    usual = Archive._write
-    monkeypatch.setattr(Archive, "_write", write)
+    usual = Draft.write
+    monkeypatch.setattr(Draft, "write", write)
 
 
-@pytest.mark.parametrize("after", [0, 1000, 4 * WIDTH * WIDTH + 200], ids=["header", "weights", "records"])
-async def test_a_disk_that_fills_up_leaves_no_draft(tmp_path, load, monkeypatch, after):
-    fill_the_disk(monkeypatch, after)
-    assert await load(product(tmp_path, 1)) == (WIDTH, True)
+def two_products(folder):
+    """Save a model whose weights differ and grow when they are packed. It gives `3 * DEPTH` for ones."""
+    body = "a = MatMul(x, v) b = MatMul(x, w) y = Add(a, b)"
+    model = parse(f"g (float[N, {DEPTH}] x) => (float[N, 1] y) {{ {body} }}")
+    for name, weight in ("v", 1), ("w", 2):
+        model.graph.initializer.append(numpy_helper.from_array(np.full((DEPTH, 1), weight, np.float32), name))
+    return saved(model, folder)
+
+
+@pytest.mark.parametrize("share", [0, 0.2, 0.7, 0.9999], ids=["header", "first", "second", "records"])
+async def test_a_full_disk_costs_no_second_load(tmp_path, load, monkeypatch, entries, compilations, share):  # noqa: F811
+    await load(path := two_products(tmp_path), DEEP)
+    fill_the_disk(monkeypatch, int(share * entries()[0].stat().st_size))
+    shutil.rmtree(tmp_path / "compiled")
+    assert await load(path, DEEP) == (3 * DEPTH, True)
+    assert len(compilations) == 1
     assert not list((tmp_path / "compiled").iterdir())
+
+
+async def test_a_model_that_outgrows_the_limit_is_written_only_once(tmp_path, load, monkeypatch, entries):
+    path, archives = two_products(tmp_path), []
+    monkeypatch.setattr(model_cache, "Archive", lambda *given: archives.append(given) or Archive(*given))
+    monkeypatch.setenv("TRINN_CACHE_LIMIT", str(2 * path.stat().st_size))
+    for _ in range(2):
+        assert await load(path, DEEP) == (3 * DEPTH, True)
+    assert (len(archives), entries()) == (1, [])
+    monkeypatch.delenv("TRINN_CACHE_LIMIT")
+    assert [(await load(path, DEEP))[1] for _ in range(2)] == [True, False]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="an open file cannot be removed there")
+async def test_a_model_may_be_removed_while_it_loads(tmp_path, load, monkeypatch):
+    path, usual = product(tmp_path, 3), Archive.stow
+    monkeypatch.setattr(Archive, "stow", lambda *given: path.unlink(missing_ok=True) or usual(*given))
+    assert await load(path) == (3 * WIDTH, True)
+
+
+async def test_drafts_of_killed_loads_go_and_no_draft_evicts_a_model(tmp_path, load, entries, monkeypatch):
+    await load(product(tmp_path, 1))
+    abandoned = Path(shutil.copy(entries()[0], entries()[0].with_suffix(".00.draft")))
+    monkeypatch.setenv("TRINN_CACHE_LIMIT", str(abandoned.stat().st_size * 5 // 2))
+    with Draft(entries()[0], 0o600) as running:
+        running.write(abandoned.read_bytes())
+        await load(product(tmp_path, 2))
+        assert list(abandoned.parent.glob("*.draft")) == [running._path]
+    assert len(entries()) == 2
 
 
 async def test_a_generator_loads_although_the_disk_fills_up(tmp_path, monkeypatch, entries):
@@ -361,11 +405,13 @@ async def test_a_first_load_holds_few_of_its_weights_at_once(tmp_path, entries):
     assert peak < 0.3 * entries()[0].stat().st_size
 
 
-async def test_a_model_that_calls_python_is_compiled_once(tmp_path, load, compilations, entries):  # noqa: F811
+async def test_a_model_that_calls_python_says_why_it_is_not_cached(tmp_path, load, entries, caplog):
+    caplog.set_level("DEBUG", "trinn")
     body = 'found = RegexFullMatch <pattern = "a+"> (x) y = Cast <to = 1> (found)'
     model = parse(f"g (string[1] x) => (float[1] y) {{ {body} }}", opset=20)
     assert await load(saved(model, tmp_path), ["aa"], backends=["cpu", "reference"]) == (1, True)
-    assert (len(compilations), entries()) == (1, [])
+    assert not entries()
+    assert "is a Python function" in caplog.text
 
 
 WARM_START = """

@@ -1,6 +1,5 @@
 """Records come back from an archive as they went in, or are refused."""
 
-import io
 import itertools
 import os
 from array import array
@@ -12,7 +11,7 @@ import pytest
 from trinn.backends.cpu import CpuBackend
 from trinn.backends.cpu.kernels import _choose
 from trinn.backends.cpu.native import Native, wanted
-from trinn.compiler.archives import Archive, archiving, read_archive
+from trinn.compiler.archives import Archive, read_archive
 from trinn.compiler.flattening import Unstorable, unflatten
 from trinn.compiler.numbering import Numbering
 from trinn.compiler.plan import View
@@ -34,9 +33,11 @@ VALUES = [
 ]
 
 
-def stored(root, path, name_of=lambda _: None, named=None):
-    with archiving(path, ROOM) as archive:
+def stored(root, path, name_of=lambda _: None, named=None, archive=None):
+    archive = archive or Archive(path, ROOM)
+    with archive.draft:
         archive.finish(root, name_of)
+        archive.draft.publish()
     return read_archive(path, named)
 
 
@@ -66,9 +67,8 @@ def test_what_is_not_plain_data_is_refused(value, tmp_path):
 def test_stowed_arrays_come_back_and_equal_ones_are_written_once(tmp_path):
     square = np.arange(40_000, dtype=np.float32).reshape(200, 200)
     arrays = [square, square.copy(), square.T, square.view(np.int32), square.reshape(-1), square[:2]]
-    with archiving(path := tmp_path / "archive", ROOM) as archive:
-        archive.finish(list(map(archive.stow, arrays)), lambda _: None)
-    copies = read_archive(path, None)
+    archive = Archive(path := tmp_path / "archive", ROOM)
+    copies = stored(list(map(archive.stow, arrays)), path, archive=archive)
     for copy, original in zip(copies, arrays, strict=True):
         np.testing.assert_array_equal(copy, original, strict=True)
     assert copies[0] is copies[1]
@@ -109,16 +109,15 @@ class ThroughArchives(CpuBackend):
         super().__init__(threads=2)
         self.path = path
 
-    def written(self, root):
-        Archive(file := io.BytesIO(), "archive", ROOM).finish(root, self.name_of)
-        return file.getvalue()
-
     def prepare(self, node):
         with self.preparing(lambda: None):
-            kernels = [CpuBackend.prepare(self, node) for _ in range(2)]
-            first, second = (self.written((node.op, kernel)) for kernel in kernels)
-            assert first == second, "the kernel holds an address, or something else that varies"
-            op, kernel = stored((node.op, kernels[0]), self.path, self.name_of, self.named)
+            contents = set()
+            for _ in range(2):
+                op, kernel = stored(
+                    (node.op, CpuBackend.prepare(self, node)), self.path, self.name_of, self.named
+                )
+                contents.add(self.path.read_bytes())
+            assert len(contents) == 1, "the kernel holds an address, or something else that varies"
         assert type(op) is type(node.op)
         return kernel
 

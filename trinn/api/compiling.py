@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,8 @@ from trinn.graph.ops import Custom
 
 Keep: TypeAlias = Callable[[Callable[..., Program]], Program]
 """Calls a function that makes a program, with a `stow` or without, and gives the program to start."""
+
+_log = logging.getLogger(__name__)
 
 
 async def compile_graph(
@@ -86,7 +89,8 @@ async def _program(
             node for stage in analysis.plain_stages() for node in stage.computed
         )
     placements = await _place(system, analysis, options)
-    if any(isinstance(node.op, Custom) for node in placements):
+    if keep and (node := next((node for node in placements if isinstance(node.op, Custom)), None)):
+        _log.debug("%s is not cached: %s is a Python function", analysis.graph.name, str(node))
         keep = None
     locate = partial(Located, placements=placements, backends=options.preferences.backends)
     outlined = await in_thread(outline, analysis, locate)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from trinn.actors.padding import NO_PADDING, Padding
 from trinn.actors.system import ActorSystem
@@ -26,14 +25,9 @@ from trinn.api.signature import Signature, is_plain
 from trinn.api.sources import ModelSource, Reimport, find_file, read_again, read_file, read_source
 from trinn.api.specialising import Overridden, Staged
 from trinn.api.variants import Compiled, MakeGraph, Variants, start
-from trinn.compiler.flattening import Unstorable
 from trinn.errors import Error, MemoryLimitError, UnsupportedError, needing_memory, restated
 from trinn.graph.descriptions import Metadata
 from trinn.graph.ir import Graph, defaults_of, metadata_of
-
-Loaded = TypeVar("Loaded")
-
-_log = logging.getLogger(__name__)
 
 
 def find_entry(source: ModelSource, options: Options, details: object = None) -> Entry | None:
@@ -46,15 +40,6 @@ def find_entry(source: ModelSource, options: Options, details: object = None) ->
     chosen["batch"] = options.batch and ("batched", bool(options.batch.pad))
     with needing_memory(name := Path(source).name, "read it"):
         return open_entry(*find_file(source), name, options.preferences, chosen)
-
-
-async def cached_or_not(load: Callable[[Options], Awaitable[Loaded]], options: Options) -> Loaded:
-    """Load, and if the weights went to a cache file that could not be finished, load again without one."""
-    try:
-        return await load(options)
-    except Unstorable as why:
-        _log.debug("the model is loaded again, uncached: %s", str(why))
-    return await load(replace(options, cache=False))
 
 
 async def load_model(system: ActorSystem, source: ModelSource, options: Options) -> Model:

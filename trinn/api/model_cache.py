@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,9 +29,10 @@ from trinn.api.origins import Origin
 from trinn.api.signature import Signature
 from trinn.backends import caching
 from trinn.backends.caching import Storable
-from trinn.compiler.archives import FORMAT, archiving, read_archive
+from trinn.compiler.archives import FORMAT, Archive, Stowed, read_archive
 from trinn.compiler.flattening import Unstorable
 from trinn.compiler.placement import Preferences
+from trinn.compiler.plan import Constant
 from trinn.compiler.program import Program
 from trinn.cores import usable_cores
 from trinn.errors import ModelError
@@ -122,6 +124,11 @@ class Entry:
     def _path(self) -> Path:
         return self._list_path.with_name(f"{_hash(self._key, sorted(self._data.items()))}.bin")
 
+    @property
+    def _size_path(self) -> Path:
+        """Where the size is noted of a model that has outgrown its room, so that it is not written again."""
+        return self._path.with_suffix(".dat")
+
     def _read(self) -> Prepared | None:
         if (listed := caching.read_entry(self._list_path)) is None:
             return None
@@ -144,26 +151,29 @@ class Entry:
     def keep(self, signature: Signature, metadata: Metadata, plan: Callable[..., Program]) -> Program:
         """Have a program made, and store it if that can be done. The result is then the stored one.
 
-        Each weight goes to the file as soon as it is packed, so they are never all in memory. If the writing
-        fails they are lost, and this raises `Unstorable`.
+        Each weight goes to the file as soon as it is packed, so they are never all in memory. If the file
+        cannot be finished, they are read back from it.
         """
         try:
-            room = self._room()
+            archive = Archive(self._path, room := self._room())
         except (OSError, Unstorable) as why:
             _log.debug("%s is not cached: %s", self.origin.name, why)
             return plan()
-        try:
-            with archiving(self._path, room) as archive:
-                program = plan(stow=archive.stow)
+        with archive.draft:
+            program = plan(stow=archive.stow)
+            try:
                 archive.finish(Prepared(signature, metadata, program, self.notes), self._name_of)
-                del program  # before its copy is read back
                 self._require_unchanged()
-        except OSError as error:
-            raise Unstorable(str(error)) from None
-        caching.write_entry(self._list_path, json.dumps(list(self._data)).encode())
-        if (stored := self._read()) is None:
-            raise Unstorable("it cannot be read back")
-        return stored.program
+                archive.draft.publish()
+                caching.write_entry(self._list_path, json.dumps(list(self._data)).encode())
+                if stored := self._read():
+                    return stored.program
+            except (OSError, MemoryError, Unstorable) as why:
+                _log.debug("%s is not cached: %s", self.origin.name, str(why))
+            _unstow(program, archive)
+        if archive.nbytes > room:
+            caching.write_entry(self._size_path, str(archive.nbytes).encode())
+        return program
 
     def _room(self) -> int:
         """Give the most bytes that the entry may take, unless it is plain that there can be none."""
@@ -171,8 +181,10 @@ class Entry:
             raise Unstorable("it may have a custom operator")
         if (folder := caching.cache_folder(caching.MODELS)) is None:
             raise Unstorable("the cache cannot be written")
+        caching.trim()
         room = min(self._limit, shutil.disk_usage(folder).free // 2)
-        if None in self._data.values() or sum(path.stat().st_size for path in self._digests) > room:
+        likely = caching.read_entry(self._size_path) or sum(path.stat().st_size for path in self._digests)
+        if int(likely) > room or None in self._data.values():
             raise Unstorable("it is larger than the cache, or than half of the free disk")
         return room
 
@@ -193,6 +205,14 @@ class Entry:
         backend = self._backends[backend_id]
         assert isinstance(backend, Storable)
         return backend if name == "." else backend.named(name)
+
+
+def _unstow(program: Program, archive: Archive) -> None:
+    read = cache(archive.unstow)
+    for plan in program.plans():
+        for value, (memory, array) in plan.constants.items():
+            if isinstance(array, Stowed):
+                plan.constants[value] = Constant(memory, read(array))
 
 
 def _circumstances(preferences: Preferences) -> object:

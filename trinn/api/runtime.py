@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple, get_args
 
@@ -17,7 +16,7 @@ from trinn.actors.raising import open_plain_nursery
 from trinn.actors.system import ActorSystem
 from trinn.actors.threads import import_in_thread, in_thread
 from trinn.actors.tracing import Trace
-from trinn.api.loading import cached_or_not, load_model
+from trinn.api.loading import load_model
 from trinn.api.model import Model
 from trinn.api.options import (
     LAST_RESORT,
@@ -170,7 +169,7 @@ class Runtime(Unpicklable):
             max_waiting=max_waiting,
         )
         with self._lifetime.call(), closing_files():
-            model = await cached_or_not(partial(load_model, self._system, source), options)
+            model = await load_model(self._system, source, options)
             self._models = [*self._open_models, model._lifetime]
         return model
 
@@ -209,7 +208,7 @@ class Runtime(Unpicklable):
             await import_in_thread("trinn.api.generation.loading")  # other programs start sooner without it
             from trinn.api.generation.loading import load_generator
 
-            generator = await cached_or_not(partial(load_generator, self._system, source, context), options)
+            generator = await load_generator(self._system, source, context, options)
             self._models = [*self._open_models, generator._lifetime]
         return generator
 

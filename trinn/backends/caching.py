@@ -6,17 +6,17 @@ import hashlib
 import logging
 import os
 import re
-import secrets
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import platformdirs
 
+from trinn.backends.drafts import SUFFIX, Draft, sweep
 from trinn.files import temporary_folder
 
 progress = logging.getLogger("trinn.compile")
@@ -95,18 +95,6 @@ def reading(path: Path) -> Iterator[BufferedReader]:
         yield file
 
 
-@contextmanager
-def writing(path: Path, mode: int) -> Iterator[BinaryIO]:
-    """Open a draft that takes an entry's place if the block ends well. A link there is not followed."""
-    draft = path.with_suffix(f".{secrets.token_hex(8)}.draft")
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def read_entry(path: Path) -> bytes | None:
     """Read what `write_entry` wrote, unless it is missing or damaged, as code must never be."""
     try:
@@ -123,9 +111,10 @@ def write_entry(path: Path, entry: bytes) -> None:
     """Write a cache file, which other processes see whole or not at all. Failing to is no error."""
     with suppress(OSError):
         _make_folder(path.parent)
-        with writing(path, 0o644) as file:
-            file.write(hashlib.sha256(entry).digest() + entry)
-    _trim()
+        with Draft(path, 0o644) as draft:
+            draft.write(hashlib.sha256(entry).digest() + entry)
+            draft.publish()
+    trim()
 
 
 def note_use(path: Path) -> None:
@@ -160,9 +149,9 @@ def removable_files() -> list[CacheFile]:
     return [file for file in cache_files() if file.kind != "timings"]
 
 
-def _trim() -> None:
-    """Remove the least recently used models and kernels until the rest are within the limit."""
-    files = removable_files()
+def trim() -> None:
+    """Remove abandoned drafts, and the least recently used models and kernels that are beyond the limit."""
+    files = [file for file in removable_files() if not (file.path.suffix == SUFFIX and sweep(file.path))]
     excess = sum(file.nbytes for file in files) - size_limit()
     for file in sorted(files, key=lambda file: file.last_used):
         if excess <= 0:

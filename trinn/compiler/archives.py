@@ -11,21 +11,21 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from io import BufferedReader, BytesIO
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from trinn.backends.caching import reading, writing
+from trinn.backends.caching import reading
+from trinn.backends.drafts import Draft
 from trinn.backends.tensor import host_buffer
 from trinn.compiler.flattening import Unstorable, flatten, unflatten
-from trinn.graph.pages import ALIGNMENT, Pages
+from trinn.graph.pages import ALIGNMENT, Pages, empty_weights
 from trinn.graph.types import Array
 
 FORMAT = 1
@@ -56,40 +56,51 @@ class Stowed:
     is_writable: bool
 
 
-@contextmanager
-def archiving(path: Path, room: int) -> Iterator[Archive]:
-    """Write a private file of at most `room` bytes, which other processes see whole or not at all."""
-    with writing(path, _MODE) as file:
-        yield Archive(file, path.name, room)
-
-
 class Archive:
-    """A file that is being written: any arrays that are stowed ahead, and then the records."""
+    """A private file that is being written: any arrays that are stowed ahead, and then the records.
 
-    def __init__(self, file: BinaryIO, name: str, room: int) -> None:
-        self._file, self._room, self._checksum = file, room, xxhash.xxh3_128(name.encode())
-        self._stowed: dict[Hashable, Stowed] = {}
+    Writing stops at the first error, or when the file would outgrow its `room`. Only `finish` then raises.
+    """
+
+    def __init__(self, path: Path, room: int) -> None:
+        self.draft = Draft(path, _MODE)
+        self.nbytes = 0
+        """The size of the file, if all had been written."""
+
+        self._room, self._checksum = room, xxhash.xxh3_128(path.name.encode())
+        self._failure: str | None = None
+        self._stowed: dict[Hashable, Array | Stowed] = {}
         self._table, self._rows = bytearray(), list[Any]()
         self._write(_HEADER)
 
     def stow(self, array: Array) -> Array | Stowed:
-        """Write a large constant now, so that it can be dropped. Equal ones are written once."""
-        if array.nbytes < SMALLEST_MAPPED or array.dtype == object:
+        """Try to write a large constant now, so that it can be dropped. Equal ones are merged."""
+        if array.nbytes < SMALLEST_MAPPED or not _is_numeric(array):
             return array
         array = np.ascontiguousarray(array)
         key = array.dtype, array.shape, xxhash.xxh3_128_digest(_bytes_of(array))
         if key not in self._stowed:
-            self._stowed[key] = self._add_array(array)
+            stowed = self._add_array(array)
+            self._stowed[key] = array if self._failure else stowed
         return self._stowed[key]
 
+    def unstow(self, stowed: Stowed) -> Array:
+        array = empty_weights(stowed.shape, stowed.dtype)
+        self.draft.read_into(_bytes_of(array), stowed.offset)
+        array.flags.writeable = stowed.is_writable
+        return array
+
     def finish(self, root: object, name_of: Callable[[Any], str | None]) -> None:
-        """Write the records. `name_of` names the objects that their reader will supply."""
-        flatten(root, lambda given: self._place(given) or name_of(given), self._add_row)
-        self._end_line()
-        start = self._file.tell()
-        self._write(memoryview(self._table))
-        self._write(_OFFSET.pack(start))
-        self._write(self._checksum.digest())
+        """Write the records, or raise `Unstorable`. `name_of` names the objects that a reader supplies."""
+        if not self._failure:
+            flatten(root, lambda given: self._place(given) or name_of(given), self._add_row)
+            self._end_line()
+            start = self.nbytes
+            self._write(memoryview(self._table))
+            self._write(_OFFSET.pack(start))
+            self._write(self._checksum.digest())
+        if self._failure:
+            raise Unstorable(self._failure)
 
     def _add_row(self, row: Any) -> None:
         if len(self._rows) == _LINE_ROWS:
@@ -107,18 +118,29 @@ class Archive:
 
     def _add_array(self, array: Array) -> Stowed:
         """Each array lies as in a host buffer: it starts on a cache line, and is followed by a spare one."""
-        if array.dtype.kind in "SU" or array.dtype.names or np.dtype(array.dtype.name) != array.dtype:
+        if not _is_numeric(array):
             raise Unstorable(f"an array of {array.dtype}")
-        offset = self._file.tell()
+        offset = self.nbytes
         self._write(_bytes_of(array))
         self._write(bytes(-array.nbytes % ALIGNMENT + ALIGNMENT))
         return Stowed(offset, array.dtype.name, array.shape, array.flags.writeable)
 
     def _write(self, piece: bytes | memoryview) -> None:
-        if self._file.tell() + len(piece) > self._room:
-            raise Unstorable(f"it takes more than {self._room:,} bytes")
-        self._checksum.update(piece)
-        self._file.write(piece)
+        self.nbytes += len(piece)
+        if self.nbytes > self._room:
+            self._failure = f"it takes more than {self._room:,} bytes"
+        if not self._failure:
+            self._checksum.update(piece)
+            try:
+                self.draft.write(piece)
+            except OSError as error:
+                self._failure = str(error)
+
+
+def _is_numeric(array: Array) -> bool:
+    """Whether its bytes and its type's name say all about it."""
+    dtype = array.dtype
+    return dtype.kind not in "OSU" and not dtype.names and np.dtype(dtype.name) == dtype
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from importlib import metadata
 from typing import NamedTuple
 
-from trinn.backends.caching import cache_folder, cache_path, writing
+from trinn.backends.caching import cache_folder, cache_path
+from trinn.backends.drafts import Draft
 from trinn.backends.interface import Backend
 from trinn.graph.ir import Node
 
@@ -61,8 +62,9 @@ class Profile:
         if self._path is None or cache_folder("profiles") is None:
             return
         contents = {"format": FORMAT, "device": self._device, "timings": self._read() | self.timings}
-        with suppress(OSError), writing(self._path, 0o644) as file:
-            file.write(json.dumps(contents).encode())
+        with suppress(OSError), Draft(self._path, 0o644) as draft:
+            draft.write(json.dumps(contents).encode())
+            draft.publish()
 
 
 def _timing(compute: float, bring: list[float], send: list[float], handover: float) -> Timing:
