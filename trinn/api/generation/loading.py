@@ -61,8 +61,8 @@ class _Facts:
 class _Decoder:
     """Its `graphs` end with that of the usual step. There are none if the cache's `entry` has that step."""
 
+    folder: Folder
     settings: Settings
-    text: Text | Error
     facts: _Facts
     encoder: str | None
     graphs: list[Graph]
@@ -89,6 +89,8 @@ async def load_generator(
         first, later, encoder = models[0], models[-1], None
         if decoder.encoder is not None:
             models.append(encoder := await load_model(system, decoder.encoder, of_parts))
+        # A tokenizer takes tens of megabytes, so it comes once the compiler has given its own back.
+        text = await in_thread(_read_text, decoder.folder, abandon_on_cancel=is_on_the_hub(source))
         engine: Engine = Unpaged(first, later, facts.empty)
         if facts.words:
             host = next(backend for backend in preferences.backends if backend.config.host_memory)
@@ -101,7 +103,7 @@ async def load_generator(
     except BaseException:
         lifetime.close()
         raise
-    text, vocabulary = decoder.text, facts.vocabulary
+    vocabulary = facts.vocabulary
     return Generator(
         explanation=replace(later.explain(), cache=facts.cache),
         engine=engine,
@@ -134,10 +136,6 @@ def _stop(serving: trio.CancelScope, models: list[Model]) -> None:
 def _read(source: str | os.PathLike[str], context: int | None, options: Options, *, halves: bool) -> _Decoder:
     folder = Folder(source)
     settings = Settings.of(folder)
-    try:
-        text: Text | Error = Text(folder)
-    except (InputError, UnsupportedError) as lack:  # token ids need none
-        text = type(lack)(str(lack))
     entry = None
     if settings.first_file is None:  # a key covers one model's files
         entry = find_entry(folder.address(settings.file), options, ("generator", context, settings))
@@ -149,7 +147,14 @@ def _read(source: str | os.PathLike[str], context: int | None, options: Options,
         if entry:
             entry.notes = facts
     encoder = folder.address(settings.encoder_file(folder)) if facts.needs_encoder else None
-    return _Decoder(settings, text, facts, encoder, graphs, entry if len(graphs) < 2 else None)
+    return _Decoder(folder, settings, facts, encoder, graphs, entry if len(graphs) < 2 else None)
+
+
+def _read_text(folder: Folder) -> Text | Error:
+    try:
+        return Text(folder)
+    except (InputError, UnsupportedError) as lack:  # token ids need none
+        return type(lack)(str(lack))
 
 
 def _import(
