@@ -100,8 +100,10 @@ async def load_generator(
             )
             system.spawn(partial(_serve, serving, scheduler), f"generator {name}")
             engine = Paged(scheduler)
-    except BaseException:
+    except BaseException as error:
         lifetime.close()
+        for model in models if isinstance(error, Exception) else ():
+            await model.aclose()
         raise
     vocabulary = facts.vocabulary
     return Generator(
