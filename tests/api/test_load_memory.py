@@ -7,6 +7,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
@@ -18,8 +19,10 @@ from tests.graph.tflite.writer import Writer, options
 from trinn.api import compiling
 from trinn.api.sources import read_source
 from trinn.graph.contents import OnDisk
+from trinn.graph.ir import nodes
 from trinn.graph.lazy import LazyType, lazy
 from trinn.graph.onnx import importer
+from trinn.graph.pages import lies_in_pages
 
 LAYERS, WIDTH = 32, 384
 WORDS = LAYERS * WIDTH // 2
@@ -153,6 +156,13 @@ async def test_the_parts_of_one_weight_share_one_reading_of_it(tmp_path):
 async def test_a_deferred_operator_keeps_the_weights_once(tmp_path):
     left, _ = await traced_load(path := tflite(tmp_path, defers=True))
     assert 1 < left / path.stat().st_size < 1.3
+
+
+@pytest.mark.parametrize("stored", [np.float32, np.float16])
+def test_the_weights_of_a_proto_stay_out_of_the_heap(tmp_path, stored):
+    graph, _ = read_source(onnx.load(layers(tmp_path, stored=stored)), None, None)
+    arrays = [value.type.array for node in nodes(graph) for value in node.inputs if value.is_constant]
+    assert [lies_in_pages(array) for array in arrays if array.ndim == 2] == [True] * (LAYERS + 2)
 
 
 async def test_a_graph_that_is_loaded_keeps_its_weights(tmp_path):

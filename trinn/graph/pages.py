@@ -1,7 +1,7 @@
 """Memory for weights that goes back to the system when they are dropped.
 
 A load reads, packs and drops all its weights in turn. In the C allocator's heap that leaves holes, which
-raise the peak and are kept for as long as the process lives.
+raise the peak, and which are either kept for good or given back in one call that holds the GIL.
 """
 
 from __future__ import annotations
@@ -32,6 +32,13 @@ def empty_weights(shape: Sequence[int], dtype: DTypeLike) -> Array:
     if (nbytes := math.prod(shape) * np.dtype(dtype).itemsize) < _SMALLEST:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, new_pages(nbytes + ALIGNMENT))
+
+
+def copied_weights(array: Array) -> Array:
+    """Make a read-only copy, in pages of its own if it is large."""
+    copy = empty_weights(array.shape, array.dtype)
+    copy[...], copy.flags.writeable = array, False
+    return copy
 
 
 def new_pages(nbytes: int) -> Pages:

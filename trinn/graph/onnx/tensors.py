@@ -22,7 +22,7 @@ from trinn.graph.external import Locate
 from trinn.graph.lazy import lazy
 from trinn.graph.narrow import NARROW, bits_of
 from trinn.graph.onnx.wire import CUT
-from trinn.graph.pages import empty_weights
+from trinn.graph.pages import copied_weights
 from trinn.graph.types import Array, DType, TensorType
 
 M = TypeVar("M", bound=Message)
@@ -107,9 +107,8 @@ def type_of_tensor(tensor: TensorProto | onnx.SparseTensorProto, storage: Storag
             read = _cut_reader(span, storage.file, needed)
         else:
             is_narrow = dtype in NARROW
-            return TensorType.of(
-                _read_narrow(tensor, dtype, shape) if is_narrow else numpy_helper.to_array(tensor)
-            )
+            array = _read_narrow(tensor, dtype, shape) if is_narrow else numpy_helper.to_array(tensor)
+            return TensorType.of(copied_weights(array))
     except ValueError as error:
         raise ModelError(f"the stored data is not that of a {dtype} {show(shape)}") from error
     return lazy(dtype, shape, lambda: _elements(read(), dtype, shape))
@@ -180,10 +179,8 @@ def _cut_reader(span: str, file: Contents, needed: int) -> Callable[[], Array]:
 
     def read() -> Array:
         data = np.frombuffer(file[start:end], np.uint8)
-        if isinstance(file, memoryview):  # a view would be unaligned, and would keep the whole file alive
-            data, in_file = empty_weights(data.shape, np.uint8), data
-            data[:], data.flags.writeable = in_file, False
-        return data
+        # A view would be unaligned, and would keep the whole file alive.
+        return copied_weights(data) if isinstance(file, memoryview) else data
 
     return read
 
