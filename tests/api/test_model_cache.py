@@ -344,6 +344,15 @@ async def test_a_model_may_be_removed_while_it_loads(tmp_path, load, monkeypatch
     assert await load(path) == (3 * WIDTH, True)
 
 
+async def test_weights_that_the_disk_spoils_are_never_used(tmp_path, load, monkeypatch):
+    usual, path = Draft.write, product(tmp_path, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Draft, "write", lambda draft, piece: usual(draft, bytes(len(piece))))
+        with pytest.RaisesGroup(pytest.RaisesExc(trinn.ModelError, match="read back"), allow_unwrapped=True):
+            await load(path)
+    assert await load(path) == (3 * WIDTH, True)
+
+
 async def test_drafts_of_killed_loads_go_and_no_draft_evicts_a_model(tmp_path, load, entries, monkeypatch):
     await load(product(tmp_path, 1))
     abandoned = Path(shutil.copy(entries()[0], entries()[0].with_suffix(".00.draft")))

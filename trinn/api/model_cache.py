@@ -170,7 +170,10 @@ class Entry:
                     return stored.program
             except (OSError, MemoryError, Unstorable) as why:
                 _log.debug("%s is not cached: %s", self.origin.name, str(why))
-            _unstow(program, archive)
+            try:
+                _unstow(program, archive)
+            except OSError as error:
+                raise ModelError(f"its weights went to the cache, and cannot be read back: {error}") from None
         if archive.nbytes > room:
             caching.write_entry(self._size_path, str(archive.nbytes).encode())
         return program

@@ -78,15 +78,17 @@ class Archive:
         if array.nbytes < SMALLEST_MAPPED or not _is_numeric(array):
             return array
         array = np.ascontiguousarray(array)
-        key = array.dtype, array.shape, xxhash.xxh3_128_digest(_bytes_of(array))
-        if key not in self._stowed:
+        if (key := _key_of(array)) not in self._stowed:
             stowed = self._add_array(array)
             self._stowed[key] = array if self._failure else stowed
         return self._stowed[key]
 
     def unstow(self, stowed: Stowed) -> Array:
+        """Read an array back. This raises `OSError` if the file no longer has it."""
         array = empty_weights(stowed.shape, stowed.dtype)
         self.draft.read_into(_bytes_of(array), stowed.offset)
+        if self._stowed.get(_key_of(array)) is not stowed:
+            raise OSError("the file is damaged")
         array.flags.writeable = stowed.is_writable
         return array
 
@@ -135,6 +137,10 @@ class Archive:
                 self.draft.write(piece)
             except OSError as error:
                 self._failure = str(error)
+
+
+def _key_of(array: Array) -> Hashable:
+    return array.dtype, array.shape, xxhash.xxh3_128_digest(_bytes_of(array))
 
 
 def _is_numeric(array: Array) -> bool:
