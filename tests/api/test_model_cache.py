@@ -199,6 +199,9 @@ async def test_the_least_recently_used_models_go(tmp_path, load, entries, monkey
     kept, too_large = entries(), two_products(tmp_path)
     assert await load(too_large, DEEP) == (3 * DEPTH, True)
     assert entries() == kept
+    monkeypatch.setenv("TRINN_CACHE_LIMIT", str(size - 1))
+    assert await load(third) == (3 * WIDTH, True)
+    assert entries() == kept
 
 
 async def test_a_cache_that_cannot_be_written_is_still_read(tmp_path, load, monkeypatch):

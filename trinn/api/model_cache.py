@@ -175,7 +175,7 @@ class Entry:
             except OSError as error:
                 raise ModelError(f"its weights went to the cache, and cannot be read back: {error}") from None
         if archive.nbytes > room:
-            caching.write_entry(self._size_path, str(archive.nbytes).encode())
+            caching.write_note(self._size_path, str(archive.nbytes).encode())
         return program
 
     def _room(self) -> int:
@@ -184,7 +184,7 @@ class Entry:
             raise Unstorable("it may have a custom operator")
         if (folder := caching.cache_folder(caching.MODELS)) is None:
             raise Unstorable("the cache cannot be written")
-        caching.trim()
+        caching.sweep_drafts()
         room = min(self._limit, shutil.disk_usage(folder).free // 2)
         likely = caching.read_entry(self._size_path) or sum(path.stat().st_size for path in self._digests)
         if int(likely) > room or None in self._data.values():

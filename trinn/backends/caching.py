@@ -96,7 +96,7 @@ def reading(path: Path) -> Iterator[BufferedReader]:
 
 
 def read_entry(path: Path) -> bytes | None:
-    """Read what `write_entry` wrote, unless it is missing or damaged, as code must never be."""
+    """Read an entry or a note, unless it is missing or damaged, as code must never be."""
     try:
         with reading(path) as file:
             contents = file.read()
@@ -108,13 +108,18 @@ def read_entry(path: Path) -> bytes | None:
 
 
 def write_entry(path: Path, entry: bytes) -> None:
+    """Write a cache file, and evict what is then beyond the limit."""
+    write_note(path, entry)
+    _trim()
+
+
+def write_note(path: Path, entry: bytes) -> None:
     """Write a cache file, which other processes see whole or not at all. Failing to is no error."""
     with suppress(OSError):
         _make_folder(path.parent)
         with Draft(path, 0o644) as draft:
             draft.write(hashlib.sha256(entry).digest() + entry)
             draft.publish()
-    trim()
 
 
 def note_use(path: Path) -> None:
@@ -149,9 +154,14 @@ def removable_files() -> list[CacheFile]:
     return [file for file in cache_files() if file.kind != "timings"]
 
 
-def trim() -> None:
-    """Remove abandoned drafts, and the least recently used models and kernels that are beyond the limit."""
-    files = [file for file in removable_files() if not (file.path.suffix == SUFFIX and sweep(file.path))]
+def sweep_drafts() -> list[CacheFile]:
+    """Remove abandoned drafts, and list the files that count against the limit."""
+    return [file for file in removable_files() if not (file.path.suffix == SUFFIX and sweep(file.path))]
+
+
+def _trim() -> None:
+    """Remove the least recently used models and kernels until the rest are within the limit."""
+    files = sweep_drafts()
     excess = sum(file.nbytes for file in files) - size_limit()
     for file in sorted(files, key=lambda file: file.last_used):
         if excess <= 0:
