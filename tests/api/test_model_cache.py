@@ -340,6 +340,20 @@ async def test_a_model_that_outgrows_the_limit_is_written_only_once(tmp_path, lo
     assert [(await load(path, DEEP))[1] for _ in range(2)] == [True, False]
 
 
+async def test_a_model_evicts_stale_kernels_but_none_in_use(tmp_path, load, monkeypatch, entries):
+    first, second, third = (product(tmp_path / str(weight), weight) for weight in (1, 2, 3))
+    await load(first)
+    size = entries()[0].stat().st_size
+    caching.KINDS[str(tmp_path / "kernels")] = "kernels"
+    caching.write_entry(kernel := tmp_path / "kernels" / f"{0:016}.bin", bytes(size // 2))
+    monkeypatch.setenv("TRINN_CACHE_LIMIT", str(size * 5 // 4))
+    assert [await load(second), await load(second)] == [(2 * WIDTH, True)] * 2
+    assert kernel.exists()
+    os.utime(kernel, (1, 1))
+    assert [await load(third), await load(third)] == [(3 * WIDTH, True), (3 * WIDTH, False)]
+    assert not kernel.exists()
+
+
 @pytest.mark.skipif(os.name == "nt", reason="an open file cannot be removed there")
 async def test_a_model_may_be_removed_while_it_loads(tmp_path, load, monkeypatch):
     path, usual = product(tmp_path, 3), Archive.stow

@@ -160,9 +160,11 @@ class Entry:
             _log.debug("%s is not cached: %s", self.origin.name, why)
             return plan()
         with archive.draft:
-            program = plan(stow=archive.stow)
+            program, kernel_bytes = plan(stow=archive.stow), _kernel_bytes()
             try:
                 archive.finish(Prepared(signature, metadata, program, self.notes), self._name_of)
+                if archive.nbytes + kernel_bytes > room:
+                    raise Unstorable("it would evict its own kernels")
                 self._require_unchanged()
                 archive.draft.publish()
                 caching.write_entry(self._list_path, json.dumps(list(self._data)).encode())
@@ -174,8 +176,8 @@ class Entry:
                 _unstow(program, archive)
             except OSError as error:
                 raise ModelError(f"its weights went to the cache, and cannot be read back: {error}") from None
-        if archive.nbytes > room:
-            caching.write_note(self._size_path, str(archive.nbytes).encode())
+        if (needed := archive.nbytes + kernel_bytes) > room:
+            caching.write_note(self._size_path, str(needed).encode())
         return program
 
     def _room(self) -> int:
@@ -208,6 +210,12 @@ class Entry:
         backend = self._backends[backend_id]
         assert isinstance(backend, Storable)
         return backend if name == "." else backend.named(name)
+
+
+def _kernel_bytes() -> int:
+    """Count the bytes of the cached kernels that have been used since this process began."""
+    kernels = [file for file in caching.cache_files() if file.kind == "kernels"]
+    return sum(file.nbytes for file in kernels if file.last_used >= _IMPORTED_AT)
 
 
 def _unstow(program: Program, archive: Archive) -> None:
