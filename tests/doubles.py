@@ -167,6 +167,9 @@ class Puppet(Backend):
             self.ran.append(step.name)
             job.spans.append(Span(position, 0, 0.0, 0.0))
         self._ended.append(job)
+        self.ring_for(job)
+
+    def ring_for(self, job):
         ring(self._doorbell)
 
     async def step(self, name=None, error=None):

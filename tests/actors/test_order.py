@@ -210,6 +210,53 @@ async def test_a_backend_that_preempts_gets_whole_requests_and_lesser_work_keeps
         assert all(call.result for call in calls)
 
 
+class Quiet(Ranking):
+    """Rings only when the contract says that it must."""
+
+    def __init__(self, **config):
+        super().__init__(**config)
+        self.reporting = set()
+
+    def launch(self, task, after, *, report):
+        job = super().launch(task, after, report=report)
+        self.reporting |= {job} if report else set()
+        return job
+
+    def ring_for(self, job):
+        if job in self.reporting or not self.jobs:
+            super().ring_for(job)
+
+
+@pytest.mark.parametrize(("levels", "passed"), [(4, 0), (7, 0), (11, 1)])
+async def test_lesser_work_of_many_priorities_delays_an_urgent_request_by_a_task_at_most(
+    nursery, levels, passed
+):
+    async with trinn.open_runtime(backends=[device := Quiet(**SLOW)]) as runtime:
+        heavy = [await runtime.load(chain(70, "heavy")) for _ in range(3)]
+        light = await runtime.load(chain(1, "light"))
+        for priority in range(levels):
+            Call(nursery, heavy[priority % 3].run, sample(), priority=priority)
+            await settle()
+        urgent = Call(nursery, light.run, sample(), priority=99)
+        await settle()
+        while not urgent.done:
+            device.end(device.best)
+            await settle()
+        assert device.ran.index("light0") == passed
+
+
+@pytest.mark.parametrize("batch", [None, trinn.Batch(max_size=1)])
+async def test_two_crowded_priorities_leave_places_for_higher_ones(nursery, batch):
+    async with trinn.open_runtime(backends=[Ranking(**SLOW)]) as runtime:
+        model, running = await runtime.load(chain(2, shape=("n", 4)), batch=batch), []
+        for priority in range(6):
+            for _ in range(5):
+                Call(nursery, model.run, sample(), priority=priority)
+            await settle()
+            running.append(runtime.statistics().requests_running)
+        assert running == [4, 8, 10, 11, 12, 12]
+
+
 async def test_a_policy_sets_the_ranks_of_a_backend_that_preempts(nursery):
     device = Ranking(**SLOW)
     async with trinn.open_runtime(backends=[device], policy=lambda firing: firing.model) as runtime:

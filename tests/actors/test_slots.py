@@ -139,6 +139,17 @@ async def test_a_loop_carries_its_values_on_the_device(watched, turns):
     assert moves["Download", "float32 [20, 4]"] == 1
 
 
+async def test_a_policy_and_a_trace_see_the_download_of_a_loops_result():
+    firings, events = [], []
+    feeds = {"x": sample(20, 4), "weights": sample(4, 4), "limit": np.array(2)}
+    options = {"policy": lambda firing: firings.append(firing) or 0, "trace": events.append}
+    async with trinn.open_runtime(backends=[Eager(host_memory=False)], **options) as runtime:
+        await (await runtime.load(graph := looping())).run(feeds)
+    traced = [event["args"]["name"] for event in events if (event["cat"], event["ph"]) == ("firing", "b")]
+    assert {firing.model for firing in firings} == {graph.name}
+    assert traced == [firing.operation for firing in firings] and "Download" in traced
+
+
 @pytest.mark.parametrize("limit", [None, 6000], ids=["too many requests", "a memory limit"])
 async def test_tensors_go_through_the_host_where_holding_them_could_exhaust_memory(monkeypatch, limit):
     monkeypatch.setattr(tensor_manager, "MOST_HANDING_OVER", 2)

@@ -15,6 +15,7 @@ import numpy as np
 import trio
 
 from trinn.actors.copying import AT_ONCE, copy_into, copy_of
+from trinn.actors.ordering import may_start
 from trinn.actors.padding import Form, Padding
 from trinn.actors.raising import take_error
 from trinn.actors.request import Ticket
@@ -95,7 +96,7 @@ class _Run:
 class Batcher:
     """A batcher stands before a runner whose rows are independent, and merges calls into runs.
 
-    At most `limit` runs of a priority are in progress, and twice that in all. More would only wait for an
+    At most `limit` runs of a priority are in progress, and thrice that in all. More would only wait for an
     arena, and here their calls go on gathering. Each run has a task of its own, so that no caller's
     cancellation ends it.
     """
@@ -217,14 +218,15 @@ class Batcher:
             self._ready = sorted(entry for entry in self._ready if entry is entry[-1].place)
 
     def _dispatch(self) -> None:
-        while self._ready and len(self._runs) < 2 * self._limit:
+        while self._ready:
             lateness, _, _, group = entry = self._ready[0]
             if entry is not group.place:
                 heapq.heappop(self._ready)
-            elif sum(run.ticket.priority >= -lateness for run in self._runs) < self._limit:
-                self._start_run(group)
-            else:
+                continue
+            rivals = sum(run.ticket.priority >= -lateness for run in self._runs)
+            if not may_start(rivals, self._limit, 3 * self._limit - len(self._runs)):
                 return
+            self._start_run(group)
 
     def _start_run(self, group: _Group) -> None:
         calls = self._choose(group)

@@ -45,11 +45,12 @@ class DeviceActor:
         self._doorbell, self._manager, self._has_policy = doorbell, manager, policy is not None
         self.lost: DeviceError | None = None
 
-    async def perform(self, name: str, steps: list[Any], memory: Pin, ticket: Ticket) -> float:
+    async def perform(self, model: str, name: str, steps: list[Any], memory: Pin, ticket: Ticket) -> float:
         """Run steps that no op actor fires, as a request of their own, and give their time in seconds."""
-        request = Request(name.lower(), ticket, 0.0, memory, None, unfinished=1)
+        request = Request(model, ticket, 0.0, memory, None, unfinished=1)
         recording, started = Recording(self.backend.record(steps), steps), trio.current_time()
-        self.inbox.send(Submission(request, Operation(0, [], name=name), recording, (), True, {}))
+        operation = Operation(0, [], name=name)
+        self.inbox.send(Submission(request, operation, recording, (), True, {}, fired=started))
         await request.outcome(self.inbox.send)
         return trio.current_time() - started
 
@@ -167,7 +168,7 @@ class DeviceActor:
 
     def _end(self, submission: Submission, token: Token) -> None:
         self.completed += 1
-        if self.tracer is not None and submission.fired is not None:
+        if self.tracer is not None:
             self.tracer.firing(self.backend, submission, token)
         if token.error is not None:
             nodes, step = submission.recording.nodes, token.failed_step

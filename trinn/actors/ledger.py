@@ -45,6 +45,7 @@ class Crowded(MemoryLimitError):
 class Account:
     """The memory of one plan. At most `limit` requests of a priority have an arena at once."""
 
+    model: str
     plan: Plan
     limit: int
     reserved: int = 0

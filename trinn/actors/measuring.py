@@ -104,7 +104,8 @@ async def _time_operations(
     seconds, handover = [], {}
 
     async def least(device: DeviceActor, steps: list[Any], tries: int = TRIES) -> float:
-        return min([await device.perform("Profile", steps, lease, lease.ticket) for _ in range(tries)])
+        perform = partial(device.perform, network.model, "Profile", steps, lease, lease.ticket)
+        return min([await perform() for _ in range(tries)])
 
     for actor in network.actors:
         device, steps = actor.device, frame.recordings[actor.operation].steps

@@ -27,10 +27,8 @@ Twice as many stream the smallest models 7% faster and the others no faster, wit
 class Network:
     """A network holds a plan's op actors and its account, from loading until it is stopped."""
 
-    def __init__(
-        self, system: ActorSystem, model: str, account: Account, executor: OneAtATime | None
-    ) -> None:
-        self.system, self.model, self.account = system, model, account
+    def __init__(self, system: ActorSystem, account: Account, executor: OneAtATime | None) -> None:
+        self.system, self.model, self.account = system, account.model, account
         self.actors = [OpActor(op, system.devices[op.backend], executor) for op in account.plan.operations]
         for actor in self.actors:
             for earlier, values in actor.operation.after.items():
@@ -46,12 +44,12 @@ class Network:
         """Store the plan's constants and start its actors."""
         lanes = max((operation.backend.config.lanes for operation in plan.operations), default=1)
         try:
-            account = await system.manager.open_account(plan, limit=max(MIN_REQUESTS, 2 * lanes))
+            account = await system.manager.open_account(model, plan, limit=max(MIN_REQUESTS, 2 * lanes))
         except Crowded:
             ticket = Ticket(next(system.request_numbers), 0)
             again = partial(cls.start, system, model, plan, executor)
             return await system.manager.claims.retry(ticket, again)
-        network = cls(system, model, account, executor)
+        network = cls(system, account, executor)
         system.op_actors += len(network.actors)
         system.spawn(network._serve, model)
         return network

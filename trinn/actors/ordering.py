@@ -40,6 +40,15 @@ Policy = Callable[[Firing], Any]
 key_of = operator.attrgetter("key")
 
 
+def may_start(rivals: int, limit: int, free: int) -> bool:
+    """Whether work may take one of the `free` places, when so many `rivals` that rank no lower have one.
+
+    Rivals get at most `limit` places, and at most half of those that lesser work has left. So some remain
+    for whatever is more urgent still.
+    """
+    return rivals < limit and rivals < free
+
+
 class Queue(list[Submission]):
     """Submissions in order: by a policy's keys, least first, and then oldest first.
 

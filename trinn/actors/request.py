@@ -147,6 +147,6 @@ class Submission:
     key: Any = None
     """The submission's place in the order, which a `Queue` gives it."""
 
-    fired: float | None = None
+    fired: float = 0.0
     launched: float = 0.0
     """The times of the firing and of the launch, which are taken only under tracing."""

@@ -87,6 +87,6 @@ async def _perform(
     for tensor in tensors:
         pin.add(tensor)
     try:
-        await system.devices[backend].perform(name, steps, pin, ticket)
+        await system.devices[backend].perform(tensors[0].account.model, name, steps, pin, ticket)
     finally:
         pin.drop()

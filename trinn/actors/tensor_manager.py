@@ -16,6 +16,7 @@ from trinn.actors.leases import DeviceTensor, Lease
 from trinn.actors.ledger import ALWAYS_SMALL, Account, Ledger, constant_bytes, store_constants
 from trinn.actors.loans import Loans
 from trinn.actors.mailbox import Mailbox
+from trinn.actors.ordering import may_start
 from trinn.actors.request import Ticket
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
@@ -88,10 +89,10 @@ class TensorManager:
             while leases:
                 self.ledger.free_surplus(*leases.popitem())
 
-    async def open_account(self, plan: Plan, limit: int) -> Account:
+    async def open_account(self, model: str, plan: Plan, limit: int) -> Account:
         """Store the plan's constants. If this fails or is cancelled, nothing stays allocated."""
         self.ledger.refuse_if_hopeless(nbytes := constant_bytes(plan), "loading it")
-        account = Account(plan, limit, reserved=nbytes)
+        account = Account(model, plan, limit, reserved=nbytes)
         self.ledger.accounts[account] = None
         try:
             await self._make_reserved_room()
@@ -238,12 +239,12 @@ class TensorManager:
         return waiting[0] if waiting and self._has_turn(waiting[0]) else None
 
     def _has_turn(self, lease: Lease) -> bool:
-        """Whether the plan may admit a lease. An urgent one passes lesser ones, up to twice the limit."""
+        """Whether the plan may admit a lease. An urgent one passes lesser ones, up to thrice the limit."""
         account, granted = lease.account, lease.account.granted
         if account.closing or len(granted) < account.limit:
             return not account.closing
         rivals = sum(other.ticket.priority >= lease.ticket.priority for other in granted)
-        return rivals < account.limit and len(granted) < 2 * account.limit
+        return may_start(rivals, account.limit, 3 * account.limit - len(granted))
 
     async def _grow(self, lease: Lease) -> Arena | None:
         """Allocate an arena for a lease, or give None if it must wait for memory."""

@@ -83,10 +83,11 @@ class Tracer:
     def firing(self, backend: Backend, submission: Submission, token: Token) -> None:
         """Emit an ended task's wait in the queue, its time in the window, and its kernels."""
         request, process, now = submission.request, self._processes[backend], trio.current_time()
-        assert submission.fired is not None
         details, name = _details(request.model, request.ticket), submission.operation.name
         self._overlapping("queue", name, process, submission.fired, submission.launched, details)
         self._overlapping("firing", name, process, submission.launched, now, details)
+        if request.frame is None:  # no op actor fired it, so its steps are no model's kernels
+            return
         shift = 0.0 if backend.config.simulated else offset(time.perf_counter, trio.current_time)
         spans = sorted(
             (span._replace(start=span.start + shift, end=span.end + shift) for span in token.spans),

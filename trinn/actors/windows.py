@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 
-from trinn.actors.ordering import key_of
+from trinn.actors.ordering import key_of, may_start
 from trinn.actors.request import Submission
 from trinn.backends.interface import Backend, Config, Token
 
@@ -31,9 +31,9 @@ class Window(dict[Token, Submission]):
 
 
 class RankedWindow(Window):
-    """The window of a backend that keeps the order itself. It takes whole requests.
+    """The window of a backend that keeps the order itself. It is deep enough for most whole requests.
 
-    A task is held back only by those that rank before it, so lesser work never keeps an urgent request out.
+    A task is held back by those that rank before it, and by lesser work only if that fills many levels.
     """
 
     def __init__(self, backend: Backend, has_policy: bool) -> None:
@@ -46,10 +46,12 @@ class RankedWindow(Window):
 
     def has_room(self, submission: Submission) -> bool:
         self._position = bisect.bisect(self._order, submission.key, key=key_of)
-        return self._position < self._depth and len(self) < self._capacity
+        return may_start(self._position, self._depth, self._capacity - len(self))
 
     def wants_report(self, submission: Submission, *, others_wait: bool) -> bool:
-        return not (submission.operation.index + 1) % (self._depth // 2)
+        """Ask for a refill twice in each depth, and after every task once free places are scarce."""
+        is_crowded = self._capacity - len(self) <= self._depth
+        return is_crowded or not (submission.operation.index + 1) % (self._depth // 2)
 
     def add(self, token: Token, submission: Submission) -> None:
         """Add a launched task at the position that `has_room` has just found, and rank it."""
