@@ -4,6 +4,7 @@ import gc
 import mmap
 import weakref
 from collections import Counter
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import trinn
 from tests.doubles import Call, Eager, Puppet, chain, dense, sample, settle
 from tests.support import CUDA, OPENCL, interpret
 from trinn import graph as g
-from trinn.actors import plan_runner, tensor_manager
+from trinn.actors import loops, plan_runner, tensor_manager
 from trinn.actors.borrowing import FEWEST_BYTES, borrow
 from trinn.graph.control import Turn, loop
 
@@ -137,6 +138,19 @@ async def test_a_loop_carries_its_values_on_the_device(watched, turns):
     assert_agree(await (await runtime.load(looping())).run(feeds), interpret(looping(), feeds))
     assert (moves["Upload", "float32 [20, 4]"], moves["Upload", "float32 [4, 4]"]) == (1 + bool(turns), 1)
     assert moves["Download", "float32 [20, 4]"] == 1
+
+
+@pytest.mark.parametrize("turns", [2, 9])
+async def test_only_a_large_scanned_value_is_stacked_in_a_thread(monkeypatch, turns):
+    threads, stack, x = [], np.stack, g.placeholder("x", np.float32, [1024])
+    (scanned,) = loop(lambda turn, carried, enter: Turn([], scanned=[-enter(x)]), [], limit=g.constant(turns))
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        model = await runtime.load(g.Graph([x], {"y": scanned}))
+        monkeypatch.setattr(loops, "ON_THE_LOOP", 8 * 4096)
+        monkeypatch.setattr(np, "stack", lambda arrays: threads.append(get_ident()) or stack(arrays))
+        outputs = await model.run(sample(1024))
+    assert [thread == get_ident() for thread in threads] == [turns == 2]
+    np.testing.assert_array_equal(outputs["y"], np.tile(-sample(1024), (turns, 1)))
 
 
 async def test_a_policy_and_a_trace_see_the_download_of_a_loops_result():

@@ -1,6 +1,7 @@
 """Strings, sequences, maps and optionals, through each way of running a model."""
 
 import asyncio
+from threading import get_ident
 
 import numpy as np
 import onnx
@@ -12,6 +13,8 @@ import trinn.aio
 import trinn.sync
 from tests.graph.onnx.ml.cases import CASES, EDGES
 from tests.graph.onnx.models import assert_same, run_peer
+from trinn.graph.boundary import Boundary, Port
+from trinn.graph.text import STRING
 
 MODEL = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["": 20, "ai.onnx.ml": 3]>
@@ -54,6 +57,25 @@ def test_a_signature_describes_them(model):
         '"extra" float32 [2] or None',
     ]
     assert str(model.outputs[2]) == '"named" list of dicts of str to float32'
+
+
+@pytest.mark.parametrize("optional", [False, True])
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), STRING])
+@pytest.mark.parametrize(
+    ("container", "keys"), [(None, None), ("sequence", None), ("map", np.dtype(np.int64)), ("map", STRING)]
+)
+def test_a_port_knows_how_many_tensors_carry_it(container, keys, dtype, optional):
+    port = Port("x", dtype, (), container, keys, optional)
+    assert port.width == len(port.encode(port._blank()))
+
+
+@pytest.mark.parametrize("large", [{"rows": [np.ones(70_000, np.float32)]}, {"words": ["a"] * 70_000}])
+async def test_only_large_inputs_are_encoded_in_a_thread(monkeypatch, large):
+    threads, encode = [], Boundary.encode
+    monkeypatch.setattr(Boundary, "encode", lambda *given: threads.append(get_ident()) or encode(*given))
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        await (await runtime.load(MODEL)).run_all([FEEDS, FEEDS | large])
+    assert sorted(thread == get_ident() for thread in threads) == [False, True]
 
 
 def test_blocking_calls(model):

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
@@ -19,7 +19,7 @@ from trinn.actors.ordering import may_start
 from trinn.actors.padding import Form, Padding
 from trinn.actors.raising import take_error
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Runs
+from trinn.actors.stages import Runner
 from trinn.actors.system import ActorSystem
 from trinn.graph.types import Array
 
@@ -93,7 +93,7 @@ class _Run:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
-class Batcher:
+class Batcher(Runner):
     """A batcher stands before a runner whose rows are independent, and merges calls into runs.
 
     At most `limit` runs of a priority are in progress, and thrice that in all. More would only wait for an
@@ -101,7 +101,9 @@ class Batcher:
     cancellation ends it.
     """
 
-    def __init__(self, system: ActorSystem, runner: Runs, batch: Batch, padding: Padding, limit: int) -> None:
+    def __init__(
+        self, system: ActorSystem, runner: Runner, batch: Batch, padding: Padding, limit: int
+    ) -> None:
         self._system, self._runner, self._batch, self._limit = system, runner, batch, limit
         self._padding, self._buckets = padding, padding.buckets
         self._form = lru_cache(FORMS_KEPT)(padding.form)
@@ -129,7 +131,7 @@ class Batcher:
         room = max(self._limit - len(self._runs), 0) * self._batch.max_size
         return room + sum(len(run.calls) for run in self._runs)
 
-    async def run(self, arrays: Sequence[Array], ticket: Ticket) -> list[Array]:
+    async def run(self, arrays: Sequence[Array], ticket: Ticket, keep: Collection[int] = ()) -> list[Array]:
         """Run a call as part of a batch. If a merged run fails, each of its callers tries again alone."""
         if (form := self._form(*[array.shape for array in arrays])) is None:
             return await self._runner.run(arrays, ticket)  # only the model can tell what that means

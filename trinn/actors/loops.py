@@ -8,38 +8,38 @@ from typing import Any, cast
 import numpy as np
 import trio
 
-from trinn.actors.copying import copy_of
+from trinn.actors.copying import ON_THE_LOOP, copy_of
 from trinn.actors.leases import DeviceTensor
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Data, Runs, StageRunner, download, drop_all, kept_outputs, retain_all
+from trinn.actors.stages import Data, Runner, download, drop_all, retain_all
 from trinn.actors.system import ActorSystem
+from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
 from trinn.compiler.program import LoopSignature
 from trinn.errors import InputError
 from trinn.graph.dims import differ, show
 from trinn.graph.types import Array
 
+_BYTES_PER_ARRAY = 2048
+"""Stacking an array takes as long as copying so many bytes, however small it is."""
 
-class LoopRunner(StageRunner):
+
+class LoopRunner(Runner):
     """A stage that runs a loop. Each turn is a request to the body's actors, and can be cancelled.
 
     Its inputs are the limit, the condition, the carried values and those that every turn reads. The body
     takes the turn's number in place of the first two, and gives the condition before its other outputs.
     """
 
-    def __init__(self, system: ActorSystem, signature: LoopSignature, body: Runs) -> None:
+    def __init__(self, system: ActorSystem, signature: LoopSignature, body: Runner) -> None:
         self._system, self._signature, self._body = system, signature, body
-        self._staying = kept_outputs(
-            body, [(1 + number, 1 + number) for number in range(len(signature.carried))]
-        )
+        self._staying = body.keeps([(1 + number, 1 + number) for number in range(len(signature.carried))])
 
     def accepts(self, position: int, memory: Backend) -> bool:
-        return (
-            position >= 2 and isinstance(self._body, StageRunner) and self._body.accepts(position - 1, memory)
-        )
+        return position >= 2 and self._body.accepts(position - 1, memory)
 
     def offers(self, position: int) -> Backend | None:
-        return cast("StageRunner", self._body).offers(1 + position) if 1 + position in self._staying else None
+        return self._body.offers(1 + position) if 1 + position in self._staying else None
 
     async def run(self, inputs: Sequence[Data], ticket: Ticket, keep: Collection[int] = ()) -> list[Any]:
         await trio.lowlevel.checkpoint()
@@ -54,8 +54,8 @@ class LoopRunner(StageRunner):
             turn, last = 0, self._scalar(limit)
             self._check(carried)
             while turn < last and self._scalar(condition):
-                condition, *results = await self._turn(
-                    [np.array(turn, np.int64), *carried, *shared], ticket, hands_over
+                condition, *results = await self._body.run(
+                    [np.array(turn, np.int64), *carried, *shared], ticket, self._staying if hands_over else ()
                 )
                 drop_all(carried)
                 carried = results[:count]
@@ -64,18 +64,14 @@ class LoopRunner(StageRunner):
                     turns.append(results[count:])
                 turn += 1
             outputs = [await self._result(number, data, ticket, keep) for number, data in enumerate(carried)]
-            outputs += map(self._stacked, zip(*turns, strict=True)) if turns else map(np.copy, nothing)
+            scanned = [await self._stacked(arrays) for arrays in zip(*turns, strict=True)]
+            outputs += scanned if turns else map(np.copy, nothing)
             retain_all(outputs)
             return outputs
         finally:
             drop_all(carried)
             if hands_over:
                 self._system.manager.end_handing_over()
-
-    async def _turn(self, inputs: Sequence[Any], ticket: Ticket, hands_over: bool) -> list[Any]:
-        if hands_over:
-            return await cast("StageRunner", self._body).run(inputs, ticket, self._staying)
-        return await self._body.run(inputs, ticket)
 
     async def _result(self, number: int, carried: Data, ticket: Ticket, keep: Collection[int]) -> Data:
         """Make a carried value an output. Only the last turn tells that it is one, so no turn downloads."""
@@ -99,7 +95,9 @@ class LoopRunner(StageRunner):
             if len(data.shape) != len(dims) or any(map(differ, data.shape, dims)):
                 raise InputError(f"{self._signature.name}: a carried {declared} became {show(data.shape)}")
 
-    def _stacked(self, arrays: Sequence[Array]) -> Array:
+    async def _stacked(self, arrays: Sequence[Array]) -> Array:
         if len({array.shape for array in arrays}) > 1:
             raise InputError(f"{self._signature.name}: a scanned value changes its shape between turns")
-        return np.stack(arrays)
+        if len(arrays) * (arrays[0].nbytes + _BYTES_PER_ARRAY) <= ON_THE_LOOP:
+            return np.stack(arrays)
+        return await in_thread(np.stack, arrays, abandon_on_cancel=True)

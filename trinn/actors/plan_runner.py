@@ -16,7 +16,7 @@ from trinn.actors.leases import DeviceTensor, Lease
 from trinn.actors.ledger import Crowded
 from trinn.actors.network import Network
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Data, StageRunner
+from trinn.actors.stages import Data, Runner
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
 from trinn.backends.tensor import Buffer, Tensor
@@ -28,7 +28,7 @@ RULES_ON_THE_LOOP = 500
 """Binding takes up to 50 µs a rule; a plan with more distinct rules than this is bound in a thread."""
 
 
-class PlanRunner(StageRunner):
+class PlanRunner(Runner):
     """A stage that is one network of actors."""
 
     def __init__(self, network: Network) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from trinn.actors.copying import copy_into
 from trinn.actors.leases import DeviceTensor, Pin
@@ -16,39 +16,36 @@ from trinn.graph.types import Array
 Data: TypeAlias = Array | DeviceTensor | None
 """An input or an output of a stage. None stands for a value of a branch that is not taken."""
 
-
-class Runs(Protocol):
-    """Anything that takes arrays, and gives arrays that are the caller's own."""
-
-    async def run(self, inputs: Sequence[Array], ticket: Ticket, /) -> list[Array]: ...
+Link: TypeAlias = tuple[int, int]
+"""The positions of an input, and of the output that feeds it next time."""
 
 
-class StageRunner:
-    """A runner that can also take tensors that are on a device, and leave its outputs there."""
+class Runner:
+    """A runner takes a request's inputs, and gives outputs that are the caller's own.
 
-    def accepts(self, position: int, memory: Backend) -> bool:
-        """Whether this input may be given in that device's memory."""
-        raise NotImplementedError
+    Most can also take tensors that are on a device, and leave their outputs there.
+    """
 
-    def offers(self, position: int) -> Backend | None:
-        """The device on which this output can stay, if there is one."""
-        raise NotImplementedError
-
-    async def run(self, inputs: Sequence[Data], ticket: Ticket, keep: Collection[int] = ()) -> list[Any]:
+    async def run(self, inputs: Sequence[Any], ticket: Ticket, keep: Collection[int] = ()) -> list[Any]:
         """Run a request. The outputs in `keep` may be device tensors, which the caller must drop."""
         raise NotImplementedError
 
+    def accepts(self, position: int, memory: Backend) -> bool:
+        """Whether this input may be given in that device's memory."""
+        return False
 
-def kept_outputs(runner: Runs, links: Collection[tuple[int, int]]) -> list[int]:
-    """The outputs that can stay on a device, given each input and the output that feeds it next time."""
-    if not isinstance(runner, StageRunner):
-        return []
-    return [
-        output
-        for output in dict.fromkeys(origin for _, origin in links)
-        if (device := runner.offers(output))
-        and all(runner.accepts(position, device) for position, origin in links if origin == output)
-    ]
+    def offers(self, position: int) -> Backend | None:
+        """The device on which this output can stay, if that is known before a request."""
+        return None
+
+    def keeps(self, links: Collection[Link]) -> list[int]:
+        """The outputs to `keep`, if these feed the next request."""
+        return [
+            output
+            for output in dict.fromkeys(origin for _, origin in links)
+            if (device := self.offers(output))
+            and all(self.accepts(position, device) for position, origin in links if origin == output)
+        ]
 
 
 def retain_all(values: Iterable[Data]) -> None:

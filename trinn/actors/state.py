@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Collection, Sequence
-from typing import Any, cast
+from typing import Any
 
-from trinn.actors.leases import DeviceTensor
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Data, Runs, StageRunner, download, drop_all, kept_outputs, retain_all
-from trinn.actors.system import ActorSystem
-from trinn.graph.types import Array
+from trinn.actors.stages import Data, Link, Runner, drop_all, retain_all
 
 
 class State:
@@ -19,32 +16,28 @@ class State:
     leaves the old ones alone, so one that fails or is cancelled spoils nothing.
     """
 
-    def __init__(self, system: ActorSystem, runner: Runs, links: Collection[tuple[int, int]]) -> None:
-        self._system, self._runner = system, runner
+    def __init__(self, runner: Runner, links: Collection[Link]) -> None:
+        self._runner = runner
         self.current: dict[int, Data] = {}
         """The state by the position of its input, which is empty before the first step."""
         self._previous: dict[int, Data] = {}
-        self.keep = kept_outputs(runner, links)
+        self.keep = runner.keeps(links)
         """The outputs that stay on a device."""
 
-    def step(self, inputs: Sequence[Any], ticket: Ticket, variant: Runs | None) -> Awaitable[Sequence[Any]]:
+    def step(self, inputs: Sequence[Any], ticket: Ticket, variant: Runner | None) -> Awaitable[Sequence[Any]]:
         """Run the model, or a `variant` of it. The caller may `advance` to the outputs, then drops them."""
         if self.keep:
             return self._step_on_device(inputs, ticket, variant)
         self._previous = {}
         return (variant or self._runner).run(inputs, ticket)
 
-    async def _step_on_device(self, inputs: Sequence[Any], ticket: Ticket, variant: Runs | None) -> list[Any]:
+    async def _step_on_device(
+        self, inputs: Sequence[Any], ticket: Ticket, variant: Runner | None
+    ) -> list[Any]:
         self._replace(self.current, {})  # so that its buffers can take this step's results
         retain_all(inputs)  # `clear` may come before the step has pinned them
         try:
-            if variant is None:
-                return await cast("StageRunner", self._runner).run(inputs, ticket, self.keep)
-            arrays: list[Array] = [
-                await download(self._system, data, ticket) if isinstance(data, DeviceTensor) else data
-                for data in inputs
-            ]
-            return await variant.run(arrays, ticket)
+            return await (variant or self._runner).run(inputs, ticket, () if variant else self.keep)
         finally:
             drop_all(inputs)
 

@@ -68,7 +68,8 @@ async def compile_graph(
         options.preferences.refuse_idle_pins(with_bodies(graph))
     caches = [Variants(system, partial(compile_graph, system, options)) for _ in range(1 + bool(pieces.loop))]
     loop = SpecialisedLoop(system, pieces.loop, caches[1]) if pieces.loop else None
-    staged = Staged(pieces.operator, None, loop, pieces.taken, Specialised(pieces.remainder, caches[0]))
+    remainder = Specialised(system, pieces.remainder, caches[0])
+    staged = Staged(system, pieces.operator, None, loop, pieces.taken, pieces.passed, remainder)
     if not pieces.head.outputs:
         return Compiled(staged, [], caches)
     program = await _program(system, [pieces.head].pop, options, is_whole=False)

@@ -106,7 +106,7 @@ async def _finish(
     whole, overridden = compiled, None
     if reimport is not None:
         variants = Variants(system, partial(_compile, system, replace(options, batch=None)))
-        overridden = Overridden(reimport, variants)
+        overridden = Overridden(system, reimport, variants)
         whole = replace(compiled, caches=[*compiled.caches, overridden.variants])
     plans = [network.account.plan for network in compiled.networks]
     warn_of_fallbacks(signature.model, plans, options.preferences)

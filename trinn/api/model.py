@@ -18,8 +18,7 @@ from trinn.actors.network import MIN_REQUESTS
 from trinn.actors.padding import Padding
 from trinn.actors.raising import open_plain_nursery
 from trinn.actors.request import Ticket
-from trinn.actors.runner import Runner
-from trinn.actors.stages import Runs
+from trinn.actors.stages import Runner
 from trinn.actors.system import ActorSystem
 from trinn.actors.threads import in_thread
 from trinn.api.converting import converting
@@ -60,7 +59,7 @@ class Model(Unpicklable, trio.abc.AsyncResource):
     ) -> None:
         self._signature, self._metadata, self._explain = signature, metadata, explain
         self._compiled, self._overridden, self._system = compiled, overridden, system
-        self._runner: Runs = Frugal(compiled.runner, compiled) if compiled.caches else compiled.runner
+        self._runner: Runner = Frugal(compiled.runner, compiled) if compiled.caches else compiled.runner
         self._lifetime = Lifetime(f"{signature.model}: the model")
         self._lifetime.on_close = compiled.stop
         when_dropped(self, self._lifetime.close)
@@ -204,12 +203,10 @@ class Model(Unpicklable, trio.abc.AsyncResource):
                 f'give it as initial={{"{unset[0]}": array}}'
             )
         overriding = partial(_overriding, self._compiled, self._overridden, self._signature, fed)
-        # A plain runner is passed bare, so that state can stay on its device.
-        runner = self._compiled.runner if isinstance(self._compiled.runner, Runner) else self._runner
         with needing_memory(self._signature.model, "copy the initial state"):
             handle = Stateful(
                 self._signature.requiring(fed),
-                overriding(()) if fed else converting(runner, self._signature.boundary),
+                overriding(()) if fed else converting(self._runner, self._signature.boundary),
                 overriding,
                 self._system,
                 self._lifetime,
@@ -265,7 +262,7 @@ def _overriding(
     signature: Signature,
     state: Sequence[str],
     given: Sequence[str],
-) -> Runs:
+) -> Runner:
     """The runner whose further inputs are the defaults that are `state`, and then those that are `given`."""
     assert overridden is not None
     return converting(Frugal(replace(overridden, names=(*state, *given)), compiled), signature.boundary)

@@ -12,7 +12,7 @@ import trio
 from numpy.typing import ArrayLike
 
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Data, Runs, drop_all
+from trinn.actors.stages import Data, Runner, drop_all
 from trinn.actors.state import State
 from trinn.actors.system import ActorSystem
 from trinn.api.intake import Items
@@ -34,8 +34,8 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
     def __init__(
         self,
         signature: Signature,
-        runner: Runs,
-        overriding: Callable[[Sequence[str]], Runs],
+        runner: Runner,
+        overriding: Callable[[Sequence[str]], Runner],
         system: ActorSystem,
         model_lifetime: Lifetime,
         feedback: Mapping[str, str],
@@ -49,7 +49,7 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
         self._positions = {info.name: signature.outputs.index(info) for info in self._outputs}
         self._lifetime = Lifetime(f"{signature.model}: the stateful handle", inside=model_lifetime)
         self._entrance = Entrance(signature, self._inputs, system.request_numbers, self._lifetime)
-        self._state, self._overriding = State(system, runner, self._links), overriding
+        self._state, self._overriding = State(runner, self._links), overriding
         self._line = Line()
         self._last_outputs: int | None = None
         when_dropped(self, self._state.clear)

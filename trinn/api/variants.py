@@ -12,8 +12,8 @@ import trio
 
 from trinn.actors.network import Network
 from trinn.actors.ordering import OneAtATime
-from trinn.actors.runner import Runner
-from trinn.actors.stages import Runs
+from trinn.actors.program_runner import ProgramRunner
+from trinn.actors.stages import Runner
 from trinn.actors.system import ActorSystem
 from trinn.api.options import Options
 from trinn.compiler.plan import Plan
@@ -22,7 +22,7 @@ from trinn.errors import MemoryLimitError
 from trinn.graph.ir import Graph
 
 VARIANTS_KEPT = 8
-"""How many variants stay for each cut. More stay only while requests are using them."""
+"""How many variants stay for each cut. More stay only while requests are using them, or they hold state."""
 
 MakeGraph: TypeAlias = Callable[[], Graph]
 """A function that makes a graph. It blocks, and so is called in a thread."""
@@ -32,7 +32,7 @@ MakeGraph: TypeAlias = Callable[[], Graph]
 class Compiled:
     """A graph that can be run, with the networks that it has now and the caches in which it gets more."""
 
-    runner: Runs
+    runner: Runner
     networks: list[Network]
     caches: list[Variants] = field(default_factory=list)
 
@@ -82,7 +82,7 @@ async def start(system: ActorSystem, name: str, program: Program, options: Optio
         for network in networks.values():
             network.stop()
         raise
-    return Compiled(Runner(system, program, networks), list(networks.values()))
+    return Compiled(ProgramRunner(system, program, networks), list(networks.values()))
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class Variants:
         return iter(self._variants.values())
 
     @asynccontextmanager
-    async def using(self, key: Hashable, recipe: Callable[[], MakeGraph]) -> AsyncIterator[Runs]:
+    async def using(self, key: Hashable, recipe: Callable[[], MakeGraph]) -> AsyncIterator[Runner]:
         """The variant for `key`, which stays loaded inside the block. `recipe` is called if it is new."""
         await trio.lowlevel.checkpoint_if_cancelled()  # nothing starts once the model is closed
         if (variant := self._variants.pop(key, None)) is None:
@@ -139,6 +139,8 @@ class Variants:
         dropped = []
         for key, variant in list(self._variants.items()):
             if len(self._variants) > most and variant.compiled and not variant.users:
+                if any(network.account.held for network in variant.compiled.all_networks()):
+                    continue
                 del self._variants[key]
                 variant.compiled.stop()
                 dropped.append(variant.compiled)

@@ -49,10 +49,14 @@ class Remainder:
         unranked = _unranked_inputs(graph)
         self._unranked = [position for position, value in enumerate(graph.inputs) if value in unranked]
 
+    def reads(self, position: int) -> bool:
+        """Whether an input's contents choose the variant. Of any other input only the shape is looked at."""
+        return (position, None) in self._needs
+
     def key(self, arrays: Sequence[Array]) -> Hashable:
         """Make a key that is equal for requests that can share a variant."""
         return (
-            *(arrays[position].ndim for position in self._unranked),
+            *(len(arrays[position].shape) for position in self._unranked),
             *(_answer(arrays[position], axis) for position, axis in self._needs),
         )
 
@@ -98,13 +102,15 @@ class Cut:
     """A graph in two pieces. The `remainder`'s inputs are `taken` from the graph, `head` and `loop`.
 
     `loop` is set if the cut is at a loop with an unsettled body. It takes the first outputs of `head`.
-    `operator` names the node before which the graph is cut.
+    `operator` names the node before which the graph is cut. For each output of the graph that `head`
+    computes, `passed` has its position there.
     """
 
     operator: str
     head: Graph
     loop: Node | None
     taken: list[int]
+    passed: dict[int, int]
     remainder: Remainder
 
 
@@ -175,11 +181,17 @@ def cut(graph: Graph, *, copy_constants: bool = False) -> Cut | None:
     copy_nodes(ordered, copies)
     outputs = {name: copies.get(value, value) for name, value in graph.outputs.items()}
     needs = [Need(inputs.index(copies[value]), axis) for value, axis in asked]
+    passed = {
+        output: taken[value] - len(graph.inputs)
+        for output, value in enumerate(graph.outputs.values())
+        if value in crossing
+    }
     return Cut(
         str(first),
         head,
         loop,
         list(taken.values()),
+        passed,
         Remainder(Graph(inputs, outputs, name=graph.name), needs),
     )
 

@@ -45,6 +45,12 @@ class Port:
     optional: bool = False
     labels: Array | None = None
 
+    @cached_property
+    def width(self) -> int:
+        """How many tensors carry it."""
+        tables = [self.dtype, self.keys].count(text.STRING) if self.labels is None else 0
+        return {"sequence": 3, "map": 2}.get(self.container or "", 1) + tables + self.optional
+
     def encode(self, value: Any) -> list[Array]:
         """Return the tensors for a value that has been checked against this port."""
         if not self.optional:
@@ -77,7 +83,7 @@ class Port:
             sizes = np.array([size for array in value for size in array.shape], INT64)
             counts = np.array([(array.size, array.ndim) for array in value], INT64).reshape(-1, 2)
             return [elements, sizes, counts, *table]
-        return _encoded(value)
+        return _encoded(value) if self.dtype == text.STRING else [value]
 
     def _decode_contents(self, tensors: Iterator[Array]) -> Any:
         first = next(tensors)
@@ -110,6 +116,16 @@ class Boundary:
     def _takes_only_numbers(self) -> bool:
         return not any(port.container or port.optional or port.dtype == text.STRING for port in self.inputs)
 
+    def elements_to_encode(self, values: Sequence[Any]) -> int:
+        """Count the strings, and the elements of containers, which `encode` must copy."""
+        count = 0
+        for port, value in zip(self.inputs, values, strict=False):
+            if value is not None and port.container:
+                count += len(value) + (port.container == "sequence" and sum(array.size for array in value))
+            elif value is not None and port.dtype == text.STRING:
+                count += value.size
+        return count
+
     def encode(self, values: Sequence[Any]) -> list[Array]:
         """Return the graph's inputs. Values beyond the ports are overridden defaults, which are tensors."""
         if self._takes_only_numbers:
@@ -122,6 +138,11 @@ class Boundary:
     def decode(self, arrays: Sequence[Array]) -> list[Any]:
         tensors = iter(arrays)
         return [port.decode(tensors) for port in self.outputs]
+
+
+def first_tensor(ports: Sequence[Port], position: int) -> int:
+    """Return where a value starts among the tensors. Each value beyond the ports is one tensor."""
+    return position + sum(port.width - 1 for port in ports[:position])
 
 
 def blank_shape(shape: Sequence[object] | None) -> list[int]:

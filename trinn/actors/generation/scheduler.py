@@ -15,7 +15,7 @@ from trinn.actors.generation.steps import DecoderStep, choose
 from trinn.actors.ledger import Crowded
 from trinn.actors.mailbox import Mailbox
 from trinn.actors.request import Ticket
-from trinn.actors.stages import StageRunner
+from trinn.actors.stages import Runner
 from trinn.actors.system import ActorSystem
 from trinn.errors import MemoryLimitError
 from trinn.graph.ops.paged import PAGE
@@ -37,9 +37,7 @@ class Scheduler:
     A step only writes beyond what is committed, so callers may leave at any time.
     """
 
-    def __init__(
-        self, system: ActorSystem, name: str, runner: StageRunner, pool: PagePool, context: int
-    ) -> None:
+    def __init__(self, system: ActorSystem, name: str, runner: Runner, pool: PagePool, context: int) -> None:
         self._system, self._name, self._runner, self.pool = system, name, runner, pool
         self._kept = min(2 * pages_for(context), KEPT_BYTES // pool.page_bytes // 2)
         self.sequences: list[Sequence] = []

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import cast
 
 import trio
 
 from trinn.actors.generation.pool import PagePool
 from trinn.actors.generation.sampling import Sampler
 from trinn.actors.generation.scheduler import Scheduler
-from trinn.actors.stages import StageRunner
 from trinn.actors.system import ActorSystem
 from trinn.actors.threads import in_thread
 from trinn.api.folders import Folder
@@ -95,9 +93,7 @@ async def load_generator(
         if facts.words:
             host = next(backend for backend in preferences.backends if backend.config.host_memory)
             pool = PagePool(later._compiled.networks, host, facts.words)
-            scheduler = Scheduler(
-                system, name, cast("StageRunner", later._compiled.runner), pool, facts.context
-            )
+            scheduler = Scheduler(system, name, later._compiled.runner, pool, facts.context)
             system.spawn(partial(_serve, serving, scheduler), f"generator {name}")
             engine = Paged(scheduler)
     except BaseException as error:

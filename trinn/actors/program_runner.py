@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from trinn.actors.copying import copy_of
+from trinn.actors.leases import DeviceTensor
 from trinn.actors.loops import LoopRunner
 from trinn.actors.network import Network
 from trinn.actors.plan_runner import PlanRunner
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Data, StageRunner, drop_all, retain_all
+from trinn.actors.stages import Data, Runner, download, drop_all, retain_all
 from trinn.actors.system import ActorSystem
 from trinn.backends.interface import Backend
 from trinn.compiler.plan import Plan
@@ -20,32 +22,39 @@ from trinn.compiler.program import Program
 from trinn.graph.types import Array
 
 
-class Runner(StageRunner):
+class ProgramRunner(Runner):
     """A runner goes through a program's stages. Between them it holds device tensors, but no arena."""
 
     def __init__(self, system: ActorSystem, program: Program, networks: Mapping[Plan, Network]) -> None:
-        self._manager, self._routing = system.manager, program.routing
-        self._stages: list[StageRunner] = [
+        self._system, self._manager, self._routing = system, system.manager, program.routing
+        self._stages: list[Runner] = [
             PlanRunner(networks[step])
             if isinstance(step, Plan)
-            else LoopRunner(system, step.signature, Runner(system, step.body, networks))
+            else LoopRunner(system, step.signature, ProgramRunner(system, step.body, networks))
             for step in program.steps
         ]
         self._devices = {
             position: device
             for stage, positions in zip(self._stages, self._routing.stage_outputs, strict=True)
             for output, position in enumerate(positions)
-            if (device := stage.offers(output)) and self._is_read_on(position, device)
+            if (device := stage.offers(output)) and self.accepts(position, device)
         }
         """The results that every later stage can read on the device that computes them, by position."""
-        self._hands_over = bool(self._devices.keys() - set(self._routing.outputs))
+        self._repeats = Counter(self._routing.outputs)
+        self._hands_over = bool(self._devices.keys() - self._repeats.keys())
 
     def accepts(self, position: int, memory: Backend) -> bool:
-        return position not in self._routing.outputs and self._is_read_on(position, memory)
+        """It answers for the results of stages too, by their positions in the `Routing`."""
+        return all(
+            stage.accepts(number, memory)
+            for stage, positions in zip(self._stages, self._routing.stage_inputs, strict=True)
+            for number, read in enumerate(positions)
+            if read == position
+        )
 
     def offers(self, position: int) -> Backend | None:
         origin = self._routing.outputs[position]
-        return self._devices.get(origin) if self._routing.outputs.count(origin) == 1 else None
+        return self._devices.get(origin) if self._repeats[origin] == 1 else None
 
     async def run(self, inputs: Sequence[Data], ticket: Ticket, keep: Collection[int] = ()) -> list[Any]:
         routing = self._routing
@@ -60,7 +69,10 @@ class Runner(StageRunner):
             # No model outputs a value of a branch that is not taken, but a comparison of backends does.
             outputs = [np.empty(0) if values[at] is None else values[at] for at in routing.outputs]
             for output in routing.shared_outputs:
-                outputs[output] = await copy_of(cast("Array", outputs[output]))
+                if not isinstance(data := outputs[output], DeviceTensor):
+                    outputs[output] = await copy_of(cast("Array", data))
+                elif output not in keep:
+                    outputs[output] = await download(self._system, data, ticket)
             if keep:
                 retain_all(outputs[output] for output in keep)
             return outputs
@@ -70,20 +82,12 @@ class Runner(StageRunner):
             if hands_over:
                 self._manager.end_handing_over()
 
-    def _is_read_on(self, position: int, device: Backend) -> bool:
-        return all(
-            stage.accepts(number, device)
-            for stage, positions in zip(self._stages, self._routing.stage_inputs, strict=True)
-            for number, read in enumerate(positions)
-            if read == position
-        )
-
     def _kept(self, stage: int, keep: Collection[int], hands_over: bool) -> list[int]:
         """Which of a stage's outputs stay on their device."""
-        outputs = self._routing.outputs
-        wanted = {outputs[output] for output in keep}
+        wanted = {self._routing.outputs[output] for output in keep if self.offers(output)}
         return [
             number
             for number, position in enumerate(self._routing.stage_outputs[stage])
-            if position in wanted or (hands_over and position in self._devices and position not in outputs)
+            if position in wanted
+            or (hands_over and position in self._devices and not self._repeats[position])
         ]
