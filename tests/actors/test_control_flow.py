@@ -9,7 +9,7 @@ from tests.doubles import Eager, dense, named, sample
 from tests.support import interpret
 from trinn import graph as g
 from trinn.graph import ops
-from trinn.graph.control import Turn, branch, loop
+from trinn.graph.control import Iteration, branch, loop
 from trinn.graph.ir import apply, apply_all
 
 
@@ -75,11 +75,11 @@ async def test_an_input_of_unknown_rank(runtime):
 
 
 def growing_loop(declared=(None,)):
-    turn, total = g.placeholder("turn", np.int64, []), g.placeholder("total", np.float32, declared)
+    iteration, total = g.placeholder("iteration", np.int64, []), g.placeholder("total", np.float32, declared)
     step = g.placeholder("step", np.float32, [2])
-    grown = g.concat([total, step * g.cast(turn, np.float32)], 0)
+    grown = g.concat([total, step * g.cast(iteration, np.float32)], 0)
     body = g.Graph(
-        [turn, total, step], {"go": g.constant(True), "total": grown, "sum": g.reduce(grown, "sum", [0])}
+        [iteration, total, step], {"go": g.constant(True), "total": grown, "sum": g.reduce(grown, "sum", [0])}
     )
     limit, x = g.placeholder("limit", np.int64, []), g.placeholder("x", np.float32, [2])
     with named("grow", "Loop"):
@@ -87,10 +87,10 @@ def growing_loop(declared=(None,)):
     return g.Graph([limit, x], {"last": last * 2, "sums": sums})
 
 
-@pytest.mark.parametrize("turns", [0, 1, 5])
-async def test_a_loop_carries_and_scans(runtime, turns):
+@pytest.mark.parametrize("iterations", [0, 1, 5])
+async def test_a_loop_carries_and_scans(runtime, iterations):
     await check(
-        await runtime.load(growing_loop()), growing_loop(), {"limit": np.array(turns), "x": sample(2)}
+        await runtime.load(growing_loop()), growing_loop(), {"limit": np.array(iterations), "x": sample(2)}
     )
 
 
@@ -111,7 +111,7 @@ async def test_an_endless_loop_can_be_cancelled(runtime):
 @pytest.mark.parametrize("step", [lambda x: x + 1, lambda x: x], ids=["with actors", "with none"])
 async def test_closing_the_model_ends_an_endless_loop(runtime, step):
     x = g.placeholder("x", np.float32, [2])
-    (y,) = loop(lambda turn, carried, enter: Turn([step(carried[0])]), [x])
+    (y,) = loop(lambda iteration, carried, enter: Iteration([step(carried[0])]), [x])
     model = await runtime.load(g.Graph([x], {"y": y}))
 
     async def call():
@@ -128,7 +128,7 @@ async def test_a_loop_on_constants_stays_in_its_branch(runtime):
     x, flag = g.placeholder("x", np.float32, [2]), g.placeholder("flag", np.bool_, [])
 
     def endless(enter):
-        return loop(lambda turn, carried, enter: Turn([carried[0] + 1]), [g.constant(sample(2))])
+        return loop(lambda iteration, carried, enter: Iteration([carried[0] + 1]), [g.constant(sample(2))])
 
     (y,) = branch(flag, endless, lambda enter: [-enter(x)])
     model = await runtime.load(g.Graph([x, flag], {"y": y}))

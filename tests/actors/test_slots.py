@@ -16,7 +16,7 @@ from tests.support import CUDA, OPENCL, interpret
 from trinn import graph as g
 from trinn.actors import loops, plan_runner, tensor_manager
 from trinn.actors.borrowing import FEWEST_BYTES, borrow
-from trinn.graph.control import Turn, loop
+from trinn.graph.control import Iteration, loop
 
 ROWS = FEWEST_BYTES // 8
 """Enough rows of four numbers to be borrowed."""
@@ -88,8 +88,8 @@ def looping():
     x, weights = g.placeholder("x", np.float32, [20, 4]), g.placeholder("weights", np.float32, [4, 4])
     limit, shared = g.placeholder("limit", np.int64, []), g.softmax(weights)
 
-    def body(turn, carried, enter):
-        return Turn([g.matmul(value, enter(shared)) for value in carried])
+    def body(iteration, carried, enter):
+        return Iteration([g.matmul(value, enter(shared)) for value in carried])
 
     last, other = loop(body, [dense(x, "before"), x], limit=limit)
     return g.Graph([x, weights, limit], {"after": dense(last, "after"), "other": other})
@@ -131,26 +131,31 @@ async def test_state_and_results_stay_on_the_device_across_stages(watched):
     assert (moves["Upload", "float32 [20, 4]"], moves["Download", "float32 [20, 4]"]) == (1, 0)
 
 
-@pytest.mark.parametrize("turns", [0, 1, 7])
-async def test_a_loop_carries_its_values_on_the_device(watched, turns):
+@pytest.mark.parametrize("iterations", [0, 1, 7])
+async def test_a_loop_carries_its_values_on_the_device(watched, iterations):
     runtime, moves = watched
-    feeds = {"x": sample(20, 4), "weights": sample(4, 4), "limit": np.array(turns)}
+    feeds = {"x": sample(20, 4), "weights": sample(4, 4), "limit": np.array(iterations)}
     assert_agree(await (await runtime.load(looping())).run(feeds), interpret(looping(), feeds))
-    assert (moves["Upload", "float32 [20, 4]"], moves["Upload", "float32 [4, 4]"]) == (1 + bool(turns), 1)
+    assert (moves["Upload", "float32 [20, 4]"], moves["Upload", "float32 [4, 4]"]) == (
+        1 + bool(iterations),
+        1,
+    )
     assert moves["Download", "float32 [20, 4]"] == 1
 
 
-@pytest.mark.parametrize("turns", [2, 9])
-async def test_only_a_large_scanned_value_is_stacked_in_a_thread(monkeypatch, turns):
+@pytest.mark.parametrize("iterations", [2, 9])
+async def test_only_a_large_scanned_value_is_stacked_in_a_thread(monkeypatch, iterations):
     threads, stack, x = [], np.stack, g.placeholder("x", np.float32, [1024])
-    (scanned,) = loop(lambda turn, carried, enter: Turn([], scanned=[-enter(x)]), [], limit=g.constant(turns))
+    (scanned,) = loop(
+        lambda iteration, carried, enter: Iteration([], scanned=[-enter(x)]), [], limit=g.constant(iterations)
+    )
     async with trinn.open_runtime(backends=["cpu"]) as runtime:
         model = await runtime.load(g.Graph([x], {"y": scanned}))
         monkeypatch.setattr(loops, "ON_THE_LOOP", 8 * 4096)
         monkeypatch.setattr(np, "stack", lambda arrays: threads.append(get_ident()) or stack(arrays))
         outputs = await model.run(sample(1024))
-    assert [thread == get_ident() for thread in threads] == [turns == 2]
-    np.testing.assert_array_equal(outputs["y"], np.tile(-sample(1024), (turns, 1)))
+    assert [thread == get_ident() for thread in threads] == [iterations == 2]
+    np.testing.assert_array_equal(outputs["y"], np.tile(-sample(1024), (iterations, 1)))
 
 
 async def test_a_policy_and_a_trace_see_the_download_of_a_loops_result():

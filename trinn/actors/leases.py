@@ -40,7 +40,7 @@ class Counted:
 
 
 class DeviceTensor(Counted):
-    """An output that stays in a device's memory, for a later stage, turn of a loop, or request."""
+    """An output that stays in a device's memory, for a later stage, iteration of a loop, or request."""
 
     is_reusable = True
 

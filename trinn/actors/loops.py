@@ -25,10 +25,10 @@ _BYTES_PER_ARRAY = 2048
 
 
 class LoopRunner(Runner):
-    """A stage that runs a loop. Each turn is a request to the body's actors, and can be cancelled.
+    """A stage that runs a loop. Each iteration is a request to the body's actors, and can be cancelled.
 
-    Its inputs are the limit, the condition, the carried values and those that every turn reads. The body
-    takes the turn's number in place of the first two, and gives the condition before its other outputs.
+    Its inputs are the limit, the condition, the carried values and those that every iteration reads. The body
+    takes the iteration's number in place of the first two, and gives the condition before its other outputs.
     """
 
     def __init__(self, system: ActorSystem, signature: LoopSignature, body: Runner) -> None:
@@ -47,25 +47,27 @@ class LoopRunner(Runner):
         if any(data is None for data in inputs):  # it is in a branch that is not taken
             return [None] * (count + len(nothing))
         limit, condition, *values = inputs
-        carried, shared, turns = values[:count], values[count:], list[list[Array]]()
+        carried, shared, iterations = values[:count], values[count:], list[list[Array]]()
         hands_over = bool(self._staying) and self._system.manager.start_handing_over()
         retain_all(carried)
         try:
-            turn, last = 0, self._scalar(limit)
+            iteration, last = 0, self._scalar(limit)
             self._check(carried)
-            while turn < last and self._scalar(condition):
+            while iteration < last and self._scalar(condition):
                 condition, *results = await self._body.run(
-                    [np.array(turn, np.int64), *carried, *shared], ticket, self._staying if hands_over else ()
+                    [np.array(iteration, np.int64), *carried, *shared],
+                    ticket,
+                    self._staying if hands_over else (),
                 )
                 drop_all(carried)
                 carried = results[:count]
                 self._check(carried)
                 if nothing:
-                    turns.append(results[count:])
-                turn += 1
+                    iterations.append(results[count:])
+                iteration += 1
             outputs = [await self._result(number, data, ticket, keep) for number, data in enumerate(carried)]
-            scanned = [await self._stacked(arrays) for arrays in zip(*turns, strict=True)]
-            outputs += scanned if turns else map(np.copy, nothing)
+            scanned = [await self._stacked(arrays) for arrays in zip(*iterations, strict=True)]
+            outputs += scanned if iterations else map(np.copy, nothing)
             retain_all(outputs)
             return outputs
         finally:
@@ -74,7 +76,7 @@ class LoopRunner(Runner):
                 self._system.manager.end_handing_over()
 
     async def _result(self, number: int, carried: Data, ticket: Ticket, keep: Collection[int]) -> Data:
-        """Make a carried value an output. Only the last turn tells that it is one, so no turn downloads."""
+        """Make a carried value an output. No iteration knows that it is the last, so none downloads."""
         if not isinstance(carried, DeviceTensor):
             return await copy_of(cast("Array", carried))
         may_stay = number in keep and carried.memory is self.offers(number)
@@ -97,7 +99,7 @@ class LoopRunner(Runner):
 
     async def _stacked(self, arrays: Sequence[Array]) -> Array:
         if len({array.shape for array in arrays}) > 1:
-            raise InputError(f"{self._signature.name}: a scanned value changes its shape between turns")
+            raise InputError(f"{self._signature.name}: a scanned value changes its shape between iterations")
         if len(arrays) * (arrays[0].nbytes + _BYTES_PER_ARRAY) <= ON_THE_LOOP:
             return np.stack(arrays)
         return await in_thread(np.stack, arrays, abandon_on_cancel=True)

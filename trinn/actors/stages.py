@@ -1,4 +1,4 @@
-"""What can run a request, and the data that passes between stages, turns of a loop and steps of a handle."""
+"""What can run a request, and the data that passes between stages, iterations and a handle's steps."""
 
 from __future__ import annotations
 

@@ -89,7 +89,7 @@ class Overridden(_Varying):
 
 
 class SpecialisedLoop(LoopRunner):
-    """A loop whose body is specialised for each turn, so that even a rank may change from one to the next."""
+    """A loop whose body is specialised for each iteration, so that even a rank may change between them."""
 
     def __init__(self, system: ActorSystem, node: Node, variants: Variants) -> None:
         assert isinstance(node.op, ops.Loop)

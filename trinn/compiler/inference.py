@@ -11,7 +11,7 @@ import numpy as np
 from trinn.backends.reference import evaluate
 from trinn.backends.tensor import Tensor
 from trinn.compiler.costs import estimate
-from trinn.compiler.layout import Rule
+from trinn.compiler.layout import ShapeRule
 from trinn.errors import Error, InputError, KernelError
 from trinn.graph import ops
 from trinn.graph.dims import Shape
@@ -75,7 +75,7 @@ class Inference:
         except Error as error:
             raise InputError(f"an input is too large: {error}") from None
 
-    def apply(self, rule: Rule, types: ops.Types) -> Outcome:
+    def apply(self, rule: ShapeRule, types: ops.Types) -> Outcome:
         """Apply a rule to a layout's types, or raise `InputError` if they break it."""
         key = rule.kind, *map(types.__getitem__, rule.varying)
         return self._outcomes.get(key) or self._outcomes.setdefault(
@@ -86,7 +86,7 @@ class Inference:
         """The contents of a value that the host works out."""
         return _evaluate(*self._postponed[tensor])[0] if tensor in self._postponed else tensor.array
 
-    def _work_out(self, rule: Rule, inputs: ops.Types) -> Outcome:
+    def _work_out(self, rule: ShapeRule, inputs: ops.Types) -> Outcome:
         try:
             outputs = self._outputs(rule, inputs)
             if rule.instruction is None or not any(tensor.nbytes for tensor in outputs):
@@ -99,7 +99,7 @@ class Inference:
         seconds = estimate(rule.node.op, inputs, outputs, rule.instruction.backend.config)
         return Outcome((*outputs, StaticType(_BYTE, (nbytes,)) if nbytes else _NO_WORKSPACE), True, seconds)
 
-    def _outputs(self, rule: Rule, inputs: ops.Types) -> tuple[TensorType, ...]:
+    def _outputs(self, rule: ShapeRule, inputs: ops.Types) -> tuple[TensorType, ...]:
         op = rule.node.op
         shapes = None if self.absent and self._lacks_input(op, inputs) else op.shapes(inputs)
         if shapes is None or (isinstance(op, ops.Switch) and not op.is_open(inputs)):

@@ -25,7 +25,7 @@ from trinn.graph.ir import Node, Value
 from trinn.graph.types import DType, TensorType
 
 
-class Rule(NamedTuple):
+class ShapeRule(NamedTuple):
     """A node for binding to apply, and if `evaluated`, to work out on the host too.
 
     Nodes of one `kind` have the same op, kind of kernel and constants but for weights. Where their `varying`
@@ -63,7 +63,7 @@ class Layout:
         constants: Collection[Value],
         slots: Iterable[Slot],
     ) -> None:
-        self.rules: list[Rule] = []
+        self.rules: list[ShapeRule] = []
         self.allocations = Numbering[AllocationRow]()
         self.tensors = Numbering[TensorRow]()
         self.constants = list(constants)
@@ -149,7 +149,7 @@ class Layout:
                 results = [self._types[key] for key in (*keys, node)]
                 dtypes = [value.dtype for value in node.outputs]
                 self.rules.append(
-                    Rule(node, instruction, evaluated, kinds[node], dtypes, varying, inputs, results)
+                    ShapeRule(node, instruction, evaluated, kinds[node], dtypes, varying, inputs, results)
                 )
             *outputs, workspace = self.rules[number].results
             self.type_numbers.update(zip(node.outputs, outputs, strict=True))

@@ -139,7 +139,7 @@ def _read_by_rule(node: Node, stage: Located) -> list[Value]:
 
 
 def _kinds(stage: Located, instructions: Mapping[Node, Instruction]) -> dict[Node, int]:
-    """A number for each node, which it shares with those that bind as it does. See `Rule`."""
+    """A number for each node, which it shares with those that bind as it does. See `ShapeRule`."""
     numbers = Numbering[Hashable]()
     kinds = {}
     for node in stage.nodes:

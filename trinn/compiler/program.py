@@ -14,7 +14,7 @@ from trinn.graph.types import Array, TensorType
 
 @dataclass
 class LoopSignature:
-    """A loop's types: `carried` has those that the body takes, and `nothing` the stacks of no turn."""
+    """A loop's types: `carried` has those that the body takes, and `nothing` the stacks of no iteration."""
 
     name: str
     carried: list[TensorType]

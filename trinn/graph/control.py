@@ -28,7 +28,7 @@ _may_be_skipped = ContextVar("may_be_skipped", default=False)
 
 
 def may_be_skipped() -> bool:
-    """Whether the nodes being added are in a branch, or in a loop that may take no turn."""
+    """Whether the nodes being added are in a branch, or in a loop that may take no iteration."""
     return _may_be_skipped.get()
 
 
@@ -76,8 +76,8 @@ def _switch(condition: Value, when: bool, x: Value) -> Value:
     return x if x.is_constant else apply(ops.Switch(when), x, condition)
 
 
-class Turn(NamedTuple):
-    """What one turn of a loop gives. `condition` says whether there is another."""
+class Iteration(NamedTuple):
+    """What one iteration of a loop gives. `condition` says whether there is another."""
 
     carried: Sequence[Value]
     scanned: Sequence[Value] = ()
@@ -85,7 +85,7 @@ class Turn(NamedTuple):
 
 
 def loop(
-    body: Callable[[Value, list[Value], Enter], Turn],
+    body: Callable[[Value, list[Value], Enter], Iteration],
     first: Sequence[Value],
     *,
     limit: Operand = _NO_LIMIT,
@@ -93,9 +93,9 @@ def loop(
 ) -> list[Value]:
     """The last carried values, and then the stack of each scanned value.
 
-    `body` is given the turn's number and the carried values. It may be called more than once.
+    `body` is given the iteration's number and the carried values. It may be called more than once.
     """
-    number = Value(TensorType(INT64, ()), name="turn")
+    number = Value(TensorType(INT64, ()), name="iteration")
     shared: dict[Value, Value] = {}
     limit, condition = as_value(limit, INT64), as_value(condition, BOOL)
     must_run = all(bound.is_constant and (bound.type.array > 0).all() for bound in (limit, condition))
@@ -107,8 +107,8 @@ def loop(
 
     def step(carried: list[Value]) -> list[Value]:
         with _guarded_by(None, is_skippable=not must_run):
-            turn = body(number, carried, enter)
-        return [*turn.carried, *turn.scanned, as_value(turn.condition, BOOL)]
+            iteration = body(number, carried, enter)
+        return [*iteration.carried, *iteration.scanned, as_value(iteration.condition, BOOL)]
 
     names = [f"carried {position}" for position in range(len(first))]
     carried, (*results, again) = feed_back(step, first, names)

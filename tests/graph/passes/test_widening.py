@@ -100,7 +100,9 @@ def test_a_table_stays_narrow(runtime, dtype):
 @each_type
 def test_branches_and_loops(runtime, dtype):
     def program(x):
-        (y,) = control.loop(lambda _, state, enter: control.Turn([state[0] * 1.5 + enter(x)]), [x], limit=3)
+        (y,) = control.loop(
+            lambda _, state, enter: control.Iteration([state[0] * 1.5 + enter(x)]), [x], limit=3
+        )
         is_large = elementwise("less", 1, b.reduce(y, "max", [0]))
         return tuple(control.branch(is_large, lambda enter: [enter(y) / 3], lambda enter: [enter(x)]))
 

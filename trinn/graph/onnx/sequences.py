@@ -13,7 +13,7 @@ import onnx
 from trinn.errors import ModelError
 from trinn.graph import builder, control
 from trinn.graph.composites import checked_indices, where_less
-from trinn.graph.control import Enter, Turn
+from trinn.graph.control import Enter, Iteration
 from trinn.graph.ir import Value, constant
 from trinn.graph.onnx.compounds import Compound, declared_type
 from trinn.graph.types import INT64, DType
@@ -96,9 +96,9 @@ class Computed(Tensors):
     def packed(self) -> Packed:
         like = Packed.empty(self.dtype).with_inserted(self.at(constant(0, INT64)))
 
-        def append(turn: Value, parts: list[Value], enter: Enter) -> Turn:
-            x = self.element(turn, *map(enter, self.parts[1:]))
-            return Turn(replace(like, parts=tuple(parts)).with_inserted(x).parts)
+        def append(iteration: Value, parts: list[Value], enter: Enter) -> Iteration:
+            x = self.element(iteration, *map(enter, self.parts[1:]))
+            return Iteration(replace(like, parts=tuple(parts)).with_inserted(x).parts)
 
         parts = control.loop(append, Packed.empty(self.dtype).parts, limit=self.length)
         return replace(like, parts=tuple(parts))

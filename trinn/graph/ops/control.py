@@ -54,11 +54,11 @@ class Loop(Op):
     """Runs `body` while its condition holds, up to a limit.
 
     Inputs: the limit (int64), the first condition (bool), `carried` first values, and then values that
-    every turn reads. Outputs: the last carried values, and then each scanned value of every turn,
+    every iteration reads. Outputs: the last carried values, and then each scanned value of every iteration,
     stacked along a new first axis.
 
-    The body takes the turn's number (an int64 scalar), the carried values and the values that every
-    turn reads. It gives the next condition, the next carried values, and the scanned values. A carried
+    The body takes the iteration's number (an int64 scalar), the carried values and the values that every
+    iteration reads. It gives the next condition, the next carried values, and the scanned values. A carried
     value may change shape only as far as its placeholder allows.
 
     Only running it tells its outputs' shapes, so a loop is a stage of its own, and no backend sees it.
@@ -96,7 +96,7 @@ class Loop(Op):
         return tuple(map(TensorType, dtypes, shapes))
 
     def nothing_scanned(self) -> list[Array]:
-        """The stacks after no turn at all, with 0 for each size that only a turn could tell."""
+        """The stacks after no iteration at all, with 0 for each size that only an iteration could tell."""
         stacks = []
         for value in list(self.body.outputs.values())[1 + self.carried :]:
             sizes = [dim if isinstance(dim, int) else 0 for dim in value.type.dims or ()]
@@ -105,7 +105,7 @@ class Loop(Op):
 
 
 def _outside(shape: Shape | None) -> Shape | None:
-    """A symbol of the body stands for another size on every turn, so it means nothing after the loop."""
+    """A symbol of the body stands for another size on every iteration, so it means nothing after the loop."""
     if shape is None:
         return None
     return tuple(dim if isinstance(dim, int) else unknown(dim.nominal) for dim in shape)

@@ -41,7 +41,7 @@ class Code(IntEnum):
     TO_BOOL, TO_FLOAT, FROM_FLOAT = range(22, 25)
 
 
-class Instruction(NamedTuple):
+class IntegerInstruction(NamedTuple):
     """`a`, `b` and `c` are earlier instructions, except that a leaf's `a` is its operand or its bits.
 
     The result is wrapped as `((result + bias) & mask) - bias`.
@@ -175,7 +175,7 @@ def _compute(opcode: int, a: int, b: int, c: int) -> int:
 
 
 @inline
-def _run(step: Instruction, blocks: Words, count: int, block: Words) -> None:
+def _run(step: IntegerInstruction, blocks: Words, count: int, block: Words) -> None:
     opcode, a, b, c = (
         step.opcode,
         blocks + step.a * _BLOCK,
@@ -198,7 +198,7 @@ def integer_map(arguments: int, tile: int, scratch: int) -> int:
     for first in range(tile * _TILE, min((tile + 1) * _TILE, job.size), _BLOCK):
         count = min(_BLOCK, job.size - first)
         for position in range(job.length):
-            step, block = read(Instruction, job.instructions, position), blocks + position * _BLOCK
+            step, block = read(IntegerInstruction, job.instructions, position), blocks + position * _BLOCK
             if step.opcode == Code.INPUT:
                 _load(read(Operand, job.operands, step.a), job.columns, first, count, block)
             elif step.opcode == Code.LITERAL:
@@ -226,12 +226,12 @@ def _opcode(op: ops.Map, step: ops.ScalarOp) -> int | None:
     return opcode if given != FLOAT32 or opcode in (Code.INPUT, Code.LITERAL, Code.CAST, Code.WHERE) else None
 
 
-def _instruction(op: ops.Map, step: ops.ScalarOp) -> Instruction:
+def _instruction(op: ops.Map, step: ops.ScalarOp) -> IntegerInstruction:
     opcode = _opcode(op, step)
     assert opcode is not None
     leaf = int(step.constant) if opcode == Code.INPUT else _bits(step) if opcode == Code.LITERAL else 0
     a, b, c = (*step.arguments, leaf, 0, 0)[:3]
-    return Instruction(opcode, a, b, c, *_wrapping(step.dtype))
+    return IntegerInstruction(opcode, a, b, c, *_wrapping(step.dtype))
 
 
 def _bits(literal: ops.ScalarOp) -> int:

@@ -140,7 +140,7 @@ _INPUT, _LITERAL = -1, -2
 _OPCODES = {"input": _INPUT, "literal": _LITERAL} | {name: opcode for opcode, name in enumerate(_OPERATIONS)}
 
 
-class Instruction(NamedTuple):
+class VectorInstruction(NamedTuple):
     """A bytecode instruction. `a`, `b` and `c` are earlier ones, but an input's `a` is its operand."""
 
     opcode: int
@@ -164,7 +164,7 @@ class Operand(NamedTuple):
 
 
 class Bytecode(NamedTuple):
-    """Addresses of packed `Instruction`s and `Operand`s, and the contiguous stack that they fill."""
+    """Addresses of packed `VectorInstruction`s and `Operand`s, and the contiguous stack that they fill."""
 
     instructions: Records = 0
     length: int = 0
@@ -191,7 +191,7 @@ def assemble(expression: Expression, *, given: int | None = None) -> tuple[array
         if term.operation == "input":
             arguments = [int(term.constants[0])]
         fields = *[*arguments, 0, 0, 0][:3], *[*term.constants, 0.0, 0.0, 0.0, 0.0][:4]
-        instructions.append(Instruction._make((_OPCODES[term.operation], *fields)))
+        instructions.append(VectorInstruction._make((_OPCODES[term.operation], *fields)))
     return pack(*instructions), len(instructions)
 
 
@@ -310,7 +310,7 @@ def _run_block(region: Region, row: int, rows: int, column: int, columns: int, s
     destination = pointer(program.target.address, FLOATS) + start
     is_direct = _is_flat(program.target, rows, columns) and count % LINE == 0
     for position in range(program.length):
-        step = read(Instruction, program.instructions, position)
+        step = read(VectorInstruction, program.instructions, position)
         slot = slots + position * _SLOT
         if step.opcode == _INPUT:
             operand = read(Operand, program.operands, step.a)
@@ -330,7 +330,7 @@ def _run_block(region: Region, row: int, rows: int, column: int, columns: int, s
             for index in range(0, count, LANES):
                 store(slot + index, full(ONE, step.p))
         values[position] = slot
-    if not is_direct or read(Instruction, program.instructions, program.length - 1).opcode < 0:
+    if not is_direct or read(VectorInstruction, program.instructions, program.length - 1).opcode < 0:
         _scatter(values[program.length - 1], program.target, start, rows, columns)
 
 

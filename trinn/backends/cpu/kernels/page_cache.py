@@ -38,7 +38,7 @@ class Cache(NamedTuple):
     entries: int
 
 
-class Turn(NamedTuple):
+class Rotation(NamedTuple):
     cosines: Floats = 0
     sines: Floats = 0
     pairs: int = 0
@@ -59,7 +59,7 @@ class Arguments(NamedTuple):
     v: Rows
     target: Rows
     cache: Cache
-    turn: Turn
+    turn: Rotation
     sinks: Floats
     partial: Floats
     tokens: int
@@ -105,7 +105,7 @@ def _is_in_range(job: Arguments, position: int, first: int) -> bool:
 
 
 @inline
-def copy_turned(turn: Turn, token: int, source: Floats, target: Floats, depth: int, scale: float) -> None:
+def copy_turned(turn: Rotation, token: int, source: Floats, target: Floats, depth: int, scale: float) -> None:
     """Copy a head, turned and scaled. Up to a register beyond its end is overwritten."""
     pairs = turn.pairs
     cosines, sines = turn.cosines + token * pairs, turn.sines + token * pairs

@@ -15,8 +15,8 @@ from trinn.backends.cpu.kernels.base import CpuKernel
 from trinn.backends.cpu.kernels.page_cache import (
     Arguments,
     Cache,
+    Rotation,
     Rows,
-    Turn,
     copy_turned,
     fill_pages,
     head_in_page,
@@ -212,9 +212,9 @@ class PagedAttention(CpuKernel[ops.PagedAttention]):
         tile_tokens = max(min(fair, _TILE_ROWS // group, _tokens_in_scratch(op)), 1)
         layer = start.address, op.words, 2 if op.is_half else 4
         turn = (
-            Turn(angles[0].address, angles[1].address, angles[0].shape[1], op.interleaved)
+            Rotation(angles[0].address, angles[1].address, angles[0].shape[1], op.interleaved)
             if angles
-            else Turn()
+            else Rotation()
         )
         arguments = Arguments(
             attend_block=self._attend_block,

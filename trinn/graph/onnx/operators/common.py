@@ -11,7 +11,7 @@ import numpy as np
 from trinn.errors import ModelError
 from trinn.graph import builder, control
 from trinn.graph.composites import stacked
-from trinn.graph.control import Enter, Turn, unchanged
+from trinn.graph.control import Enter, Iteration, unchanged
 from trinn.graph.dims import show
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.narrow import kind_of, wide_dtype
@@ -39,22 +39,22 @@ def grouped_around(x: Value, axis: Value) -> tuple[Value, Value]:
 
 
 def repeat(
-    body: Callable[[Value, list[Value], Enter], Turn],
+    body: Callable[[Value, list[Value], Enter], Iteration],
     first: Sequence[Value],
     count: Size,
     *,
     unroll: bool = True,
 ) -> list[Value]:
-    """`control.loop` for exactly `count` turns. A few are laid end to end, which is far quicker to run.
+    """`control.loop` for exactly `count` iterations. A few are laid end to end, which is far quicker to run.
 
     A body from a file is not to be unrolled: each copy of a seeded random operator would draw the same.
     """
     if unroll and isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
         carried, scanned = list(first), []
         for number in range(count):
-            turn = body(constant(number, INT64), carried, unchanged)
-            carried = list(turn.carried)
-            scanned.append(turn.scanned)
+            iteration = body(constant(number, INT64), carried, unchanged)
+            carried = list(iteration.carried)
+            scanned.append(iteration.scanned)
         return [*carried, *(stacked(each, 0) for each in zip(*scanned, strict=True))]
     results = control.loop(body, first, limit=count)
     last, stacks = results[: len(first)], results[len(first) :]

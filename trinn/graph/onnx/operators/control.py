@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from trinn.errors import ModelError
 from trinn.graph import builder, control
 from trinn.graph.composites import cut
-from trinn.graph.control import Arm, Enter, Turn, unchanged
+from trinn.graph.control import Arm, Enter, Iteration, unchanged
 from trinn.graph.ir import Value, constant
 from trinn.graph.onnx.compounds import Compound, Item, Maybe, either, flattened, packed, rebuilt
 from trinn.graph.onnx.operators.common import per_axis, repeat
@@ -55,20 +55,20 @@ def loop(
     if len(body.graph.output) <= len(initial):
         raise ModelError(f"its body must give a condition and {len(initial)} carried value(s)")
 
-    def turn(number: Value, carried: list[Value], enter: Enter) -> Turn:
+    def iteration(number: Value, carried: list[Value], enter: Enter) -> Iteration:
         counters = [_as_declared(body, 0, number), _as_declared(body, 1, constant(True))]
         again, *results = body.inline([*counters, *rebuilt(carried, like)], enter)
         following = [_alike(packed(item), old) for item, old in zip(results, like, strict=False)]
         like[:] = map(either, like, following)
         again, *scanned = _tensors([again, *results[len(like) :]])
-        return Turn(flattened(following), scanned, True if condition is None else again)
+        return Iteration(flattened(following), scanned, True if condition is None else again)
 
     given = {"limit": limit, "condition": condition}
     bounds = {name: bound for name, bound in given.items() if bound is not None}
     while True:
         # A body that puts a tensor of another rank into a sequence has to be lowered again.
         assumed = list(like)
-        results = control.loop(turn, flattened(initial), **bounds)
+        results = control.loop(iteration, flattened(initial), **bounds)
         if like == assumed:
             return [*rebuilt(results, like), *results[len(flattened(like)) :]]
 
@@ -81,7 +81,7 @@ def _alike(item: Value | Compound, first: Value | Compound) -> Value | Compound:
 
 
 def _as_declared(body: Subgraph, position: int, counter: Value) -> Value:
-    """Exporters declare the turn's number and the condition as scalars, or as vectors of one."""
+    """Exporters declare the iteration's number and the condition as scalars, or as vectors of one."""
     ranks = [len(info.type.tensor_type.shape.dim) for info in body.graph.input]
     return builder.unsqueeze(counter, [0]) if ranks[position : position + 1] == [1] else counter
 
@@ -105,15 +105,15 @@ def scan_8(
     states = _state_count(inputs, num_scan_inputs)
     backwards = per_axis("directions", directions, num_scan_inputs, 0)
 
-    def sample(number: Value, carried: list[Value], enter: Enter) -> Turn:
+    def sample(number: Value, carried: list[Value], enter: Enter) -> Iteration:
         own = [builder.gather(enter(x), number) for x in inputs]
         if lengths is None:
-            return Turn([], _scan(body, own[:states], own[states:], backwards, enter))
+            return Iteration([], _scan(body, own[:states], own[states:], backwards, enter))
         length = scalar(builder.gather(enter(lengths), number))
         valid = [cut(x, 0, 0, length) for x in own[states:]]
         results = _scan(body, own[:states], valid, backwards, enter)
         missing = size_of(own[-1], 0) - length
-        return Turn([], results[:states] + [_extended(x, missing) for x in results[states:]])
+        return Iteration([], results[:states] + [_extended(x, missing) for x in results[states:]])
 
     return repeat(sample, [], size_of(inputs[-1], 0), unroll=False)
 
@@ -162,11 +162,11 @@ def _scan(
     series = [require_size(x, 0, length, "the scanned inputs differ in length") for x in series]
     series = [builder.flip(x, [0]) if flipped else x for x, flipped in zip(series, backwards, strict=True)]
 
-    def turn(number: Value, carried: list[Value], enter: Enter) -> Turn:
+    def iteration(number: Value, carried: list[Value], enter: Enter) -> Iteration:
         elements = [builder.gather(enter(x), number) for x in series]
         results = _tensors(body.inline([*carried, *elements], lambda value: enter(outer(value))))
         if len(results) < len(states):
             raise ModelError(f"its body must give {len(states)} state(s)")
-        return Turn(results[: len(states)], results[len(states) :])
+        return Iteration(results[: len(states)], results[len(states) :])
 
-    return repeat(turn, states, length, unroll=False)
+    return repeat(iteration, states, length, unroll=False)

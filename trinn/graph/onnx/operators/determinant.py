@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trinn.graph import builder
 from trinn.graph.composites import where_less
-from trinn.graph.control import Enter, Turn
+from trinn.graph.control import Enter, Iteration
 from trinn.graph.ir import Value, elementwise
 from trinn.graph.onnx.operators.common import in_floats, repeat
 from trinn.graph.onnx.operators.indexing import gather_nd
@@ -22,20 +22,20 @@ def determinant(x: Value) -> Value:
     return reshaped(repeat(_eliminate, first, side)[1], *outer)
 
 
-def _eliminate(turn: Value, carried: list[Value], enter: Enter) -> Turn:
+def _eliminate(iteration: Value, carried: list[Value], enter: Enter) -> Iteration:
     """Clears one column with the row that is largest in it, and swaps that row into its place."""
     matrices, product = carried
     rows = positions(size_of(matrices, 1))
-    magnitudes = elementwise("abs", builder.gather(matrices, turn, 2))
-    best = builder.reduce(where_less(rows, turn, -1, magnitudes), "argmax", [1], keep_axes=True)
+    magnitudes = elementwise("abs", builder.gather(matrices, iteration, 2))
+    best = builder.reduce(where_less(rows, iteration, -1, magnitudes), "argmax", [1], keep_axes=True)
     chosen = gather_nd(matrices, best, batch_dims=1)
-    pivot = builder.gather(chosen, turn, 1)
+    pivot = builder.gather(chosen, iteration, 1)
 
-    displaced = builder.unsqueeze(builder.gather(matrices, turn, 1), [1])
+    displaced = builder.unsqueeze(builder.gather(matrices, iteration, 1), [1])
     swapped = elementwise("where", along(elementwise("equal", rows, best), 0, 3), displaced, matrices)
 
     divisor = elementwise("where", elementwise("equal", pivot, 0), 1, pivot)
-    factors = builder.gather(swapped, turn, 2) / along(divisor, 0, 2)
+    factors = builder.gather(swapped, iteration, 2) / along(divisor, 0, 2)
     cleared = swapped - along(factors, 0, 3) * builder.unsqueeze(chosen, [1])
-    is_in_place = elementwise("equal", builder.squeeze(best, [1]), turn)
-    return Turn([cleared, product * elementwise("where", is_in_place, pivot, -pivot)])
+    is_in_place = elementwise("equal", builder.squeeze(best, [1]), iteration)
+    return Iteration([cleared, product * elementwise("where", is_in_place, pivot, -pivot)])

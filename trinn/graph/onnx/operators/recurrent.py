@@ -12,7 +12,7 @@ from typing import TypeAlias
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
 from trinn.graph.composites import checked_below, split_evenly, stacked
-from trinn.graph.control import Enter, Turn, unchanged
+from trinn.graph.control import Enter, Iteration, unchanged
 from trinn.graph.dims import show
 from trinn.graph.ir import Value, apply_all, elementwise
 from trinn.graph.onnx.operators import activations as functions
@@ -74,12 +74,12 @@ class Direction:
     def run(self, cell: Callable[[Value, list[Value], Enter], list[Value]], gates: Value) -> list[Value]:
         """Every hidden state, and then the last states. `cell` is given one step of the projected `gates`."""
 
-        def step(turn: Value, old: list[Value], enter: Enter) -> Turn:
-            new = cell(builder.gather(enter(gates), turn), old, enter)
+        def step(iteration: Value, old: list[Value], enter: Enter) -> Iteration:
+            new = cell(builder.gather(enter(gates), iteration), old, enter)
             if self.is_active is None:
-                return Turn(new, new[:1])
-            choose = functools.partial(elementwise, "where", builder.gather(enter(self.is_active), turn))
-            return Turn(list(map(choose, new, old)), [choose(new[0], 0)])
+                return Iteration(new, new[:1])
+            choose = functools.partial(elementwise, "where", builder.gather(enter(self.is_active), iteration))
+            return Iteration(list(map(choose, new, old)), [choose(new[0], 0)])
 
         *last, every = repeat(step, self.states, size_of(gates, 0))
         return [every, *last]

@@ -8,7 +8,7 @@ import numpy as np
 
 from trinn.graph import builder
 from trinn.graph.composites import cut, nonzero_coordinates, not_equal, stacked
-from trinn.graph.control import Enter, Turn
+from trinn.graph.control import Enter, Iteration
 from trinn.graph.ir import Value, constant, elementwise
 from trinn.graph.onnx.host import Result, on_host, sizes_like
 from trinn.graph.onnx.operators.common import repeat
@@ -90,10 +90,10 @@ def _order(vector: Value) -> Value:
 def _lexical_order(rows: Value) -> Value:
     """A stable sort by each column in turn, from the last."""
 
-    def by_column(turn: Value, carried: list[Value], enter: Enter) -> Turn:
+    def by_column(iteration: Value, carried: list[Value], enter: Enter) -> Iteration:
         (order,) = carried
-        keys = builder.gather(builder.gather(enter(rows), -1 - turn, 1), order)
-        return Turn([builder.gather(order, _order(keys))])
+        keys = builder.gather(builder.gather(enter(rows), -1 - iteration, 1), order)
+        return Iteration([builder.gather(order, _order(keys))])
 
     return repeat(by_column, [positions(size_of(rows, 0))], size_of(rows, 1))[0]
 

@@ -8,7 +8,7 @@ import onnx
 from trinn.errors import ModelError
 from trinn.graph import builder, control, text
 from trinn.graph.composites import cut, split_into, stacked
-from trinn.graph.control import Enter, Turn
+from trinn.graph.control import Enter, Iteration
 from trinn.graph.ir import Value, as_value, constant
 from trinn.graph.onnx.compounds import Compound, Item, Maybe
 from trinn.graph.onnx.operators.common import repeat
@@ -92,11 +92,13 @@ def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> 
         return sequence.through(enter).at(position)
 
     if new_axis:
-        (stack,) = repeat(lambda turn, _, enter: Turn([], [element(turn, enter)]), [], sequence.length)
+        (stack,) = repeat(
+            lambda iteration, _, enter: Iteration([], [element(iteration, enter)]), [], sequence.length
+        )
         return builder.move_axis(stack, 0, axis)
 
-    def append(turn: Value, joined: list[Value], enter: Enter) -> Turn:
-        return Turn([builder.concat([*joined, element(turn + 1, enter)], axis)])
+    def append(iteration: Value, joined: list[Value], enter: Enter) -> Iteration:
+        return Iteration([builder.concat([*joined, element(iteration + 1, enter)], axis)])
 
     return control.loop(append, [sequence.at(constant(0, INT64))], limit=sequence.length - 1)[0]
 

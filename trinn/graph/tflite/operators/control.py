@@ -53,14 +53,14 @@ def while_(*first: Value, cond_subgraph: Subgraph, body_subgraph: Subgraph, stat
             {variable: changed.get(variable) or enter(value) for variable, value in state.items()},
         )
 
-    def turn(_: Value, carried: list[Value], enter: control.Enter) -> control.Turn:
+    def iteration(_: Value, carried: list[Value], enter: control.Enter) -> control.Iteration:
         values, variables = unpack(carried, enter)
         values = call(body_subgraph, values, variables)
         again = _condition(cond_subgraph, values, variables)
-        return control.Turn(pack(values, variables), condition=again)
+        return control.Iteration(pack(values, variables), condition=again)
 
     condition = _condition(cond_subgraph, list(first), state)
-    last = control.loop(turn, pack(list(first), state), condition=condition)
+    last = control.loop(iteration, pack(list(first), state), condition=condition)
     results, variables = unpack(last, unchanged)
     state.update(variables)
     return results

@@ -30,12 +30,12 @@ def scan(step: CellStep, sequence: Value, states: Sequence[Value]) -> list[Value
         last = step(builder.squeeze(sequence, [0]), states, unchanged)
         return [builder.unsqueeze(last[0], [0]), *last]
 
-    def turn(number: Value, carried: list[Value], enter: control.Enter) -> control.Turn:
+    def iteration(number: Value, carried: list[Value], enter: control.Enter) -> control.Iteration:
         following = step(builder.gather(enter(sequence), number), carried, enter)
-        return control.Turn(following, scanned=following[:1])
+        return control.Iteration(following, scanned=following[:1])
 
     steps, batch = size_of(sequence, 0), size_of(sequence, 1)
-    *last, outputs = control.loop(turn, states, limit=steps)
+    *last, outputs = control.loop(iteration, states, limit=steps)
     return [reshaped(outputs, steps, batch, size_of(states[0], 1)), *last]
 
 
