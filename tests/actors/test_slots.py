@@ -3,7 +3,7 @@
 import gc
 import mmap
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from threading import get_ident
 
 import numpy as np
@@ -16,6 +16,7 @@ from tests.support import CUDA, OPENCL, interpret
 from trinn import graph as g
 from trinn.actors import loops, plan_runner, tensor_manager
 from trinn.actors.borrowing import FEWEST_BYTES, borrow
+from trinn.actors.op_actor import OpActor
 from trinn.graph.control import Iteration, loop
 
 ROWS = FEWEST_BYTES // 8
@@ -51,6 +52,24 @@ async def test_large_arrays_are_read_and_written_where_they_lie(copies, granular
         for name, expected in interpret(graph, {"x": feed}).items():
             np.testing.assert_allclose(outputs[name], expected, rtol=1e-4, atol=1e-5)
             assert outputs[name].flags.owndata
+
+
+@pytest.mark.parametrize("rows", [1, ROWS])
+async def test_an_actor_is_sent_every_tensor_that_it_reads_but_its_weights(monkeypatch, rows):
+    sent, send = defaultdict(set), OpActor.send
+
+    def note(actor, delivery):
+        sent[actor.operation.name] |= {*delivery.results.values(), *delivery.supplied.values()}
+        send(actor, delivery)
+
+    monkeypatch.setattr(OpActor, "send", note)
+    async with trinn.open_runtime(backends=[device := Puppet()]) as runtime, trio.open_nursery() as nursery:
+        model = await runtime.load(chain(3, shape=(rows, 4)), granularity="op")
+        nursery.start_soon(model.run, sample(rows, 4))
+        for _ in range(3):
+            await settle()
+            assert device.jobs[0].steps[0].inputs[0] in sent[device.jobs[0].name]
+            await device.step()
 
 
 async def test_no_task_keeps_a_callers_array_alive():

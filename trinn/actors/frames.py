@@ -84,7 +84,8 @@ class Recording:
 class Frame:
     """A binding in an arena. It outlives its request, so the next one of its shape binds nothing.
 
-    `inputs` and `outputs` have the arena's array for each slot, or None if the host has none.
+    `inputs` and `outputs` have the arena's array for each slot, or None if the host has none. `slots` has
+    the tensors that lie in any slot, by number, for a request that supplies no buffers of its own.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class Frame:
         plan = binding.plan
         for slot in (*plan.inputs, *plan.outputs):
             self._share(slot)
+        self.slots = {number: self.tensors[number] for number in plan.layout.in_slots}
         self.inputs, self.outputs = list(map(self._array, plan.inputs)), list(map(self._array, plan.outputs))
         self.worked_out = [
             (value, self.tensor(value).array) for value in plan.worked_out if not binding.is_absent(value)
@@ -106,7 +108,7 @@ class Frame:
     def clear(self) -> None:
         """Drop the arrays and tasks that keep host memory alive, since a traceback may keep the frame."""
         self.recordings, self.inputs, self.outputs, self.worked_out = {}, [], [], []
-        self.tensors = []
+        self.tensors, self.slots = [], {}
 
     def tensor(self, value: Value) -> Tensor:
         return self.tensors[self.binding.plan.layout.tensor_number(value)]

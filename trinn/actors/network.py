@@ -29,10 +29,13 @@ class Network:
 
     def __init__(self, system: ActorSystem, account: Account, executor: OneAtATime | None) -> None:
         self.system, self.model, self.account = system, account.model, account
-        self.actors = [OpActor(op, system.devices[op.backend], executor) for op in account.plan.operations]
+        plan = account.plan
+        self.actors = [
+            OpActor(op, system.devices[op.backend], executor, plan.layout.in_slots) for op in plan.operations
+        ]
         for actor in self.actors:
             for earlier, values in actor.operation.after.items():
-                self.actors[earlier.index].lead(actor, list(map(account.plan.layout.tensor_number, values)))
+                self.actors[earlier.index].lead(actor, list(map(plan.layout.tensor_number, values)))
         self._entrances = [actor for actor in self.actors if not actor.operation.after]
         self._devices = {actor.device for actor in self.actors}
         self._scope, self._actors_ended = trio.CancelScope(), trio.Event()

@@ -26,7 +26,9 @@ class OpActor:
     finished data, so the device never waits for Python. Any other follower hears when it has ended.
     """
 
-    def __init__(self, operation: Operation, device: DeviceActor, executor: OneAtATime | None) -> None:
+    def __init__(
+        self, operation: Operation, device: DeviceActor, executor: OneAtATime | None, in_slots: set[int]
+    ) -> None:
         self.operation = operation
         self.device = device
         self._sender, self._inbox = trio.open_memory_channel[Delivery](math.inf)
@@ -36,14 +38,15 @@ class OpActor:
         self._recorder = Recorder(operation)
         self._pending: dict[Request, tuple[Delivery, ...]] = {}
         self._has_far_followers = False
-        self._numbers = {number for instruction in operation.instructions for number in instruction.tensors}
-        """The numbers of the tensors that the actor computes on or sends."""
+        self._slots = {number for each in operation.instructions for number in in_slots & {*each.tensors}}
+        """The numbers of the tensors in slots that the actor computes on or sends."""
+        self._in_slots = in_slots
 
     def lead(self, follower: OpActor, tensors: list[int]) -> None:
         """Make this actor send `follower` the tensors with these numbers."""
         self.followers.append(follower)
         self._recorder.sent.append(tensors)
-        self._numbers.update(tensors)
+        self._slots |= self._in_slots.intersection(tensors)
         self._has_far_followers |= follower.device is not self.device
 
     def send(self, delivery: Delivery) -> None:
@@ -73,10 +76,9 @@ class OpActor:
         if len(earlier) + 1 < len(self.operation.after):
             self._pending[request] = *earlier, delivery
             return
-        received = (
-            {number: supplied[number] for number in supplied.keys() & self._numbers} if supplied else {}
-        )
-        after = []
+        received, after = {}, []
+        for number in self._slots:
+            received[number] = supplied[number]
         for each in (*earlier, delivery):
             received |= each.results
             if each.token is not None:

@@ -114,10 +114,10 @@ class PlanRunner(Runner):
         frame = lease.frame_in(lease.arena or await lease.granted())
         for value, target in frame.worked_out:
             target[...] = frame.binding.contents(value)
-        supplied: dict[int, Tensor] = {}
+        supplied = frame.slots
         results: list[Data] = [None] * len(frame.outputs)
         if is_large := frame.binding.on_device or frame.slot_bytes >= FEWEST_BYTES:
-            await self._supply(lease, frame, inputs, results, kept, supplied)
+            await self._supply(lease, frame, inputs, results, kept, supplied := supplied.copy())
         else:
             for array, data in zip(frame.inputs, inputs, strict=True):
                 if array is not None:

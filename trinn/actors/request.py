@@ -123,7 +123,7 @@ class Delivery:
     """The sender's results. With a `token` they are still being computed, on the receiver's device."""
 
     supplied: Mapping[int, Tensor]
-    """The inputs, outputs and state that the caller supplies in place of the arena's. Actors pass them on."""
+    """The inputs, outputs and state, in the arena or in buffers of their own. Actors pass them on."""
 
     token: Token | None = None
 

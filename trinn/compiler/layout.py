@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -61,7 +61,7 @@ class Layout:
         allocations: Sequence[Allocation],
         views: Mapping[Value, View[Value]],
         constants: Collection[Value],
-        slots: Iterable[Slot],
+        slots: Collection[Slot],
     ) -> None:
         self.rules: list[ShapeRule] = []
         self.allocations = Numbering[AllocationRow]()
@@ -98,10 +98,12 @@ class Layout:
         self.repeats = Counter(instruction.rule for instruction in instructions.values())
         """How many instructions each rule stands for."""
         self.sharers: dict[Value, set[int]] = defaultdict(set)
-        """For each value that a request may supply, the tensors that lie in it."""
+        """For each root of a slot, the tensors that lie in it."""
+        every_root = {root for slot in slots for root in slot.roots}
         for value, number in self._tensor_numbers.items():
-            if (root := root_of(value, views)) in roots:
+            if (root := root_of(value, views)) in every_root:
                 self.sharers[root].add(number)
+        self.in_slots = set[int]().union(*self.sharers.values())
 
     def _type_number(self, value: Value) -> int:
         return self.type_numbers[value] if value in self.type_numbers else self._constant_number(value.type)
