@@ -89,24 +89,52 @@ async def test_state_is_uploaded_once_and_never_downloaded(source, feeds):
         assert not live_bytes(runtime)
 
 
-async def test_a_variant_that_holds_state_outlasts_later_ones():
-    source = model_of(
-        "r = Reshape(x, sizes) y = Softmax<axis = 0>(r) top = ReduceMax<keepdims = 0>(y) next = Add(s, top)",
-        "float[4] x, int64[N] sizes",
-    )
-    feeds = [{"x": sample(4), "sizes": np.array([4] + [1] * ones)} for ones in range(VARIANTS_KEPT + 3)]
+RESHAPING = model_of(
+    "r = Reshape(x, sizes) y = Softmax<axis = 0>(r) top = ReduceMax<keepdims = 0>(y) next = Add(s, top)",
+    "float[4] x, int64[N] sizes",
+)
+RANKS = [{"x": sample(4), "sizes": np.array([4] + [1] * ones)} for ones in range(VARIANTS_KEPT + 3)]
+
+
+@pytest.mark.parametrize("steps", [0, len(RANKS)])
+async def test_state_outlives_its_variant_but_not_its_model(steps):
     async with trinn.open_runtime(backends=[device := Counting()]) as runtime:
-        model, state = await runtime.load(source), np.zeros(STATE, np.float32)
+        model, state = await runtime.load(RESHAPING), np.zeros(STATE, np.float32)
         handle = model.stateful({"s": "next"})
-        state = await check_step(model, handle, feeds[0], state)
-        for each in feeds[1:]:
-            await model.run(each | {"s": state})
-        for each in feeds:
-            state = await check_step(model, handle, each, state)
+        state = await check_step(model, handle, RANKS[0], state)
+        for feeds in RANKS[1:]:
+            await model.run(feeds | {"s": state})
+        for feeds in RANKS[:steps]:
+            state = await check_step(model, handle, feeds, state)
         np.testing.assert_array_equal(state_of(handle), state)
-        assert len(list(model._compiled.caches[0])) <= VARIANTS_KEPT + 1
+        assert len(list(model._compiled.caches[0])) == VARIANTS_KEPT
         await model.aclose()
-        assert not device.buffers
+        assert not device.buffers and not runtime._system.manager.ledger.accounts
+
+
+async def test_state_keeps_no_weights_on_a_device_that_is_full():
+    class Small(Counting):
+        def store(self, array):
+            if array.size == 16 and any(buffer.nbytes == array.nbytes for buffer in weights & self.buffers):
+                raise MemoryError
+            buffer = super().store(array)
+            weights.add(buffer)
+            return buffer
+
+    source = model_of(
+        """r = Reshape(x, sizes) p = Softmax<axis = -1>(r) y = MatMul(p, w)
+        top = ReduceMax<keepdims = 0>(y) next = Add(s, top)""",
+        "float[4] x, int64[N] sizes",
+        constants=f"<float[4, 4] w = {{{', '.join(map(str, range(16)))}}}>",
+    )
+    weights, state = set(), np.zeros(STATE, np.float32)
+    async with trinn.open_runtime(backends=[Small()]) as runtime:
+        model = await runtime.load(source)
+        handle = model.stateful({"s": "next"})
+        for sizes in [1, 4], [1, 1, 4], [1, 4]:
+            state += (await handle.run({"x": sample(4), "sizes": np.array(sizes)}))["y"].max()
+            assert len(list(model._compiled.caches[0])) == 1
+        np.testing.assert_allclose(state_of(handle), state, rtol=1e-6)
 
 
 async def test_state_whose_contents_choose_a_variant_is_downloaded():

@@ -79,6 +79,10 @@ class Account:
 
     has_lost_one: bool = False
     """Whether an arena has expired since the last one was made."""
+
+    leaves_held: bool = False
+    """Whether its held buffers outlive it, until their owners drop them. State outlives a variant so."""
+
     closing: bool = False
     closed: trio.Event = field(default_factory=trio.Event)
 
@@ -292,7 +296,7 @@ class Ledger:
         """Free all of an account that no task uses."""
         while account.pool:
             self._free_arena(account, account.pool[0])
-        for buffer in [*account.held, *account.spare]:
+        for buffer in [*account.spare] if account.leaves_held else [*account.held, *account.spare]:
             self.let_go(account, buffer, is_reusable=False)
         while account.stored:
             memory, buffer = account.stored.pop()
@@ -300,7 +304,8 @@ class Ledger:
             self._count(memory, -buffer.nbytes)
             memory.free(buffer)
         account.loans.clear()
-        self.accounts.pop(account, None)
+        if not account.held:
+            self.accounts.pop(account, None)
         account.closed.set()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import trio
 
@@ -23,6 +24,9 @@ class Lifetime:
         self._description, self._outer = description, inside
         self._calls: set[Ticket | trio.CancelScope] = set()
         self._drained = trio.Event()
+        self._inner = WeakSet[Lifetime]()
+        if inside is not None:
+            inside._inner.add(self)
 
     @property
     def calls(self) -> int:
@@ -68,6 +72,8 @@ class Lifetime:
         if not self.process.is_parent:
             for call in self._calls:
                 call.cancel()
+            for inner in list(self._inner):
+                inner.close()
             if self.on_close is not None:
                 self.on_close()
         self.on_close = self.keeps_alive = None

@@ -34,7 +34,7 @@ class _Varying(Runner):
         return True
 
     def keeps(self, links: Collection[Link]) -> list[int]:
-        """Under a limit it keeps nothing, since a variant cannot be unloaded while it holds a tensor."""
+        """Under a limit it keeps nothing, since a request would hold tensors while it waits at a cut."""
         return list({origin for _, origin in links}) if self.system.manager.ledger.limit == math.inf else []
 
     async def _hand_to(

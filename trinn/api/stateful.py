@@ -52,6 +52,7 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
         self._state, self._overriding = State(runner, self._links), overriding
         self._line = Line()
         self._last_outputs: int | None = None
+        self._lifetime.on_close = self._state.clear
         when_dropped(self, self._state.clear)
 
     @property
@@ -98,13 +99,8 @@ class Stateful(Unpicklable, trio.abc.AsyncResource):
 
     async def aclose(self) -> None:
         """Free the state. Calls in flight raise `ClosedError`."""
-        self._close()
-        await trio.lowlevel.checkpoint()
-
-    def _close(self) -> None:
         self._lifetime.close()
-        if not self._lifetime.process.is_parent:
-            self._state.clear()
+        await trio.lowlevel.checkpoint()
 
     def _join(self, priority: int = 0) -> Ticket:
         """Take a place in the line. However things go, the call must leave it."""

@@ -22,7 +22,7 @@ from trinn.errors import MemoryLimitError
 from trinn.graph.ir import Graph
 
 VARIANTS_KEPT = 8
-"""How many variants stay for each cut. More stay only while requests are using them, or they hold state."""
+"""How many variants stay for each cut. More stay only while requests are using them."""
 
 MakeGraph: TypeAlias = Callable[[], Graph]
 """A function that makes a graph. It blocks, and so is called in a thread."""
@@ -139,8 +139,8 @@ class Variants:
         dropped = []
         for key, variant in list(self._variants.items()):
             if len(self._variants) > most and variant.compiled and not variant.users:
-                if any(network.account.held for network in variant.compiled.all_networks()):
-                    continue
+                for network in variant.compiled.all_networks():
+                    network.account.leaves_held = True
                 del self._variants[key]
                 variant.compiled.stop()
                 dropped.append(variant.compiled)

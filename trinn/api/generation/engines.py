@@ -96,12 +96,12 @@ class Unpaged:
         with trio.CancelScope(shield=True):  # the cache has moved on
             sequence.add(*await choose([sequence], *(outputs[name] for name in CHOICES)))
         if sequence.has_turned and progress.handle:
-            progress.handle._close()
+            progress.handle._lifetime.close()
             progress.handle, sequence.computed = None, 0
 
     def leave(self, sequence: Sequence) -> None:
         if (progress := self._progress.pop(sequence, None)) and progress.handle:
-            progress.handle._close()
+            progress.handle._lifetime.close()
 
     def statistics(self) -> GeneratorStatistics:
         return _statistics(self._counts, len(self._progress), 0, 0, 0)
