@@ -12,6 +12,7 @@ import trio
 
 import trinn
 from tests.doubles import Call, Eager, Puppet, chain, dense, sample, settle
+from tests.graph.onnx.test_programs import parse
 from tests.support import CUDA, OPENCL, interpret
 from trinn import graph as g
 from trinn.actors import loops, plan_runner, tensor_manager
@@ -160,6 +161,20 @@ async def test_a_loop_carries_its_values_on_the_device(watched, iterations):
         1,
     )
     assert moves["Download", "float32 [20, 4]"] == 1
+
+
+@pytest.mark.parametrize("taken", [False, True])
+async def test_a_value_for_a_later_stage_has_room_even_if_its_branch_is_not_taken(watched, taken):
+    source = parse("""g (float[N, 4] x, float[4, 4] w, bool c, int64 k) => (float[N, 4] y) <bool yes = {1}> {
+        p = MatMul(x, w)
+        y = If(c) <
+            then_branch = a () => (float[N, 4] last) { last = Loop(k, yes, p) <body =
+                b (int64 i, bool go, float[N, 4] v) => (bool on, float[N, 4] u) {
+                    on = Identity(go) u = Neg(v) }> },
+            else_branch = e () => (float[N, 4] same) { same = Neg(x) }> }""")
+    x, w = sample(5000, 4), sample(4, 4)
+    outputs = await (await watched[0].load(source)).run({"x": x, "w": w, "c": taken, "k": 1})
+    assert_agree(outputs, {"y": -(x @ w) if taken else -x})
 
 
 @pytest.mark.parametrize("iterations", [2, 9])

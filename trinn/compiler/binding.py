@@ -51,14 +51,16 @@ class Binding:
     def __init__(
         self, plan: Plan, inputs: Sequence[Shaped | None], on_device: Collection[Slot], inference: Inference
     ) -> None:
-        self.plan, self.on_device = plan, on_device
-        transfers = {slot.transfer.node: slot.device_root for slot in on_device if slot.transfer}
-        self.skipped_transfers = {node for node, root in transfers.items() if root is not None}
-        self.copying_transfers = transfers.keys() - self.skipped_transfers
+        self.plan = plan
         self._layout, self._inference = plan.layout, inference
         self._types = cast("list[TensorType]", plan.layout.known.copy())  # the rules fill in the rest
         self.outcomes = self._apply_rules(inputs)
         """The outcome of each rule."""
+        # An absent output gets no buffer, but it may be a view of a value that is computed all the same.
+        self.on_device = {slot for slot in on_device if not self.is_absent(slot.value)}
+        transfers = {slot.transfer.node: slot.device_root for slot in self.on_device if slot.transfer}
+        self.skipped_transfers = {node for node, root in transfers.items() if root is not None}
+        self.copying_transfers = transfers.keys() - self.skipped_transfers
         self.seconds = sum(
             [self.outcomes[rule].seconds * count for rule, count in plan.layout.repeats.items()]
         )
