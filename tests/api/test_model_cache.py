@@ -341,7 +341,7 @@ async def test_a_model_that_outgrows_the_limit_is_written_only_once(tmp_path, lo
 
 
 async def test_a_model_evicts_stale_kernels_but_none_in_use(tmp_path, load, monkeypatch, entries):
-    first, second, third = (product(tmp_path / str(weight), weight) for weight in (1, 2, 3))
+    first, second = (product(tmp_path / str(weight), weight) for weight in (1, 2))
     await load(first)
     size = entries()[0].stat().st_size
     caching.KINDS[str(tmp_path / "kernels")] = "kernels"
@@ -350,7 +350,7 @@ async def test_a_model_evicts_stale_kernels_but_none_in_use(tmp_path, load, monk
     assert [await load(second), await load(second)] == [(2 * WIDTH, True)] * 2
     assert kernel.exists()
     os.utime(kernel, (1, 1))
-    assert [await load(third), await load(third)] == [(3 * WIDTH, True), (3 * WIDTH, False)]
+    assert [await load(second), await load(second)] == [(2 * WIDTH, True), (2 * WIDTH, False)]
     assert not kernel.exists()
 
 

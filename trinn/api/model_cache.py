@@ -160,11 +160,11 @@ class Entry:
             _log.debug("%s is not cached: %s", self.origin.name, why)
             return plan()
         with archive.draft:
-            program, kernel_bytes = plan(stow=archive.stow), _kernel_bytes()
+            program = plan(stow=archive.stow)
             try:
                 archive.finish(Prepared(signature, metadata, program, self.notes), self._name_of)
-                if archive.nbytes + kernel_bytes > room:
-                    raise Unstorable("it would evict its own kernels")
+                if archive.nbytes + _kernel_bytes() > room:
+                    raise Unstorable("it would evict kernels that are in use")
                 self._require_unchanged()
                 archive.draft.publish()
                 caching.write_entry(self._list_path, json.dumps(list(self._data)).encode())
@@ -176,8 +176,8 @@ class Entry:
                 _unstow(program, archive)
             except OSError as error:
                 raise ModelError(f"its weights went to the cache, and cannot be read back: {error}") from None
-        if (needed := archive.nbytes + kernel_bytes) > room:
-            caching.write_note(self._size_path, str(needed).encode())
+        if archive.nbytes > room:
+            caching.write_note(self._size_path, str(archive.nbytes).encode())
         return program
 
     def _room(self) -> int:
