@@ -7,6 +7,7 @@ import trio
 import trinn
 from tests.doubles import Call, Eager, Puppet, sample, settle
 from tests.graph.onnx.test_programs import parse
+from trinn.api import specialising
 from trinn.api.variants import VARIANTS_KEPT
 
 STATE = 5, 3
@@ -144,6 +145,28 @@ async def test_state_whose_contents_choose_a_variant_is_downloaded():
         handle, x = (await runtime.load(source)).stateful({"axes": "next"}), sample(2, 3)
         for axis in (0, 1, 0):
             np.testing.assert_allclose((await handle.run(x))["y"], x.sum(axis), rtol=1e-6)
+
+
+async def test_closing_a_model_between_two_downloads_frees_no_state_too_early(monkeypatch):
+    source = parse(f"""g (float[A, B] x, float[2] s, float[2] t) => (float[] y, float[2] ns, float[2] nt) {{
+        {CUT} ss = Softmax(s) st = Softmax(t) ns = Neg(ss) nt = Neg(st) }}""")
+    device, host = Eager("device", host_memory=False, refuses=["Softmax"]), Eager()
+    async with trinn.open_runtime(backends=[device, host]) as runtime:
+        model = await runtime.load(source)
+        await (handle := model.stateful({"s": "ns", "t": "nt"})).run(X)
+        download = specialising.download
+
+        async def download_and_close(*given):
+            array = await download(*given)
+            with trio.CancelScope(shield=True):
+                await model.aclose()
+            return array
+
+        monkeypatch.setattr(specialising, "download", download_and_close)
+        with pytest.raises(trinn.ClosedError):
+            await handle.run(X)
+        await settle()
+        assert not device.buffers
 
 
 async def test_under_a_memory_limit_no_variant_holds_state():

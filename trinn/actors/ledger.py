@@ -80,9 +80,6 @@ class Account:
     has_lost_one: bool = False
     """Whether an arena has expired since the last one was made."""
 
-    leaves_held: bool = False
-    """Whether its held buffers outlive it, until their owners drop them. State outlives a variant so."""
-
     closing: bool = False
     closed: trio.Event = field(default_factory=trio.Event)
 
@@ -293,11 +290,11 @@ class Ledger:
             self._count(memory, buffer.nbytes)
 
     def close(self, account: Account) -> None:
-        """Free all of an account that no task uses."""
+        """Free an account that no task uses, but for its held buffers. Those stay until they are dropped."""
         while account.pool:
             self._free_arena(account, account.pool[0])
-        for buffer in [*account.spare] if account.leaves_held else [*account.held, *account.spare]:
-            self.let_go(account, buffer, is_reusable=False)
+        for buffer in list(account.spare):
+            self._free_spare(account, buffer)
         while account.stored:
             memory, buffer = account.stored.pop()
             self.constant[memory] -= buffer.nbytes

@@ -177,8 +177,7 @@ class TensorManager:
 
     def take_back_tensor(self, tensor: DeviceTensor) -> None:
         self.ledger.let_go(tensor.account, tensor.buffer, is_reusable=tensor.is_reusable)
-        if tensor.account.leaves_held:
-            self.close_if_idle(tensor.account)
+        self.close_if_idle(tensor.account)
         if tensor.account.is_cache:
             self.claims.changed.unpark_all()
         self._has_surplus.set()
@@ -201,7 +200,9 @@ class TensorManager:
         """Close every account, once every backend has stopped."""
         self.ledger.watcher = None
         for account in list(self.ledger.accounts):
-            account.closing, account.leaves_held, account.pins = True, False, 0
+            account.closing, account.pins = True, 0
+            for buffer in list(account.held):
+                self.ledger.let_go(account, buffer, is_reusable=False)
             for lease in list(account.granted):
                 self._take_back(lease)
             self.close_if_idle(account)

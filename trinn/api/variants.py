@@ -139,8 +139,6 @@ class Variants:
         dropped = []
         for key, variant in list(self._variants.items()):
             if len(self._variants) > most and variant.compiled and not variant.users:
-                for network in variant.compiled.all_networks():
-                    network.account.leaves_held = True
                 del self._variants[key]
                 variant.compiled.stop()
                 dropped.append(variant.compiled)
