@@ -15,7 +15,7 @@ import numpy as np
 import trio
 
 from trinn.actors.copying import AT_ONCE, copy_into, copy_of
-from trinn.actors.ordering import may_start
+from trinn.actors.ordering import PLACES_PER_LIMIT, may_start
 from trinn.actors.padding import Form, Padding
 from trinn.actors.raising import take_error
 from trinn.actors.request import Ticket
@@ -226,7 +226,7 @@ class Batcher(Runner):
                 heapq.heappop(self._ready)
                 continue
             rivals = sum(run.ticket.priority >= -lateness for run in self._runs)
-            if not may_start(rivals, self._limit, 3 * self._limit - len(self._runs)):
+            if not may_start(rivals, self._limit, PLACES_PER_LIMIT * self._limit - len(self._runs)):
                 return
             self._start_run(group)
 

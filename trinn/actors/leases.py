@@ -60,7 +60,7 @@ class DeviceTensor(Counted):
 
 
 class Pin(Counted):
-    """A pin keeps device tensors alive while tasks may use them, even if their model is closed."""
+    """A pin keeps device tensors alive while tasks may use them, and the closing of their model waits."""
 
     _tensors: tuple[DeviceTensor, ...] = ()
 

@@ -272,7 +272,7 @@ class Ledger:
         return buffer
 
     def let_go(self, account: Account, buffer: Buffer, *, is_reusable: bool) -> None:
-        if memory := account.held.pop(buffer, None):  # unless the account has been closed
+        if memory := account.held.pop(buffer, None):  # unless the runtime has been closed
             account.spare[buffer] = memory
             self._count(memory, 0)
         if not is_reusable and buffer in account.spare:

@@ -38,7 +38,7 @@ class OpActor:
         self._recorder = Recorder(operation)
         self._pending: dict[Request, tuple[Delivery, ...]] = {}
         self._has_far_followers = False
-        self._slots = {number for each in operation.instructions for number in in_slots & {*each.tensors}}
+        self._slots = in_slots & {number for each in operation.instructions for number in each.tensors}
         """The numbers of the tensors in slots that the actor computes on or sends."""
         self._in_slots = in_slots
 

@@ -39,6 +39,9 @@ Policy = Callable[[Firing], Any]
 
 key_of = operator.attrgetter("key")
 
+PLACES_PER_LIMIT = 3
+"""A model runs this many times as many requests or batches in all as it does of one priority."""
+
 
 def may_start(rivals: int, limit: int, free: int) -> bool:
     """Whether work may take one of the `free` places, when so many `rivals` that rank no lower have one.

@@ -16,7 +16,7 @@ from trinn.actors.leases import DeviceTensor, Lease
 from trinn.actors.ledger import ALWAYS_SMALL, Account, Ledger, constant_bytes, store_constants
 from trinn.actors.loans import Loans
 from trinn.actors.mailbox import Mailbox
-from trinn.actors.ordering import may_start
+from trinn.actors.ordering import PLACES_PER_LIMIT, may_start
 from trinn.actors.request import Ticket
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
@@ -105,7 +105,7 @@ class TensorManager:
         return account
 
     def close_account(self, account: Account) -> None:
-        """Free an account's memory as soon as no task uses it, and then set `account.closed`."""
+        """Have the ledger `close` an account as soon as no task uses it. That sets `account.closed`."""
         account.closing = True
         self._inbox.send(partial(self.close_if_idle, account))
 
@@ -140,7 +140,7 @@ class TensorManager:
 
     async def allocate(self, account: Account, memory: Backend, tensor: TensorType) -> DeviceTensor:
         """Allocate a tensor that outlives its request, as state does. The caller must hold no lease."""
-        await trio.lowlevel.checkpoint_if_cancelled()  # nothing frees what a closed account is given
+        await trio.lowlevel.checkpoint_if_cancelled()  # a closed account is out of the books
         ledger, nbytes = self.ledger, tensor.nbytes
         if (buffer := ledger.hold_spare(account, memory, nbytes)) is None:
             require_one_buffer(memory, nbytes)
@@ -242,12 +242,12 @@ class TensorManager:
         return waiting[0] if waiting and self._has_turn(waiting[0]) else None
 
     def _has_turn(self, lease: Lease) -> bool:
-        """Whether the plan may admit a lease. An urgent one passes lesser ones, up to thrice the limit."""
+        """Whether the plan may admit a lease. An urgent one passes lesser ones, while there are places."""
         account, granted = lease.account, lease.account.granted
         if account.closing or len(granted) < account.limit:
             return not account.closing
         rivals = sum(other.ticket.priority >= lease.ticket.priority for other in granted)
-        return may_start(rivals, account.limit, 3 * account.limit - len(granted))
+        return may_start(rivals, account.limit, PLACES_PER_LIMIT * account.limit - len(granted))
 
     async def _grow(self, lease: Lease) -> Arena | None:
         """Allocate an arena for a lease, or give None if it must wait for memory."""
