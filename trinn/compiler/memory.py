@@ -8,7 +8,7 @@ fills in the real sizes, which is quick, and safe whatever they are.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -76,9 +76,10 @@ def plan_allocations(
         ),
         lambda allocation: -allocation.nominal_bytes * len(conflicts[allocation]),
     ]
+    last = _varying_slots(stage, fed, views)
     for memory in dict.fromkeys(allocation.memory for allocation in allocations):
         own = [allocation for allocation in allocations if allocation.memory is memory]
-        packings = [_pack(sorted(own, key=order), conflicts) for order in orders]
+        packings = [_pack(sorted(own, key=order), conflicts, last) for order in orders]
         offsets = min(packings, key=lambda packing: max(at + b.nominal_bytes for b, at in packing.items()))
         for allocation, offset in offsets.items():
             allocation.nominal_offset = offset
@@ -89,6 +90,18 @@ def plan_allocations(
         allocation.below = [other for other in conflicts[allocation] if other in stacked]
         stacked.add(allocation)
     return allocations
+
+
+def _varying_slots(stage: Located, fed: list[Value], views: Mapping[Value, View[Value]]) -> set[Value]:
+    """Find the inputs and outputs whose sizes vary, and their copies in other memories. They are packed last.
+
+    Otherwise each layer of a decoder takes the place of the cache that the one before has finished with. The
+    layers are then stacked one above another, and all their sizes add up once they outgrow those places.
+    """
+    transfers = [node for node in stage.placements if isinstance(node.op, Transfer)]
+    slots = {root_of(value, views) for value in (*fed, *stage.outputs)}
+    ends = [{root_of(value, views) for value in (node.inputs[0], node.outputs[0])} for node in transfers]
+    return {root for root in slots.union(*(pair for pair in ends if pair & slots)) if not root.type.is_static}
 
 
 def _aligned(nbytes: int, memory: Backend) -> int:
@@ -195,11 +208,11 @@ def _conflicts(lives: list[_Life], operations: list[Operation]) -> dict[Allocati
 
 
 def _pack(
-    allocations: list[Allocation], conflicts: Mapping[Allocation, list[Allocation]]
+    allocations: list[Allocation], conflicts: Mapping[Allocation, list[Allocation]], last: Container[Value]
 ) -> dict[Allocation, int]:
-    """Give each allocation in turn the lowest hole that fits it. Those of unknown size go on top."""
+    """Give each allocation in turn the lowest hole that fits it. Those of no nominal size go on top."""
     offsets: dict[Allocation, int] = {}
-    for allocation in sorted(allocations, key=lambda allocation: not allocation.nominal_bytes):
+    for allocation in sorted(allocations, key=lambda each: not each.nominal_bytes or each.holder in last):
         offset = 0
         for start, nbytes in sorted(
             (offsets[b], b.nominal_bytes) for b in conflicts[allocation] if b in offsets
