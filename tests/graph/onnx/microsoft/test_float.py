@@ -9,9 +9,14 @@ import numpy as np
 import onnx
 import pytest
 
+from tests import decoders
 from tests.graph.onnx.microsoft.float_cases import CASES, Case, Stored, drawn, ints, stored
 from tests.graph.onnx.models import load, run, run_peer, single
 from trinn import Error, ModelError, UnsupportedError
+from trinn.backends.reference import evaluate
+from trinn.graph import ops
+from trinn.graph.ir import nodes
+from trinn.graph.passes import optimize
 
 SAMPLE = [
     *("attention-keys-2-1", "multi_head-cached-ends", "grouped-token-rotary", "grouped-chunk-sink-and-bias"),
@@ -133,6 +138,13 @@ def test_lengths_that_do_not_fit_the_cache_fail_the_request(cpu_runtime, last, t
         pytest.raises(Error, match="GroupQueryAttention"),
     ):
         model.run(case.feeds | {"x5": ints(last), "x6": ints(total)})
+
+
+def test_a_decoders_layers_share_one_mask():
+    """Each would take the square of the prompt's length, and all might be alive at once."""
+    graph = optimize(load(decoders.grouped()), evaluate)
+    masks = [node.inputs[3] for node in nodes(graph) if isinstance(node.op, ops.Attention)]
+    assert masks == masks[:1] * decoders.LAYERS
 
 
 def test_the_other_layouts_of_gated_experts():

@@ -14,6 +14,7 @@ from trinn.graph.onnx.operators.common import choice
 from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import (
     Size,
+    along,
     as_vector,
     filled,
     merge_from,
@@ -52,10 +53,12 @@ class Cache:
     """The layout of the keys that one step attends to.
 
     For each row, `first` is the position of its first key, and `held` counts those that come from the past.
-    A sliding cache has room for the step's keys as well, so its `present` is a part of it.
+    A sliding cache has room for the step's keys as well, so its `present` is a part of it. Attention reads
+    only the first `used` keys. In a growing cache all layers use as many, so they share one mask.
     """
 
     capacity: Size
+    used: Size
     first: Value
     held: Value
     present: tuple[Value, Size] | None = None
@@ -63,7 +66,7 @@ class Cache:
     @classmethod
     def growing(cls, rows: Rows, past: Size, total: Size) -> Cache:
         capacity = size_from(builder.clip(as_value(total, INT64), past, None))
-        return cls(capacity, constant([[0]], INT64), checked_below(rows.cached, past + 1))
+        return cls(capacity, total, constant([[0]], INT64), checked_below(rows.cached, past + 1))
 
     @classmethod
     def sliding(cls, rows: Rows, past: Size, new: Size, window: int) -> Cache:
@@ -76,19 +79,27 @@ class Cache:
             return (builder.relu(lengths - past) + slack - 1) / slack * slack
 
         first = dropped(rows.cached)
-        return cls(past + new, first, rows.cached - first, (dropped(rows.lengths) - first, past))
+        return cls(past + new, past + new, first, rows.cached - first, (dropped(rows.lengths) - first, past))
 
     @property
     def key_positions(self) -> Value:
-        return self.first + positions(self.capacity)
+        return self.first + positions(self.used)
 
     def appended(self, past: Value, new: Value) -> Value:
         """Each row's held keys or values, then its new ones, then zeros."""
         batch, heads, count, depth = sizes_of(new)
-        joined = builder.concat([past, new, filled(0, new, batch, heads, 1, depth)], 2)
+        joined = builder.concat([new, filled(0, new, batch, heads, 1, depth), past], 2)
         places = positions(self.capacity)
-        from_new = builder.clip(places - self.held, None, count) + size_of(past, 2)
-        return _taken(joined, where_less(places, self.held, places, from_new))
+        from_new = builder.clip(places - self.held, None, count)
+        return _taken(joined, where_less(places, self.held, places + (count + 1), from_new))
+
+    def attended(self, x: Value, query_heads: int, heads: int) -> Value:
+        """The keys or values in use, for each query head. One copy lays them out as attention reads them."""
+        batch, _, length, _ = sizes_of(x)
+        owners = np.arange(query_heads) // (query_heads // heads)
+        starts = (along(positions(batch), 0, 3) * heads + owners) * length
+        indices = starts + along(positions(self.used), 1, 3)
+        return builder.move_axis(builder.gather(merge_leading(x, 3), indices), 1, 2)
 
     def kept(self, x: Value) -> Value:
         if self.present is None:
@@ -152,5 +163,5 @@ class Codec:
 def _taken(x: Value, places: Value) -> Value:
     """From x [batch, heads, positions, depth], the positions that `places` [batch, count] lists."""
     batch, heads, length, _ = sizes_of(x)
-    starts = reshaped(positions(batch * heads) * length, batch, heads, 1)
+    starts = reshaped(positions(batch * heads), batch, heads, 1) * length
     return builder.gather(merge_leading(x, 3), starts + builder.unsqueeze(places, [1]))

@@ -119,6 +119,7 @@ def group_query_attention(
     bias = hiding(is_visible, zero if attention_bias is None else cache.columns(widened(attention_bias)))
     presents = [cache.kept(k), cache.kept(v)]
     k, v = k_codec.decoded(k, q.dtype), v_codec.decoded(v, q.dtype)
+    k, v = cache.attended(k, num_heads, kv_num_heads), cache.attended(v, num_heads, kv_num_heads)
 
     if head_sink or smooth_softmax == 1:
         k, v, bias = _with_sink(q, k, v, bias, widened(head_sink) if head_sink else zero)
@@ -128,7 +129,7 @@ def group_query_attention(
         stages = score_stages(widened(q), widened(k), bias, scale or None, softcap)
         results = [narrowed(merge_heads(weighted(stages[3], widened(v))), q.dtype), *presents]
     if output_count == 4:
-        scores = cut(choice("qk_output", qk_output, {1: stages[2], 2: stages[3]}), 3, 0, cache.capacity)
+        scores = cut(choice("qk_output", qk_output, {1: stages[2], 2: stages[3]}), 3, 0, cache.used)
         results.append(narrowed(cut(elementwise("where", is_visible, scores, 0), 3, 0, total), q.dtype))
 
     depth = q.shape[3]

@@ -7,7 +7,8 @@ from trinn.graph import builder
 from trinn.graph.composites import cut, stacked
 from trinn.graph.ir import Value
 from trinn.graph.onnx.registry import lowers
-from trinn.graph.sizes import quotient, reshaped, shaped_like, size_of, sizes_of
+from trinn.graph.ops.base import require_rank
+from trinn.graph.sizes import merge_from, quotient, reshaped, shaped_like, size_of, sizes_of
 from trinn.graph.widening import rounds_once
 
 
@@ -27,6 +28,8 @@ def rotary_embedding(
         raise ModelError(f"the input must have rank 4, or rank 3 with num_heads, got {x.type}")
     if position_ids is not None:
         cosines, sines = builder.gather(cosines, position_ids), builder.gather(sines, position_ids)
+    for table in (cosines, sines):
+        require_rank(table.type, 3, "the cosines and sines of the positions")
     *leading, width = sizes_of(x)
     heads = x if x.rank == 4 else reshaped(x, *leading, num_heads, quotient(width, num_heads))
     cosines, sines = (builder.unsqueeze(table, [1 if x.rank == 4 else 2]) for table in (cosines, sines))
@@ -39,10 +42,13 @@ def rotary_embedding(
 
 @rounds_once
 def _rotated(x: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
-    """Each pair is two neighbours if `interleaved`, and else one element from each half."""
+    """Each pair is two neighbours if `interleaved`, and else one element from each half.
+
+    It takes one copy and one Map, and a decoder's layers share the tables that are spread here.
+    """
     *leading, depth = sizes_of(x)
     half, axis = quotient(depth, 2), 4 if interleaved else 3
     pairs = reshaped(x, *leading, half, 2) if interleaved else reshaped(x, *leading, 2, half)
-    first, second = builder.gather(pairs, 0, axis), builder.gather(pairs, 1, axis)
-    results = first * cosines - second * sines, first * sines + second * cosines
-    return shaped_like(stacked(results, axis), x)
+    partners = shaped_like(builder.slice_(pairs, [1], [-3], [axis], [-1]), x)
+    cosines, sines = (merge_from(stacked(pair, axis), 3) for pair in ([cosines, cosines], [-sines, sines]))
+    return shaped_like(x * cosines + partners * sines, x)
