@@ -92,7 +92,8 @@ async def compared(build, backend):
         (lambda x: dense(norm(dense(x))), (), "Map:16 MatMul:16 Normalize:16 MatMul:16 Map:32"),
         (lambda x: dense(x * x) * x, (ops.Fused,), "Map:32 MatMul+Map:32"),
         (lambda x: dense(x * x), (), "Map:16 MatMul:16 Map:32"),
-        (lambda x: dense(x) * x, (), "Map:16 MatMul+Map:16 Map:32"),
+        (lambda x: dense(dense(x) * x), (), "Map:16 MatMul+Map:16 MatMul:16 Map:32"),
+        (lambda x: dense(x) * x, (), "Map:16 MatMul:16 Map:32"),
         (
             lambda x: dense(norm(dense(x))),
             (ops.Normalize,),
@@ -124,6 +125,7 @@ async def compared(build, backend):
         "no-kernel",
         "map",
         "epilogue",
+        "input-to-output",
         "island",
         "large-weights",
         "no-leader",
@@ -141,6 +143,34 @@ async def compared(build, backend):
 )
 async def test_what_is_halved(build, lacking, plan):
     assert await compared(build, Halving(*lacking)) == plan
+
+
+def through_two_epilogues(state, x):
+    inner = state + dense(x)
+    return inner + dense(x, scale=0.5), dense(inner)
+
+
+def also_into_a_product(state, x):
+    flipped = -graph.transpose(graph.reshape(state, (8, 4)), (1, 0))
+    return dense(x) - graph.reshape(graph.transpose(flipped, (1, 0)), (4, 8)), dense(flipped)
+
+
+@pytest.mark.parametrize(
+    "backend", [Halving(), pytest.param("opencl", marks=pytest.mark.opencl)], ids=["any", "opencl"]
+)
+@pytest.mark.parametrize(
+    "build", [lambda state, x: (state + dense(x), -x), through_two_epilogues, also_into_a_product]
+)
+async def test_state_that_passes_from_an_input_to_an_output_keeps_its_digits(backend, build):
+    """float16 cannot add 1 to 4,096, so a running sum would stop there."""
+    state, x = (graph.placeholder(name, np.float32, (4, 8)) for name in ("state", "x"))
+    source = graph.Graph([state, x], dict(zip(["next", "y"], build(state, x), strict=True)))
+    feeds = {"state": np.full((4, 8), 4097, np.float32), "x": sample(4, 8)}
+    async with trinn.open_runtime(backends=[backend]) as runtime:
+        half = await runtime.load(source, precision="float16")
+        actual, expected = await half.run(feeds), await (await runtime.load(source)).run(feeds)
+    assert "float16" in str(half.explain())
+    np.testing.assert_allclose(actual["next"], expected["next"], rtol=0, atol=0.02)
 
 
 async def test_a_backend_that_gains_nothing_stays_in_float32():

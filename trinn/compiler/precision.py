@@ -31,14 +31,17 @@ _BOUNDS = ("max", "min", "equal", "less", "less_equal")
 
 def halve(graph: Graph, preferences: Preferences) -> Graph:
     """Put float16 between an optimised graph's operations. No operation changes its backend."""
-    huge = _meeting_huge_numbers(graph)
-    able = {node for node in nodes(graph) if node not in huge and _can_be_halved(node, preferences)}
+    huge, passing = _meeting_huge_numbers(graph), _passing_through(graph)
+    spared = huge | {node for node in passing if not isinstance(node.op, ops.Fused)}
+    able = {node for node in nodes(graph) if node not in spared and _can_be_halved(node, preferences)}
     wanted = _wanted_in_half(graph, able)
     versions = _Versions()
     for node in nodes(graph):
         role, is_wanted = node.op.precision, node.outputs[0] in wanted
         if role is Precision.CONVERTS and _half_backend(node, preferences):
             versions.add_map(node, half=node in able and is_wanted)
+        elif node in able and node in passing:
+            versions.add_unfused(node)
         else:
             is_given = any(versions.is_half(value) for value in _data(node))
             is_given &= is_wanted or not isinstance(node.op, ops.Fused)  # as its epilogue would be alone
@@ -76,16 +79,35 @@ def _half_backend(node: Node, preferences: Preferences) -> Backend | None:
     return backend if backend.config.half_precision else None
 
 
+def _carried(node: Node) -> list[Value]:
+    """The inputs whose numbers reach the result one by one, and not through a product or a sum."""
+    if isinstance(node.op, ops.Fused):
+        return node.operands[node.op.arity :]
+    return node.operands if node.op.precision in _CARRIERS else []
+
+
+def _passing_through(graph: Graph) -> set[Node]:
+    """The nodes that carry a float32 input to an output. As state, it would be rounded at every step."""
+    given = {value for value in graph.inputs if value.dtype == FLOAT32}
+    for node in nodes(graph):
+        if not given.isdisjoint(_carried(node)):
+            given.update(value for value in node.outputs if value.dtype == FLOAT32)
+    found, needed = set(), given.intersection(graph.outputs.values())
+    for node in reversed(nodes(graph)):
+        if not needed.isdisjoint(node.outputs):
+            found.add(node)
+            needed.update(given.intersection(_carried(node)))
+    return found
+
+
 def _meeting_huge_numbers(graph: Graph) -> set[Node]:
     """The nodes that read or make numbers known to be beyond float16, as a mask of -1e9 is."""
     found: set[Node] = set()
     huge: set[Value] = set()
     for node in nodes(graph):
-        op, carried = node.op, node.operands if node.op.precision in _CARRIERS else []
-        if isinstance(node.op, ops.Fused):
-            op, carried = node.op.epilogue, node.operands[node.op.arity :]
+        op = node.op.epilogue if isinstance(node.op, ops.Fused) else node.op
         huge.update(filter(_overflows, _data(node)))
-        if not huge.isdisjoint(carried) or (isinstance(op, ops.Map) and _has_huge_literal(op)):
+        if not huge.isdisjoint(_carried(node)) or (isinstance(op, ops.Map) and _has_huge_literal(op)):
             huge.update(value for value in node.outputs if value.dtype == FLOAT32)
         if not huge.isdisjoint([*_data(node), *node.outputs]):
             found.add(node)
@@ -158,6 +180,17 @@ class _Versions:
 
     def add_map(self, node: Node, *, half: bool) -> None:
         self._adopt(node, list(map(self.as_made, node.inputs)), half=half)
+
+    def add_unfused(self, node: Node) -> None:
+        """Add a fused node as its anchor in float16, and its epilogue in float32."""
+        op = node.op
+        assert isinstance(op, ops.Fused)
+        anchor = Node(op.anchor, node.inputs[: op.arity], node.sources)
+        anchor.outputs = (result := Value(node.outputs[0].type, anchor),)
+        epilogue = Node(op.epilogue, (result, *node.inputs[op.arity :]), node.sources)
+        epilogue.outputs = node.outputs
+        self.add(anchor, half=True)
+        self.add_map(epilogue, half=False)
 
     def _adopt(self, node: Node, inputs: Sequence[Value], *, half: bool) -> None:
         rebuilt = _rebuilt(node, inputs, FLOAT16 if half else None)
