@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from tests.graph.onnx.models import declare, load, make_graph, make_model, run, single
 from trinn.errors import Error, ModelError
+from trinn.graph.onnx import wire
 from trinn.graph.onnx.wire import without_large_data
 
 COUNT = 5000
@@ -51,6 +52,18 @@ def test_each_way_to_store_elements(dtype, raw):
     np.testing.assert_array_equal(result[1:], weights, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int8", "uint8", "int16", "int32", "int64", "uint32", "uint64"])
+def test_integers_are_decoded_in_pieces_that_end_anywhere(monkeypatch, dtype):
+    monkeypatch.setattr(wire, "_PIECE", 101)
+    weights = np.frombuffer(random.Random(0).randbytes(8 * COUNT), dtype)[:COUNT]
+    model = single("Concat", weights[:1], weights, axis=0)
+    tensor = model.graph.initializer[0]
+    tensor.CopyFrom(helper.make_tensor(tensor.name, tensor.data_type, [COUNT], weights))
+    file = model.SerializeToString()
+    assert len(without_large_data(memoryview(file))) < 1000
+    np.testing.assert_array_equal(run(file, {"x": weights[:1]})[0][1:], weights, strict=True)
+
+
 def delimited(number, payload):
     """A field that holds bytes, made by protobuf with the number of `raw_data` and given another."""
     return bytes([number << 3 | 2]) + onnx.TensorProto(raw_data=payload).SerializeToString()[1:]
@@ -71,6 +84,9 @@ def test_elements_may_be_split_among_fields():
         {"data_type": onnx.TensorProto.FLOAT, "raw_data": WEIGHTS.tobytes()[:-1]},
         {"data_type": onnx.TensorProto.FLOAT, "raw_data": WEIGHTS.tobytes() + bytes(4)},
         {"data_type": onnx.TensorProto.INT32, "float_data": WEIGHTS},
+        {"data_type": onnx.TensorProto.INT32, "int32_data": range(COUNT - 1)},
+        {"data_type": onnx.TensorProto.INT8, "int32_data": [1] * (COUNT + 1)},
+        {"data_type": onnx.TensorProto.INT64, "int32_data": range(COUNT)},
     ],
 )
 def test_data_must_fit_its_tensor(fields):

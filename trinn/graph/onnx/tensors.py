@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, helper, numpy_helper
 
 from trinn.errors import ModelError, UnsupportedError, restated
@@ -21,7 +21,7 @@ from trinn.graph.dims import show
 from trinn.graph.external import Locate
 from trinn.graph.lazy import lazy
 from trinn.graph.narrow import NARROW, bits_of
-from trinn.graph.onnx.wire import CUT
+from trinn.graph.onnx.wire import CUT, INTEGER_DATA, integers
 from trinn.graph.pages import copied_weights
 from trinn.graph.types import Array, DType, TensorType
 
@@ -97,19 +97,23 @@ def type_of_tensor(tensor: TensorProto | onnx.SparseTensorProto, storage: Storag
         return TensorType.of(_read_strings(tensor, shape))
     dtype = dtype_of(tensor.data_type)
     entries, needed = {entry.key: entry.value for entry in tensor.external_data}, _packed_size(dtype, shape)
-    cuts = (
-        entries.get(CUT + field) for field in ("raw_data", helper.tensor_dtype_to_field(tensor.data_type))
-    )
+    field = helper.tensor_dtype_to_field(tensor.data_type)
+    raw, listed = entries.get(CUT + "raw_data"), entries.get(CUT + field)
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             read = _external_reader(entries, storage.locate, needed)
-        elif span := next(filter(None, cuts), None):
+        elif span := raw or (field not in INTEGER_DATA and listed):
             read = _cut_reader(span, storage.file, needed)
+        elif listed:
+            start, end = map(int, listed.split(":"))
+            limits.spend_bytes(needed)
+            array = _from_integers(integers(storage.file, start, end, field), dtype, shape)
+            return TensorType.of(copied_weights(array))
         else:
             is_narrow = dtype in NARROW
             array = _read_narrow(tensor, dtype, shape) if is_narrow else numpy_helper.to_array(tensor)
             return TensorType.of(copied_weights(array))
-    except ValueError as error:
+    except (ValueError, DecodeError) as error:
         raise ModelError(f"the stored data is not that of a {dtype} {show(shape)}") from error
     return lazy(dtype, shape, lambda: _elements(read(), dtype, shape))
 
@@ -162,13 +166,18 @@ def _elements(data: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
 
 
 def _read_narrow(tensor: TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
-    """`int32_data` has a packed byte in each entry, or one element if those do not pack into bytes."""
     if tensor.HasField("raw_data"):
         return _elements(np.frombuffer(tensor.raw_data, np.uint8), dtype, shape)
-    entries, bits = np.array(tensor.int32_data, np.int32), bits_of(dtype)
+    return _from_integers([tensor.int32_data], dtype, shape)
+
+
+def _from_integers(pieces: Iterable[Sequence[int]], dtype: DType, shape: tuple[int, ...]) -> Array:
+    """Each integer has the bits of one element, or a packed byte if several elements fit in one."""
+    wide, bits = np.uint64 if dtype in (np.uint32, np.uint64) else np.int64, bits_of(dtype)
+    entries = np.concatenate([np.array(piece, wide).astype(f"u{dtype.itemsize}") for piece in pieces])
     if 8 % bits:
-        return np.asarray(entries & 2**bits - 1, f"u{dtype.itemsize}").view(dtype).reshape(shape)
-    return _elements(entries.astype(np.uint8), dtype, shape)
+        return np.asarray(entries & 2**bits - 1).view(dtype).reshape(shape)
+    return _elements(entries, dtype, shape)
 
 
 def _cut_reader(span: str, file: Contents, needed: int) -> Callable[[], Array]:

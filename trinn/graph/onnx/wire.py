@@ -6,7 +6,7 @@ a gigabyte. It also refuses anything over 2 GB.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from onnx import AttributeProto, ModelProto, TensorProto
@@ -22,12 +22,16 @@ _SMALLEST = 1 << 12
 
 _DEEPEST = 3 * limits.DEEPEST_NESTING  # a graph, a node and an attribute for each level
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_PLAIN_DATA = {
+INTEGER_DATA = ("int32_data", "int64_data", "uint64_data")
+"""The fields that hold each element in as few bytes as it needs. The first also holds narrow floats."""
+
+_DATA = {
     field.number: field.name
     for field in TensorProto.DESCRIPTOR.fields
-    if field.name in ("raw_data", "float_data", "double_data")
+    if field.name in ("raw_data", "float_data", "double_data", *INTEGER_DATA)
 }
-"""The fields that hold elements just as they lie in memory."""
+_PIECE = 1 << 18
+"""protobuf decodes so many bytes of integers in a few milliseconds."""
 
 _LISTS = {AttributeProto.DESCRIPTOR.fields_by_name[name].number for name in ("floats", "ints", "strings")}
 """An attribute with one of these holds no tensor. Each element is a field, and a forest has millions."""
@@ -49,6 +53,15 @@ def without_large_data(file: Contents) -> bytes:
     return _rewrite(file, 0, len(file), ModelProto.DESCRIPTOR, depth=0)
 
 
+def integers(file: Contents, start: int, end: int, name: str) -> Iterator[Sequence[int]]:
+    """Decode a field of `INTEGER_DATA` that was cut out, a piece at a time."""
+    tag = _encode_varint(TensorProto.DESCRIPTOR.fields_by_name[name].number << 3 | _DELIMITED)
+    while start < end:
+        stop = _decode_varint(file, min(start + _PIECE, end - 1), end)[1]
+        yield getattr(TensorProto.FromString(tag + _encode_varint(stop - start) + file[start:stop]), name)
+        start = stop
+
+
 def _rewrite(file: Contents, start: int, end: int, message: Any, depth: int) -> bytes:
     """Raises ValueError if a field runs past the end of its message."""
     if message is TensorProto.DESCRIPTOR:
@@ -67,12 +80,12 @@ def _rewrite(file: Contents, start: int, end: int, message: Any, depth: int) -> 
 
 
 def _rewrite_tensor(file: Contents, start: int, end: int) -> bytes:
-    data = [field for field in _fields(file, start, end) if field.number in _PLAIN_DATA]
+    data = [field for field in _fields(file, start, end) if field.number in _DATA]
     if len(data) != 1 or not data[0].is_delimited:  # a writer may split the elements among several fields
         return bytes(file[start:end])
     (field,) = data
     note = TensorProto()
-    note.external_data.add(key=CUT + _PLAIN_DATA[field.number], value=f"{field.payload}:{field.end}")
+    note.external_data.add(key=CUT + _DATA[field.number], value=f"{field.payload}:{field.end}")
     return b"".join([file[start : field.start], file[field.end : end], note.SerializeToString()])
 
 
