@@ -64,6 +64,12 @@ def test_an_op_with_a_fast_kernel_has_a_case_that_it_must_run(backend, kinds):
     assert not [kind for kind in kinds if not any(issubclass(other, kind) for other in required)]
 
 
+@each([kind for kind in CONCRETE if kind.takes_epilogue])
+def test_an_op_that_takes_an_epilogue_has_a_case_with_one(kind):
+    anchors = {type(case.op.anchor) for case in CASES if isinstance(case.op, ops.Fused)}
+    assert kind in anchors, "make one with `fused`, from trinn/testing/cases/epilogues.py"
+
+
 def test_the_manual_lists_the_files_that_implement_its_example():
     section = (
         (ROOT / "docs/extending.md").read_text("utf-8").split("## Adding a core op")[1].split("\n## ")[0]

@@ -1,5 +1,6 @@
 """float16 storage with float32 sums, against the reference's float32 on the same rounded inputs."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import trinn
 from tests.backends.gpu.test_limits import limit_kernels, named
 from trinn import graph
 from trinn.backends.gpu import context
+from trinn.backends.gpu.support import PLANNERS
 from trinn.backends.gpu.tiles import (
     DOUBLE_TILES,
     SPARE_TILES,
@@ -23,6 +25,7 @@ from trinn.backends.reference import evaluate
 from trinn.graph import ops
 from trinn.testing import suite
 from trinn.testing.case import Case, Constant, sample, weights
+from trinn.testing.cases import CASES
 from trinn.testing.cases.windows import filtered
 
 HALF_STEP = 2**-10
@@ -31,7 +34,8 @@ HALF_STEP = 2**-10
 def halved(case):
     def convert(position, item):
         array = case.arrays[position]
-        if array.dtype != np.float32 or (isinstance(case.op, ops.Attention) and position == 3):
+        is_mask = isinstance(case.op, ops.Attention) and position == 3
+        if array.dtype != np.float32 or is_mask or position in case.op.parameters:
             return item
         return Constant(array.astype(np.float16)) if isinstance(item, Constant) else array.astype(np.float16)
 
@@ -41,11 +45,12 @@ def halved(case):
 def check_half(bench, case):
     case = halved(case)
     widened = [array.astype(np.float32) if array.dtype == np.float16 else array for array in case.arrays]
-    (expected,) = evaluate(case.op, widened)
+    expected = evaluate(case.op, widened)
     for gaps in (False, True):
-        (actual,) = bench.run(case.node(), case.feeds, gaps=gaps)
-        assert actual.dtype == np.float16
-        np.testing.assert_allclose(actual, expected, rtol=HALF_STEP, atol=HALF_STEP)
+        actual = bench.run(case.node(), case.feeds, gaps=gaps)
+        assert actual[0].dtype == np.float16
+        for result, right in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(result, right, rtol=HALF_STEP, atol=HALF_STEP)
 
 
 @named("attention-odd")
@@ -64,6 +69,25 @@ def test_attention_needs_no_number_of_threads(large_gpu, monkeypatch, case):
 )
 def test_half_kernels_round_only_their_results(each_driver, case):
     check_half(each_driver, case)
+
+
+def first_in_float16(kind):
+    """The first case of a kind of op whose float32 result follows its inputs into float16."""
+    for case in CASES:
+        if isinstance(case.op, kind) and not case.fails and case.node().outputs[0].dtype == np.float32:
+            with suppress(trinn.ModelError):
+                if halved(case).node().outputs[0].dtype == np.float16:
+                    return case
+    return None
+
+
+@pytest.mark.parametrize("case", list(filter(None, map(first_in_float16, PLANNERS))), ids=lambda x: x.name)
+def test_a_kernel_that_takes_float16_computes_in_it(opencl, case):
+    """One that was written for float32 alone would write beyond its tensors."""
+    if (answer := opencl.backend.supports(halved(case).node())) is True:
+        check_half(opencl, case)
+    else:
+        assert "float16" in answer
 
 
 @pytest.mark.opencl

@@ -16,7 +16,7 @@ from trinn.backends.gpu.products import CHUNK_BYTES, Product, multiply
 from trinn.backends.gpu.rows import softmax
 from trinn.backends.gpu.strides import broadcast_strides_of
 from trinn.backends.gpu.structs import Matrices, pack_shape
-from trinn.backends.gpu.support import Support
+from trinn.backends.gpu.support import Support, floats
 from trinn.backends.tensor import Tensor, strides_with_pitch
 from trinn.graph import ops
 from trinn.graph.ir import Node
@@ -73,7 +73,9 @@ def _objection(op: ops.Attention, node: Node, limits: Limits) -> str | None:
     return None
 
 
-@Support(ops.Attention, objection=_objection, gapped_inputs=3, writes_gaps=False, has_large_scratch=True)
+@Support(
+    ops.Attention, floats, objection=_objection, gapped_inputs=3, writes_gaps=False, has_large_scratch=True
+)
 def plan_attention(op: ops.Attention, context: PlanContext) -> Iterator[Launch]:
     block = fused_block(context.limits, context.types)
     is_cramped = not context.may_slice and context.limits.group_size < BLOCKS[-1].threads

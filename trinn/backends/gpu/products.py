@@ -18,7 +18,7 @@ from trinn.backends.gpu.launches import ABSENT, Argument, Check, Launch, Program
 from trinn.backends.gpu.limits import Limits, ceil_div
 from trinn.backends.gpu.strides import Sizes, broadcast_strides_of, merge_axes
 from trinn.backends.gpu.structs import Matrices, pack_divisor, pack_shape, pack_strides
-from trinn.backends.gpu.support import Support
+from trinn.backends.gpu.support import Support, floats
 from trinn.backends.gpu.tiles import AnyTile, Problem, Tile, Tiling
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
@@ -208,7 +208,7 @@ def _tile_source(tile: AnyTile, **flags: bool) -> ProgramSource:
     return ProgramSource(tile.files, tile.threads, tuple(macros.items()))
 
 
-@Support(ops.MatMul, most_axes=lambda _: MAX_BATCH_RANK + 2, has_bias=True)
+@Support(ops.MatMul, floats, most_axes=lambda _: MAX_BATCH_RANK + 2, has_bias=True)
 def plan_matmul(op: ops.MatMul, context: PlanContext, epilogue: Epilogue) -> Iterator[Launch]:
     a, b = context.inputs[:2]
     shape = context.output.shape

@@ -21,7 +21,7 @@ from trinn.backends.gpu.launches import (
 from trinn.backends.gpu.limits import WARP, Limits, ceil_div
 from trinn.backends.gpu.strides import broadcast_strides_of, has_whole_quads, merge_axes
 from trinn.backends.gpu.structs import pack_shape, pack_strides
-from trinn.backends.gpu.support import Support
+from trinn.backends.gpu.support import Support, floats
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 
@@ -63,7 +63,7 @@ def _source(limits: Limits, name: str, is_whole: bool, **flags: int) -> ProgramS
     return ProgramSource(("rows", name), limits.threads, macros)
 
 
-@Support(ops.Softmax)
+@Support(ops.Softmax, floats)
 def plan_softmax(op: ops.Softmax, context: PlanContext) -> Iterator[Launch]:
     yield softmax(context.limits, context.inputs[0], context.output, log=op.log)
 
@@ -91,7 +91,7 @@ def softmax(
     return Launch.over(count * lanes, source, "softmax", [Struct(fields)])
 
 
-@Support(ops.Normalize)
+@Support(ops.Normalize, floats)
 def plan_normalize(op: ops.Normalize, context: PlanContext, epilogue: Epilogue) -> Iterator[Launch]:
     x, scale, shift = context.inputs[:3]
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]

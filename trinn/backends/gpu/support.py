@@ -18,6 +18,10 @@ from trinn.graph.types import Array, DType
 Plan = TypeVar("Plan", bound=Callable[..., Iterator[Launch]])
 
 
+def float32_only(op: Op, dtype: DType, limits: Limits) -> bool:
+    return bool(dtype == np.float32)
+
+
 def floats(op: Op, dtype: DType, limits: Limits) -> bool:
     return dtype in (np.float32, np.float16)
 
@@ -34,7 +38,7 @@ class Support:
     """
 
     kind: type[Op]
-    takes: Callable[[Any, DType, Limits], bool] = floats
+    takes: Callable[[Any, DType, Limits], bool] = float32_only
     """Whether an operand or a result may have a dtype."""
     most_axes: Callable[[Any], int] = lambda op: MAX_RANK
     objection: Callable[[Any, Node, Limits], str | None] = lambda op, node, limits: None

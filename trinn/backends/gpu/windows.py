@@ -18,7 +18,7 @@ from trinn.backends.gpu.products import Product, Windows, multiply
 from trinn.backends.gpu.reductions import reduce
 from trinn.backends.gpu.strides import Sizes, has_whole_quads
 from trinn.backends.gpu.structs import Matrices, pack_divisor
-from trinn.backends.gpu.support import Support
+from trinn.backends.gpu.support import Support, floats
 from trinn.backends.tensor import Tensor
 from trinn.graph import ops
 from trinn.graph.ir import Node
@@ -59,8 +59,15 @@ def unless_planar(op: ops.Conv | ops.ConvTranspose | ops.Pool, node: Node, limit
     return "windows can have one or two spatial axes" if len(op.strides) > 2 else None
 
 
-@Support(ops.Conv, objection=unless_planar, has_bias=True, pack=pack_weights)
-@Support(ops.ConvTranspose, objection=unless_planar, has_bias=True, pack=pack_weights, has_large_scratch=True)
+@Support(ops.Conv, floats, objection=unless_planar, has_bias=True, pack=pack_weights)
+@Support(
+    ops.ConvTranspose,
+    floats,
+    objection=unless_planar,
+    has_bias=True,
+    pack=pack_weights,
+    has_large_scratch=True,
+)
 def plan_filter(
     op: ops.Conv | ops.ConvTranspose, context: PlanContext, epilogue: Epilogue, *, packed: bool
 ) -> Iterator[Launch]:
@@ -140,7 +147,7 @@ def _depthwise(context: PlanContext, axes: Sequence[ops.Axis], b: Matrices, epil
     return Launch.over(count, source, "depthwise", [*arguments, epilogue.argument])
 
 
-@Support(ops.Pool, objection=unless_planar)
+@Support(ops.Pool, floats, objection=unless_planar)
 def plan_pool(op: ops.Pool, context: PlanContext) -> Iterator[Launch]:
     x, y = context.inputs[0], context.output
     axes = op.axes(context.types)

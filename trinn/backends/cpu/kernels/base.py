@@ -41,7 +41,7 @@ class CpuKernel(RelocatableKernel, Generic[Op]):
     @staticmethod
     def refusal(op: Op, node: Node) -> str | None:
         """The reason why this kernel cannot run `node`, or None if it can."""
-        return unless_float32(node)
+        return "the kernel takes no epilogue" if isinstance(node.op, ops.Fused) else unless_float32(node)
 
     @abstractmethod
     def _prepare(self, node: Node) -> None:
