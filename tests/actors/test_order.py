@@ -269,6 +269,22 @@ async def test_a_policy_sets_the_ranks_of_a_backend_that_preempts(nursery):
     assert device.ran == ["a0", "a1", "b0", "b1", "c0", "c1"]
 
 
+async def test_a_policy_does_not_rank_a_cancelled_task_again(nursery):
+    """A backend puts such a task first, since it holds its memory until it has ended."""
+    device = Ranking(**SLOW)
+    async with trinn.open_runtime(backends=[device], policy=lambda firing: -firing.request) as runtime:
+        model = await runtime.load(chain(1))
+        call = Call(nursery, model.run, sample())
+        await settle()
+        call.scope.cancel()
+        await settle()
+        device.ranks.clear()
+        Call(nursery, model.run, sample())
+        await settle()
+        assert [job.cancelled for job in device.ranks] == [False]
+        await device.drain()
+
+
 @pytest.mark.parametrize("options", [{}, {"trace": len}, {"policy": lambda firing: -firing.priority}])
 async def test_short_requests_run_inline_in_order_of_priority_and_obey_deadlines(monkeypatch, options):
     async with trinn.open_runtime(backends=["cpu"], **options) as runtime:

@@ -28,9 +28,13 @@ class Claims:
         self._tickets: dict[object, Ticket] = {}
         self.changed = trio.lowlevel.ParkingLot()
         """It is woken when a cache is freed, and when a claim ends."""
+        self.watchers: set[Callable[[Ticket], None]] = set()
+        """Each is told of every new claim."""
 
     def add(self, claimant: object, ticket: Ticket) -> None:
         self._tickets[claimant] = ticket
+        for watcher in self.watchers:
+            watcher(ticket)
 
     def discard(self, claimant: object) -> None:
         self._tickets.pop(claimant, None)

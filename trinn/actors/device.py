@@ -29,17 +29,18 @@ INLINE_REQUEST_SECONDS, INLINE_TASK_SECONDS = 500e-6, 30e-6
 class DeviceActor:
     """A device actor starts one backend's tasks in order, and passes on their ends.
 
-    Its `inbox` takes submissions; requests that are over, and whose work is to stop; and None, to go on.
+    Its `inbox` takes submissions; requests that are over, and whose work is to stop; tickets whose priority
+    has risen; and None, to go on.
     """
 
     def __init__(
         self, backend: Backend, doorbell: socket.socket, policy: Policy | None, manager: TensorManager
     ) -> None:
         self.backend = backend
-        self.inbox = Mailbox[Submission | Request | None]()
+        self.inbox = Mailbox[Submission | Request | Ticket | None]()
         self.waiting = Queue(policy)
         window = RankedWindow if backend.config.preempts else TimedWindow
-        self.window: RankedWindow | TimedWindow = window(backend, policy is not None)
+        self.window: RankedWindow | TimedWindow = window(backend, policy)
         self.completed = 0
         self.tracer: Tracer | None = None
         self._doorbell, self._manager, self._has_policy = doorbell, manager, policy is not None
@@ -73,10 +74,13 @@ class DeviceActor:
             self._end_all(self._collect())
             self._dispatch()
 
-    def _handle(self, messages: list[Submission | Request | None]) -> None:
+    def _handle(self, messages: list[Submission | Request | Ticket | None]) -> None:
         for message in messages:
             if isinstance(message, Submission):
                 self.waiting.add(message)
+            elif isinstance(message, Ticket):
+                self.waiting.reorder(message)
+                self.window.reorder(message)
             elif message is not None:
                 self._abandon(message)
         self.when_settled(self._dispatch)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from trinn.actors.request import Request, Submission
+from trinn.actors.request import Request, Submission, Ticket
 
 if TYPE_CHECKING:
     from trinn.actors.device import DeviceActor
@@ -76,6 +76,13 @@ class Queue(list[Submission]):
             request.fail(error)
             submission.key = ()
             self.insert(0, submission)
+
+    def reorder(self, ticket: Ticket) -> None:
+        """Give new places to the submissions of a ticket whose priority has changed."""
+        for submission in [each for each in self if each.request.ticket is ticket]:
+            if not submission.request.is_over:
+                self.remove(submission)
+                self.add(submission)
 
     def bring_forward(self, request: Request) -> None:
         """Put the submissions of a request that is over first, so that they are dropped at once."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import bisect
 
-from trinn.actors.ordering import key_of, may_start
-from trinn.actors.request import Submission
+from trinn.actors.ordering import Policy, Queue, key_of, may_start
+from trinn.actors.request import Submission, Ticket
 from trinn.backends.interface import Backend, Config, Token
 
 WINDOW_SECONDS = 8e-3
@@ -21,13 +21,16 @@ class Window(dict[Token, Submission]):
     Each kind says whether it `has_room` for a task, and `wants_report` of its end to bring a refill.
     """
 
-    def __init__(self, backend: Backend, has_policy: bool) -> None:
-        self._backend, self._has_policy = backend, has_policy
+    def __init__(self, backend: Backend, policy: Policy | None) -> None:
+        self._backend, self._has_policy = backend, policy is not None
 
     def outranks(self, submission: Submission) -> bool:
         """Whether the window holds a task of a higher priority."""
         priority = submission.request.ticket.priority
         return any(launched.request.ticket.priority > priority for launched in self.values())
+
+    def reorder(self, ticket: Ticket) -> None:
+        """Rank a ticket's tasks by its new priority, if the backend can."""
 
 
 class RankedWindow(Window):
@@ -36,11 +39,11 @@ class RankedWindow(Window):
     A task is held back by those that rank before it, and by lesser work only if that fills many levels.
     """
 
-    def __init__(self, backend: Backend, has_policy: bool) -> None:
-        super().__init__(backend, has_policy)
+    def __init__(self, backend: Backend, policy: Policy | None) -> None:
+        super().__init__(backend, policy)
         self._capacity = backend.config.capacity
         self._depth = self._capacity // 4
-        self._order: list[Submission] = []
+        self._order = Queue(policy)
         self._tokens: dict[Submission, Token] = {}
         self._position = 0
 
@@ -57,23 +60,33 @@ class RankedWindow(Window):
         """Add a launched task at the position that `has_room` has just found, and rank it."""
         self[token], self._tokens[submission] = submission, token
         self._order.insert(self._position, submission)
-        if self._has_policy:  # its keys can be anything, so the ranks are their positions
-            for level, launched in enumerate(self._order):
-                self._backend.prioritize(self._tokens[launched], (level, 0.0))
+        if self._has_policy:
+            self._rank_all()
         else:
             self._backend.prioritize(token, submission.key[:2])
+
+    def reorder(self, ticket: Ticket) -> None:
+        self._order.reorder(ticket)
+        self._rank_all()
 
     def remove(self, token: Token) -> Submission:
         self._order.remove(submission := self.pop(token))
         del self._tokens[submission]
         return submission
 
+    def _rank_all(self) -> None:
+        """A policy's keys can be anything, so its ranks are their positions."""
+        for level, launched in enumerate(self._order):
+            if not launched.request.is_over:  # or else it is cancelled, and must end at once
+                rank = (level, 0.0) if self._has_policy else launched.key[:2]
+                self._backend.prioritize(self._tokens[launched], rank)
+
 
 class TimedWindow(Window):
     """The window of a backend that runs tasks as they come, so that none in it can be overtaken."""
 
-    def __init__(self, backend: Backend, has_policy: bool) -> None:
-        super().__init__(backend, has_policy)
+    def __init__(self, backend: Backend, policy: Policy | None) -> None:
+        super().__init__(backend, policy)
         self._launched, self._unreported = _Load(backend.config, 1), _Load(backend.config, 1 / 2)
 
     def has_room(self, submission: Submission) -> bool:

@@ -10,10 +10,13 @@ from onnx import numpy_helper
 
 import trinn
 from tests.decoders import VOCABULARY, collect, grouped, prompt_of, write_folder
+from tests.doubles import Call, settle
 from tests.support import OPENCL
 from trinn import graph
 from trinn.actors.generation import scheduler
 from trinn.actors.recorder import Recorder
+from trinn.backends.cpu.backend import CpuBackend
+from trinn.backends.doorbell import ring
 
 PAGE_BYTES = 2 * 16 * 2 * 32 * 4
 
@@ -27,6 +30,34 @@ async def limit_for(folder, pages, copies=1):
     async with trinn.open_runtime(backends=["cpu"]) as runtime:
         weights = (await runtime.load_generator(folder)).explain().memory["cpu"].constants
     return copies * weights + pages * PAGE_BYTES
+
+
+class RankingCpu(CpuBackend):
+    """Notes the ranks that it is given, and reports no task's end while it `is_held`."""
+
+    def __init__(self):
+        super().__init__(threads=1)
+        self.ranks, self.is_held = {}, False
+
+    def open(self, doorbell):
+        super().open(doorbell)
+        self.doorbell = doorbell
+
+    def can_run_inline(self, task):
+        return False
+
+    def prioritize(self, token, rank):
+        super().prioritize(token, rank)
+        self.ranks[token] = rank
+
+    def collect(self):
+        return [] if self.is_held else super().collect()
+
+    async def first_tasks(self):
+        while not self.ranks:
+            await settle()
+        await trio.testing.wait_all_tasks_blocked(0.01)
+        return set(self.ranks)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -185,6 +216,35 @@ async def test_a_higher_priority_goes_first(generator, monkeypatch):
         for priority in (0, 2, 1, 3):
             nursery.start_soon(one, priority)
     assert ended == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("policy", [None, lambda firing: -firing.priority], ids=["plain", "policy"])
+@pytest.mark.parametrize("urgent", ["sequence", "claim"])
+async def test_a_starved_step_takes_the_priority_of_what_waits_for_it(nursery, folder, judge, urgent, policy):
+    x, big = graph.placeholder("x", np.float32, ["n"]), np.ones(7 * PAGE_BYTES // 4, np.float32)
+    device, limit = RankingCpu(), await limit_for(folder, 20)
+    async with trinn.open_runtime(backends=[device], policy=policy, memory_limit=limit) as runtime:
+        generator, model = (
+            await runtime.load_generator(folder),
+            await runtime.load(graph.Graph([x], {"y": -x})),
+        )
+        device.is_held = True
+        lesser = Call(nursery, collect, generator, prompt_of(200), 3)
+        step = await device.first_tasks()
+        bystander = Call(nursery, model.run, big[:1], priority=5)
+        await settle()
+        (rival,) = set(device.ranks) - step
+        assert device.ranks[rival] < min(map(device.ranks.get, step))
+        work = (collect, generator, [1], 1) if urgent == "sequence" else (model.run, big)
+        waiting = Call(nursery, *work, priority=10)
+        await settle()
+        assert max(map(device.ranks.get, step)) < device.ranks[rival]
+        device.is_held = False
+        ring(device.doorbell)
+        while not (lesser.done and bystander.done and waiting.done):
+            await settle()
+    assert waiting.result and bystander.result
+    judge.check(prompt_of(200), lesser.result)
 
 
 async def test_leaving_frees_the_pages_at_once(generator):

@@ -43,6 +43,8 @@ class Scheduler:
         self.sequences: list[Sequence] = []
         self.pages, self.counts = Pages(self._kept), Counts()
         self._arrived, self._claims = trio.lowlevel.ParkingLot(), system.manager.claims
+        self._ticket: StepTicket | None = None
+        """That of the step that is under way."""
         self._news = Mailbox[Sequence]()
         self._suspects: set[Sequence] = set()
         """Those of a step that failed. Each goes alone until it has a token, to tell whose fault it was."""
@@ -53,15 +55,24 @@ class Scheduler:
 
     def join(self, sequence: Sequence) -> None:
         bisect.insort(self.sequences, sequence)
+        self._inherit(sequence.ticket)
         self._arrived.unpark_all()
         self._claims.changed.unpark_all()
 
     def leave(self, sequence: Sequence) -> None:
-        if sequence in self.sequences:
-            self.sequences.remove(sequence)
+        position = bisect.bisect_left(self.sequences, sequence)
+        if sequence in self.sequences[position : position + 1]:
+            del self.sequences[position]
             self._suspects.discard(sequence)
             self.pages.take_back(sequence)
             self._claims.discard(sequence)
+
+    def _inherit(self, waiting: Ticket) -> None:
+        """Give the step the priority of what waits for it, or other models' lesser work would starve both."""
+        if self._ticket is not None and waiting.priority > self._ticket.priority:
+            self._ticket.priority = waiting.priority
+            for device in self._system.devices.values():
+                device.inbox.send(self._ticket)
 
     @trio.lowlevel.enable_ki_protection
     async def serve(self) -> None:
@@ -76,6 +87,7 @@ class Scheduler:
             await _wake_after_a_turn(await self._news.receive())
 
     async def _schedule(self) -> None:
+        self._claims.watchers.add(self._inherit)
         try:
             while True:
                 while self.sequences:
@@ -87,6 +99,7 @@ class Scheduler:
                 if not self.pool.pages:
                     self._start_over()
         finally:
+            self._claims.watchers.remove(self._inherit)
             self.pool.discard()
             for sequence in self.sequences:
                 self._claims.discard(sequence)
@@ -103,7 +116,8 @@ class Scheduler:
         if not self._make_room_for(first):
             return None
         step = DecoderStep(self._gather([first] if self._suspects else self.sequences[:MOST_SEQUENCES]))
-        ticket = StepTicket(next(self._system.request_numbers), first.ticket.priority)
+        priority = self.sequences[0].ticket.priority
+        ticket = self._ticket = StepTicket(next(self._system.request_numbers), priority)
         is_running = False
         try:
             wanted = max(self.pages.count, self._kept)  # it would soon grow that far, and copy itself
@@ -115,6 +129,8 @@ class Scheduler:
             await self._run(step, ticket)
         except Exception as error:
             self._recover(error, step, first, is_running=is_running)
+        finally:
+            self._ticket = None
 
     def _make_room_for(self, first: Sequence) -> bool:
         """The cache may take what the first sequence needs, and half of the room beyond that."""
