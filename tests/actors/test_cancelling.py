@@ -16,6 +16,25 @@ def live_bytes(runtime):
     return sum(backend.live_bytes for backend in runtime.statistics().backends.values())
 
 
+class AtStep(trio.abc.Instrument):
+    def __init__(self, step, scope):
+        self._steps, self._step, self._scope = itertools.count(), step, scope
+
+    def after_task_step(self, task):
+        if next(self._steps) == self._step:
+            self._scope.cancel()
+
+
+@pytest.mark.parametrize("step", range(12))
+async def test_opening_a_runtime_may_be_cancelled_at_any_step(step):
+    with trio.CancelScope() as scope:
+        trio.lowlevel.add_instrument(AtStep(step, scope))
+        async with trinn.open_runtime(backends=[Eager()]):
+            while True:
+                await trio.lowlevel.checkpoint()
+    assert scope.cancelled_caught
+
+
 async def test_cancelling_returns_at_once_and_frees_only_when_the_device_is_done(nursery):
     device = Puppet(overhead=5e-3)
     async with trinn.open_runtime(backends=[device]) as runtime:

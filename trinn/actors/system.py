@@ -74,6 +74,7 @@ class ActorSystem:
     @trio.lowlevel.enable_ki_protection
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Run until `stop`. Cancellation from outside does not reach the actors, so clean-up can use them."""
+        await trio.lowlevel.checkpoint_if_cancelled()  # or `start` would wait for the shielded actors to end
         if self._sink is not None:
             self.tracer = Tracer(self._sink, list(self.devices))
             self.manager.ledger.watcher = self.tracer.memory
