@@ -1,5 +1,6 @@
 """A model is unloaded with its last reference, and needs no garbage collector for that."""
 
+import signal
 import tracemalloc
 
 import numpy as np
@@ -9,6 +10,7 @@ import trio
 import trinn
 from tests.bridges.support import ONES, PATIENCE, doubler, loops
 from trinn import graph as g
+from trinn.api.process import when_dropped
 from trinn.graph import ops
 from trinn.graph.ir import apply
 
@@ -44,6 +46,28 @@ async def test_a_dropped_model_is_unloaded(runtime, batch):
     assert not await is_unloaded(runtime)
     del model
     assert await is_unloaded(runtime)
+
+
+def test_a_ctrl_c_while_something_is_dropped_is_not_lost(monkeypatch):
+    usual = trio.lowlevel.TrioToken.run_sync_soon
+
+    def interrupted(token, function, *arguments, **options):
+        if function is print:
+            signal.raise_signal(signal.SIGINT)
+        else:
+            usual(token, function, *arguments, **options)
+
+    async def main():
+        when_dropped(trio.CancelScope(), print)
+        await trio.sleep(PATIENCE)
+
+    monkeypatch.setattr(trio.lowlevel.TrioToken, "run_sync_soon", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trio.run(main)
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def look_up():

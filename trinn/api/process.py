@@ -33,6 +33,7 @@ class Process:
         self.is_exiting = False
         self.resources: set[object] = set()
         """What a forked child must never finalise: it would flush the parent's files, or call a driver."""
+        self.watched: set[weakref.ref[object]] = set()
         self.at_exit: set[Callable[[], None]] = set()
 
     def check(self, description: str) -> None:
@@ -89,12 +90,14 @@ def when_dropped(owner: object, close: Callable[[], object]) -> None:
     """Call `close` on the current trio loop once `owner` is garbage. It must not refer to `owner`."""
     loop, process = trio.lowlevel.current_trio_token(), Process.current
 
-    def close_soon() -> None:
-        if not process.is_parent:
+    @trio.lowlevel.enable_ki_protection  # Python ignores what a callback raises, so a Ctrl-C would be lost
+    def close_soon(reference: weakref.ref[object]) -> None:
+        process.watched.remove(reference)
+        if not (process.is_parent or process.is_exiting):
             with suppress(trio.RunFinishedError):
                 loop.run_sync_soon(close)
 
-    weakref.finalize(owner, close_soon).atexit = False
+    process.watched.add(weakref.ref(owner, close_soon))
 
 
 def green_library() -> str | None:
