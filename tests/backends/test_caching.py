@@ -1,6 +1,7 @@
 """Who may read and write the cache's files, and which of them are evicted."""
 
 import os
+import time
 
 import pytest
 
@@ -47,6 +48,17 @@ def test_nothing_is_written_through_a_link(tmp_path):
     (path := cache_path("cpu", NAME)).symlink_to(notes)
     write_entry(path, b"code")
     assert (notes.read_text(), read_entry(path)) == ("the user's", b"code")
+
+
+def test_a_model_goes_before_an_older_kernel_that_is_in_use(monkeypatch):
+    write_entry(kernel := cache_path("cpu", NAME), bytes(10))
+    os.utime(kernel, (time.time() - 3600,) * 2)
+    monkeypatch.setenv("TRINN_CACHE_LIMIT", "1500")
+    first, second = (cache_path(MODELS, f"{letter * 32}.bin") for letter in "ab")
+    write_entry(first, bytes(1000))
+    os.utime(first, (time.time() - 60,) * 2)
+    write_entry(second, bytes(1000))
+    assert [path.exists() for path in (kernel, first, second)] == [True, False, True]
 
 
 def test_tunings_and_timings_are_never_evicted(monkeypatch):

@@ -163,7 +163,8 @@ class Entry:
             program = plan(stow=archive.stow)
             try:
                 archive.finish(Prepared(signature, metadata, program, self.notes), self._name_of)
-                if archive.nbytes + _kernel_bytes() > room:
+                kernels = sum(file.nbytes for file in caching.cache_files() if file.is_kernel_in_use)
+                if archive.nbytes + kernels > room:
                     raise Unstorable("it would evict kernels that are in use")
                 self._require_unchanged()
                 archive.draft.publish()
@@ -210,12 +211,6 @@ class Entry:
         backend = self._backends[backend_id]
         assert isinstance(backend, Storable)
         return backend if name == "." else backend.named(name)
-
-
-def _kernel_bytes() -> int:
-    """Count the bytes of the cached kernels that have been used since this process began."""
-    kernels = [file for file in caching.cache_files() if file.kind == "kernels"]
-    return sum(file.nbytes for file in kernels if file.last_used >= _IMPORTED_AT)
 
 
 def _unstow(program: Program, archive: Archive) -> None:

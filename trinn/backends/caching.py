@@ -26,6 +26,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 DEFAULT_LIMIT = "10GB"
 
+_IN_USE_SECONDS = 7 * 24 * 3600
+
 MODELS = "compiled"
 KINDS = {
     MODELS: "models",
@@ -61,6 +63,11 @@ class CacheFile(NamedTuple):
     kind: str
     nbytes: int
     last_used: float
+
+    @property
+    def is_kernel_in_use(self) -> bool:
+        """Whether it is a kernel that some process has loaded lately. It is tiny, and slow to make again."""
+        return self.kind == "kernels" and time.time() - self.last_used < _IN_USE_SECONDS
 
 
 def cache_path(*parts: str) -> Path:
@@ -160,10 +167,10 @@ def sweep_drafts() -> list[CacheFile]:
 
 
 def _trim() -> None:
-    """Remove the least recently used models and kernels until the rest are within the limit."""
+    """Remove the least recently used files, and kernels in use last, until the rest are within the limit."""
     files = sweep_drafts()
     excess = sum(file.nbytes for file in files) - size_limit()
-    for file in sorted(files, key=lambda file: file.last_used):
+    for file in sorted(files, key=lambda file: (file.is_kernel_in_use, file.last_used)):
         if excess <= 0:
             return
         with suppress(OSError):
