@@ -103,6 +103,9 @@ ACCEPTED = {
     "a masked GRU": masked_gru,
     "top k": lambda x: apply_all(ops.TopK(), x, g.constant(2))[0],
     "attention": attention,
+    "attention to fixed keys": lambda x: g.matmul(
+        g.softmax(g.matmul(g.reshape(x, [-1, 24]), weights(24, 5))), weights(5, 2)
+    ),
     "an LSTM": lambda x: lstm(x, time_first=True),
     "resized": lambda x: resized(x, sizes(count(x), 7), (0, 1)),
 }

@@ -10,7 +10,7 @@ import numpy as np
 from trinn.errors import ModelError
 from trinn.graph.dims import Shape, broadcast, differ, nominal, normalize_axes, show, unknown
 from trinn.graph.ops.base import Op, Precision, Types, require_rank, require_shape, same_dtype
-from trinn.graph.ops.batching import Batch, Rows, broadcast_rows, common_rows
+from trinn.graph.ops.batching import PLACES, Batch, Rows, broadcast_rows, common_rows
 from trinn.graph.types import INT64, DType, TensorType
 
 Reduction: TypeAlias = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]
@@ -201,6 +201,8 @@ class Attention(Op):
         return 3 * (inputs[0].nominal_count + outputs[0].nominal_count) * _nominal_size(inputs[1], 1)
 
     def rows(self, batch: Batch) -> Rows:
+        if batch.roles[0] and not any(batch.roles[1:]) and len(batch.inputs) == 3:  # all see the same keys
+            return batch.first().apart_from([0, 2, 3], PLACES)
         common_rows(batch.roles[:3])
         return broadcast_rows(batch.shapes, batch.roles).apart_from([1, 2, 3])
 
