@@ -72,9 +72,10 @@ class Reader:
             items = await in_thread(encode, items, abandon_on_cancel=True)
         if not items:
             raise InputError("the prompt is empty")
-        for token in self._fitting(items):
-            if isinstance(token, bool) or not isinstance(token, int | np.integer):
+        for kind, token in dict(zip(map(type, self._fitting(items)), items, strict=True)).items():
+            if kind is bool or not issubclass(kind, int | np.integer):
                 raise InputError(f"token ids must be integers, got {token!r}")
+        for token in (min(items), max(items)):
             if not 0 <= token < self.vocabulary:
                 raise InputError(f"token id {token} is out of range for a vocabulary of {self.vocabulary}")
         return list(map(int, items)), is_chat
