@@ -90,10 +90,10 @@ async def compared(build, backend):
     ("build", "lacking", "plan"),
     [
         (lambda x: dense(norm(dense(x))), (), "Map:16 MatMul:16 Normalize:16 MatMul:16 Map:32"),
-        (lambda x: dense(x * x) * x, (ops.Fused,), "Map:32 MatMul+Map:32"),
+        (lambda x: graph.relu(dense(x * x)), (ops.Fused,), "Map:32 MatMul+Map:32"),
         (lambda x: dense(x * x), (), "Map:16 MatMul:16 Map:32"),
         (lambda x: dense(dense(x) * x), (), "Map:16 MatMul+Map:16 MatMul:16 Map:32"),
-        (lambda x: dense(x) * x, (), "Map:16 MatMul:16 Map:32"),
+        (lambda x: dense(x) * x, (), "MatMul+Map:32"),
         (
             lambda x: dense(norm(dense(x))),
             (ops.Normalize,),
@@ -155,11 +155,24 @@ def also_into_a_product(state, x):
     return dense(x) - graph.reshape(graph.transpose(flipped, (1, 0)), (4, 8)), dense(flipped)
 
 
+def as_a_bias(state, x):
+    return apply(ops.MatMul(), x, graph.constant(sample(8, 8)), graph.gather(state, 0)), dense(x)
+
+
+def through_a_float32_op(state, x):
+    return graph.reduce(state + dense(x), "max", [0]), dense(x)
+
+
+def beside_a_huge_product(state, x):
+    return state + graph.elementwise("sigmoid", dense(x * 1e3, scale=1e3)), dense(x)
+
+
 @pytest.mark.parametrize(
     "backend", [Halving(), pytest.param("opencl", marks=pytest.mark.opencl)], ids=["any", "opencl"]
 )
 @pytest.mark.parametrize(
-    "build", [lambda state, x: (state + dense(x), -x), through_two_epilogues, also_into_a_product]
+    "build",
+    [through_two_epilogues, also_into_a_product, as_a_bias, through_a_float32_op, beside_a_huge_product],
 )
 async def test_state_that_passes_from_an_input_to_an_output_keeps_its_digits(backend, build):
     """float16 cannot add 1 to 4,096, so a running sum would stop there."""

@@ -31,8 +31,7 @@ _BOUNDS = ("max", "min", "equal", "less", "less_equal")
 
 def halve(graph: Graph, preferences: Preferences) -> Graph:
     """Put float16 between an optimised graph's operations. No operation changes its backend."""
-    huge, passing = _meeting_huge_numbers(graph), _passing_through(graph)
-    spared = huge | {node for node in passing if not isinstance(node.op, ops.Fused)}
+    spared = _meeting_huge_numbers(graph) | _passing_through(graph)
     able = {node for node in nodes(graph) if node not in spared and _can_be_halved(node, preferences)}
     wanted = _wanted_in_half(graph, able)
     versions = _Versions()
@@ -40,8 +39,6 @@ def halve(graph: Graph, preferences: Preferences) -> Graph:
         role, is_wanted = node.op.precision, node.outputs[0] in wanted
         if role is Precision.CONVERTS and _half_backend(node, preferences):
             versions.add_map(node, half=node in able and is_wanted)
-        elif node in able and node in passing:
-            versions.add_unfused(node)
         else:
             is_given = any(versions.is_half(value) for value in _data(node))
             is_given &= is_wanted or not isinstance(node.op, ops.Fused)  # as its epilogue would be alone
@@ -80,23 +77,31 @@ def _half_backend(node: Node, preferences: Preferences) -> Backend | None:
 
 
 def _carried(node: Node) -> list[Value]:
-    """The inputs whose numbers reach the result one by one, and not through a product or a sum."""
+    """The inputs that are copied to the result, or combined with it element by element."""
     if isinstance(node.op, ops.Fused):
         return node.operands[node.op.arity :]
     return node.operands if node.op.precision in _CARRIERS else []
+
+
+def _passed_on(node: Node) -> list[Value]:
+    """The inputs whose digits may all reach the result: a product's bias too, and any of a float32 op."""
+    anchor = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
+    if anchor.precision is Precision.LEADS and anchor.takes_epilogue:
+        return node.operands[2:]
+    return node.operands if anchor.precision is Precision.FULL else _carried(node)
 
 
 def _passing_through(graph: Graph) -> set[Node]:
     """The nodes that carry a float32 input to an output. As state, it would be rounded at every step."""
     given = {value for value in graph.inputs if value.dtype == FLOAT32}
     for node in nodes(graph):
-        if not given.isdisjoint(_carried(node)):
+        if not given.isdisjoint(_passed_on(node)):
             given.update(value for value in node.outputs if value.dtype == FLOAT32)
     found, needed = set(), given.intersection(graph.outputs.values())
     for node in reversed(nodes(graph)):
         if not needed.isdisjoint(node.outputs):
             found.add(node)
-            needed.update(given.intersection(_carried(node)))
+            needed.update(given.intersection(_passed_on(node)))
     return found
 
 
@@ -180,17 +185,6 @@ class _Versions:
 
     def add_map(self, node: Node, *, half: bool) -> None:
         self._adopt(node, list(map(self.as_made, node.inputs)), half=half)
-
-    def add_unfused(self, node: Node) -> None:
-        """Add a fused node as its anchor in float16, and its epilogue in float32."""
-        op = node.op
-        assert isinstance(op, ops.Fused)
-        anchor = Node(op.anchor, node.inputs[: op.arity], node.sources)
-        anchor.outputs = (result := Value(node.outputs[0].type, anchor),)
-        epilogue = Node(op.epilogue, (result, *node.inputs[op.arity :]), node.sources)
-        epilogue.outputs = node.outputs
-        self.add(anchor, half=True)
-        self.add_map(epilogue, half=False)
 
     def _adopt(self, node: Node, inputs: Sequence[Value], *, half: bool) -> None:
         rebuilt = _rebuilt(node, inputs, FLOAT16 if half else None)
