@@ -36,6 +36,11 @@ def swapped(x):
     return g.transpose(x, [1, 0, 2])
 
 
+def softmax_between_layers(x, bias):
+    rows = g.reshape(x, [-1, 24])
+    return g.matmul(g.softmax(g.matmul(rows, weights(24, 5)) + bias(rows)), weights(5, 2))
+
+
 def attention(x):
     heads = g.reshape(x, [-1, 4, 2, 3])
     mask = g.reshape(g.reduce(x, "sum", [2]), [-1, 1, 1, 4])
@@ -103,8 +108,10 @@ ACCEPTED = {
     "a masked GRU": masked_gru,
     "top k": lambda x: apply_all(ops.TopK(), x, g.constant(2))[0],
     "attention": attention,
-    "attention to fixed keys": lambda x: g.matmul(
-        g.softmax(g.matmul(g.reshape(x, [-1, 24]), weights(24, 5))), weights(5, 2)
+    "attention to fixed keys": lambda x: softmax_between_layers(x, lambda rows: 0),
+    "the same with a bias": lambda x: softmax_between_layers(x, lambda rows: weights(5)),
+    "the same with a mask for each row": lambda x: softmax_between_layers(
+        x, lambda rows: g.slice_(rows, [0], [5], [1])
     ),
     "an LSTM": lambda x: lstm(x, time_first=True),
     "resized": lambda x: resized(x, sizes(count(x), 7), (0, 1)),
@@ -125,6 +132,7 @@ REFUSED = {
     "a resized batch": (lambda x: resized(x, g.constant([2], np.float32), (0,)), MIXES),
     "a batch of one, built in": (lambda x: g.reshape(x, [1, 24]), "does not follow"),
     "a weight for each place": (lambda x: x * weights(3, 1, 1), PLACES),
+    "a mask for each place": (lambda x: softmax_between_layers(x, lambda rows: weights(3, 5)), PLACES),
     "reversed": (lambda x: g.slice_(x, [-1], [-END], [0], [-1]), PLACES),
     "shifted": (lambda x: g.pad(x, [(1, -1), (0, 0), (0, 0)]), PLACES),
     "the first row": (lambda x: x - g.gather(x, [0]), PLACES),

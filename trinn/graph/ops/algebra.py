@@ -201,8 +201,10 @@ class Attention(Op):
         return 3 * (inputs[0].nominal_count + outputs[0].nominal_count) * _nominal_size(inputs[1], 1)
 
     def rows(self, batch: Batch) -> Rows:
-        if batch.roles[0] and not any(batch.roles[1:]) and len(batch.inputs) == 3:  # all see the same keys
-            return batch.first().apart_from([0, 2, 3], PLACES)
+        if batch.roles[0] and not any(batch.roles[1:3]):  # each row is a query, and all see the same keys
+            rows = batch[:1].first().apart_from([0, 2, 3], PLACES)
+            broadcast_rows([(1, 1, 1, 1), *batch.shapes[3:]], [rows.at(2), *batch.roles[3:]])  # of the scores
+            return rows
         common_rows(batch.roles[:3])
         return broadcast_rows(batch.shapes, batch.roles).apart_from([1, 2, 3])
 
