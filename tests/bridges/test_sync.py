@@ -250,6 +250,22 @@ except KeyboardInterrupt:
 """
 
 
+def test_ctrl_c_as_the_loop_starts_leaves_no_thread(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def interrupted(thread):
+        start(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trinn.sync.open_runtime(backends=["reference"])
+    (thread,) = started
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
 @pytest.mark.parametrize("program", ["run()", "map()", "asyncio.run(main())", "trio.run(native)"])
 def test_ctrl_c_cancels_the_call_and_leaves_the_model_usable(program):

@@ -100,9 +100,15 @@ class Portal:
         """Those that have a task on its way."""
         self._is_lingering = False
         started: SimpleQueue[trio.lowlevel.TrioToken | Exception] = SimpleQueue()
+        self._is_wanted = SimpleQueue[bool]()
         self._thread = threading.Thread(target=self._main, args=[started], name="trinn loop", daemon=True)
-        self._thread.start()
-        if isinstance(token := started.get(), Exception):
+        token = None
+        try:
+            self._thread.start()
+            token = started.get()
+        finally:  # after a Ctrl-C, nobody would ever end the loop
+            self._is_wanted.put(token is not None)
+        if isinstance(token, Exception):
             raise token
         self._token = token
 
@@ -172,7 +178,8 @@ class Portal:
         async def serve() -> None:
             async with trio.open_nursery() as self.nursery:
                 started.put(trio.lowlevel.current_trio_token())
-                await trio.sleep_forever()
+                if self._is_wanted.get():
+                    await trio.sleep_forever()
 
         try:
             trio.run(serve)
