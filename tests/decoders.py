@@ -39,6 +39,8 @@ def write_folder(folder, model, *, file="model.onnx", **generation):
 class Net:
     """`net.Add(x, 1.0)` adds a node. Weights depend only on the order in which they are asked for."""
 
+    opset = 18
+
     def __init__(self, prefix="", dtype=np.float32):
         self.nodes, self.constants, self.inputs, self.outputs = [], [], {}, {}
         self.prefix, self.dtype, self.random = prefix, np.dtype(dtype), np.random.default_rng(0)
@@ -86,7 +88,7 @@ class Net:
         return helper.make_graph(self.nodes, "tiny", inputs, list(self.outputs.values()), self.constants)
 
     def model(self):
-        opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(self.graph(), opset_imports=opsets, ir_version=9)
 
 
@@ -175,6 +177,10 @@ def _attend(net, q, k, v, bias, *, softcap=0.0, quirk=None):
         q, k, v = (net.Reshape(net.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, 32]) for x in (q, k, v))
         attended = net.MultiHeadAttention(q, k, v, "", "", bias, domain="com.microsoft", num_heads=4)
         return net.dense(attended, 32, WIDTH)
+    if quirk == "standard":
+        net.opset = 23
+        attended = net.Transpose(net.Attention(q, k, v, bias), perm=[0, 2, 1, 3])
+        return net.dense(net.Reshape(attended, [0, 0, 32]), 32, WIDTH)
     scores = net.Div(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), 3.0)
     scores = net.Mul(net.Tanh(net.Div(scores, softcap)), softcap) if softcap else scores
     weights = net.Softmax(scores if bias is None else net.Add(scores, bias))
@@ -237,10 +243,12 @@ def _plain(net, *, has_past, kv_heads=2, window=0, softcap=0.0, encoder=False, q
             )
             net.output(f"present.{name}", present)
             caches.append(_shared(net, present, kv_heads, tiled=quirk == "tiled"))
-        x = net.Add(
-            x,
-            _attend(net, _by_head(net, normed, 4, 8), *caches, bias, softcap=softcap, quirk=quirk),
-        )
+        q = _by_head(net, normed, 4, 8)
+        if quirk == "rotating":  # from one first position
+            angles = np.arange(CONTEXT)[:, None] * 0.5 ** np.arange(4)
+            tables = net.Unsqueeze(first, [0]), np.cos(angles), np.sin(angles)
+            q = net.RotaryEmbedding(q, *tables, domain="com.microsoft", interleaved=layer)
+        x = net.Add(x, _attend(net, q, *caches, bias, softcap=softcap, quirk=quirk))
         if encoder:
             x = net.Add(x, _attend(net, _by_head(net, x, 4, 8), *_across(net, layer, has_past), None))
     return _finish(net, x)

@@ -33,6 +33,8 @@ PAGED = {
     "plain-summing": partial(plain, quirk="summing"),
     "plain-cut-table": partial(plain, quirk="cut"),
     "plain-fused": partial(plain, quirk="fused"),
+    "plain-standard": partial(plain, quirk="standard"),
+    "plain-rotating": partial(plain, quirk="rotating"),
     "merged": merged,
     "merged-traced-for-one-token": partial(merged, quirk="stepwise"),
 }

@@ -19,9 +19,10 @@ from trinn.compiler.decoders.probes import NEW, SHORT, Probes, Unrecognised, des
 from trinn.compiler.decoders.substitution import Substitution
 from trinn.graph import builder, ops
 from trinn.graph.cached_attention import CachedAttention, uncast
-from trinn.graph.ir import Graph, Node, Value, constant, nodes
+from trinn.graph.ir import Graph, Node, Value, constant, elementwise, nodes
 from trinn.graph.passes.patterns import call, primitive, producer, scalar
-from trinn.graph.passes.rewriting import Match, Rule, rewrite
+from trinn.graph.passes.rewriting import Match, Rule, rewrite, rule
+from trinn.graph.passes.transposes import merge_transposes
 from trinn.graph.types import FLOAT32, Array
 
 _SWAP = 0, 2, 1, 3
@@ -51,7 +52,7 @@ def unfused(ports: Ports) -> Ports:
     """The decoder with each fused attention spelt out, as `recognise` needs it."""
     if not any(isinstance(node.op, ops.Attention) for node in nodes(ports.graph)):
         return ports
-    graph = rewrite(ports.graph, Rule(call(ops.Attention), _in_steps))
+    graph = rewrite(ports.graph, Rule(call(ops.Attention), _in_steps), merge_transposes, _zero_the_weights)
     return replace(ports, graph=graph, logits=graph.outputs["logits"])
 
 
@@ -63,6 +64,21 @@ def _in_steps(match: Match) -> Value:
     weights = builder.softmax(scores + builder.cast(masks[0], FLOAT32) if masks else scores)
     weighted = builder.matmul(builder.cast(weights, v.dtype), builder.transpose(v, _SWAP))
     return builder.transpose(weighted, _SWAP)
+
+
+@rule(call(ops.Map))
+def _zero_the_weights(match: Match) -> Value | None:
+    """ONNX's Attention zeroes the rows that see no key. Done to the weights, that is probed with them."""
+    if primitive(match.node) != "where":
+        return None
+    is_hidden, zero, result = match.node.inputs
+    product = producer(result, ops.MatMul)
+    if not product or [len(value.type.dims or ()) for value in product.inputs] != [4, 4]:
+        return None
+    if scalar(zero) != 0 or (is_hidden.type.dims or ())[-1:] != (1,):
+        return None
+    weights, values = product.inputs
+    return builder.matmul(elementwise("where", is_hidden, 0, weights), values)
 
 
 def _nodes_of(kind: type[ops.Op], ports: Ports, probe: Substitution) -> list[Node]:

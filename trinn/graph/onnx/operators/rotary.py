@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from trinn.errors import ModelError
-from trinn.graph import builder
+from trinn.graph import builder, ops
 from trinn.graph.composites import cut, stacked
-from trinn.graph.ir import Value
+from trinn.graph.ir import Value, apply
 from trinn.graph.onnx.registry import lowers
 from trinn.graph.ops.base import require_rank
-from trinn.graph.sizes import merge_from, quotient, reshaped, shaped_like, size_of, sizes_of
+from trinn.graph.sizes import as_vector, quotient, reshaped, shaped_like, size_of, sizes_of
 from trinn.graph.widening import rounds_once
 
 
@@ -50,5 +50,11 @@ def _rotated(x: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
     half, axis = quotient(depth, 2), 4 if interleaved else 3
     pairs = reshaped(x, *leading, half, 2) if interleaved else reshaped(x, *leading, 2, half)
     partners = shaped_like(builder.slice_(pairs, [1], [-3], [axis], [-1]), x)
-    cosines, sines = (merge_from(stacked(pair, axis), 3) for pair in ([cosines, cosines], [-sines, sines]))
-    return shaped_like(x * cosines + partners * sines, x)
+
+    def spread(first: Value, second: Value) -> Value:
+        """The leading sizes are copied and not stated, since a generator makes a batch of one into many."""
+        return apply(
+            ops.Reshape(zero_copies=True), stacked([first, second], axis), as_vector([0, 0, 0, depth])
+        )
+
+    return shaped_like(x * spread(cosines, cosines) + partners * spread(-sines, sines), x)
