@@ -20,7 +20,7 @@ from trinn.compiler.decoders.substitution import Substitution
 from trinn.graph import builder, ops
 from trinn.graph.cached_attention import CachedAttention, uncast
 from trinn.graph.ir import Graph, Node, Value, constant, elementwise, nodes
-from trinn.graph.passes.patterns import call, primitive, producer, scalar
+from trinn.graph.passes.patterns import Capture, call, primitive, producer, scalar
 from trinn.graph.passes.rewriting import Match, Rule, rewrite, rule
 from trinn.graph.passes.transposes import merge_transposes
 from trinn.graph.types import FLOAT32, Array
@@ -66,16 +66,12 @@ def _in_steps(match: Match) -> Value:
     return builder.transpose(weighted, _SWAP)
 
 
-@rule(call(ops.Map))
-def _zero_the_weights(match: Match) -> Value | None:
+@rule(call("where", Capture("is_hidden"), 0, call(ops.MatMul)))
+def _zero_the_weights(match: Match, is_hidden: Value) -> Value | None:
     """ONNX's Attention zeroes the rows that see no key. Done to the weights, that is probed with them."""
-    if primitive(match.node) != "where":
-        return None
-    is_hidden, zero, result = match.node.inputs
-    product = producer(result, ops.MatMul)
-    if not product or [len(value.type.dims or ()) for value in product.inputs] != [4, 4]:
-        return None
-    if scalar(zero) != 0 or (is_hidden.type.dims or ())[-1:] != (1,):
+    _, product = match.nodes
+    ranks = [len(value.type.dims or ()) for value in product.inputs]
+    if ranks != [4, 4] or (is_hidden.type.dims or ())[-1:] != (1,):
         return None
     weights, values = product.inputs
     return builder.matmul(elementwise("where", is_hidden, 0, weights), values)
