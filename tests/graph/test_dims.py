@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -84,6 +86,35 @@ def test_either_of_two_unknown_sizes_may_be_the_one_that_broadcasts():
     assert isinstance(size, Symbol)
     assert size not in (N, M)
     assert dims.broadcast((N,), (M,)) == (size,)
+
+
+def either(*sizes):
+    return dims.broadcast(*zip(sizes))[0]
+
+
+def test_a_broadcast_depends_only_on_what_went_into_it():
+    third = N * 2
+    assert either(N, M) == either(M, N) == either(N, M, N) == either(either(N, M), either(M, N))
+    assert either(either(N, M), third) == either(N, either(third, M)) != either(N, M)
+
+
+def test_a_broadcast_of_very_many_sizes_keeps_a_short_name():
+    (factor,) = either(*(unknown() for _ in range(5000))).factors
+    assert len(factor) < 2000
+
+
+def test_equal_symbols_are_equal_in_every_valid_request():
+    requests = np.array(list(itertools.product(range(4), repeat=3)), float)
+    known = dict(zip([N, M, unknown()], requests.T, strict=True))  # NaN marks a request that is not valid
+    rng = np.random.default_rng(0)
+    for _ in range(3000):
+        left, right = (list(known)[at] for at in rng.integers(min(len(known), 40), size=2))
+        x, y = known[left], known[right]
+        joined = np.where(x == 1, y, np.where((y == 1) | (x == y), x, np.nan))
+        size, values = (either(left, right), joined) if rng.random() < 0.8 else (left * right, x * y)
+        np.testing.assert_array_equal(known.setdefault(size, values), values)
+        if dims.factors_of(left) <= dims.factors_of(right):
+            assert not ((x == 0) & (y > 0)).any()
 
 
 @pytest.mark.parametrize("shapes", [[(2,), (3,)], [(N, 0), (2,)], [(1,), (2,), (3,)]])

@@ -19,12 +19,15 @@ from trinn.errors import ModelError
 _serials = itertools.count()
 
 _MOST_FACTORS, _LARGEST = 64, 1 << 62
-"""A product beyond these becomes opaque. Squaring a size over and over would make it endlessly long."""
+"""A product or a broadcast beyond these becomes opaque, or its name could grow without end."""
 
 
 @dataclass(frozen=True, slots=True)
 class Symbol:
     """An unknown size: `scale` times a product of opaque factors.
+
+    The factor of a broadcast is named after its sources, as "a|b". Broadcasting it against one of them again
+    changes nothing, so the layers of a network that all meet one mask keep the same symbols.
 
     `nominal` is a guess, for estimating cost and memory at load. `label` is the model's name for it.
     `is_positive` says that no valid request makes it 0. `original` is a size from which this one differs only
@@ -46,7 +49,7 @@ class Symbol:
             return self
         if other == self:
             return self * 2
-        return _derived("+", self, other, self.nominal + nominal(other))
+        return derived("+", self, other, guess=self.nominal + nominal(other))
 
     __radd__ = __add__
 
@@ -62,7 +65,7 @@ class Symbol:
             scale, factors = self.scale * other, self.factors
         guess = min(self.nominal * nominal(other), _LARGEST)
         if len(factors) > _MOST_FACTORS or abs(scale) > _LARGEST:
-            return _derived("*", self, other, guess)
+            return derived("*", self, other, guess=guess)
         return Symbol(scale, factors, guess, is_positive=self.is_positive and is_positive(other))
 
     __rmul__ = __mul__
@@ -75,10 +78,10 @@ class Symbol:
         if scale and self.scale % scale == 0 and Counter(factors) <= Counter(self.factors):
             left = tuple(sorted((Counter(self.factors) - Counter(factors)).elements()))
             return Symbol(self.scale // scale, left, max(guess, 1)) if left else self.scale // scale
-        return _derived("/", self, other, guess)
+        return derived("/", self, other, guess=guess)
 
     def __rfloordiv__(self, other: int) -> Dim:
-        return _derived("/", other, self, other // self.nominal)
+        return derived("/", other, self, guess=other // self.nominal)
 
 
 Dim: TypeAlias = int | Symbol
@@ -90,9 +93,9 @@ def unknown(nominal: int = 1, label: str | None = None) -> Symbol:
     return Symbol(1, (f"#{next(_serials)}",), max(nominal, 1), label)
 
 
-def _derived(operator: str, left: Dim, right: Dim, guess: int) -> Symbol:
-    """The same symbol whenever the same operator meets the same operands."""
-    keys = [(dim.scale, dim.factors) if isinstance(dim, Symbol) else dim for dim in (left, right)]
+def derived(operator: str, *operands: Dim, guess: int) -> Symbol:
+    """Give the same symbol whenever the same operator meets the same operands."""
+    keys = [(dim.scale, dim.factors) if isinstance(dim, Symbol) else dim for dim in operands]
     digest = hashlib.blake2b(f"{operator}{keys}".encode(), digest_size=12).hexdigest()
     return Symbol(1, (digest,), max(guess, 1))
 
@@ -110,13 +113,22 @@ def known_positive(dim: Dim) -> Dim:
 
 
 def factors_of(dim: Dim) -> set[str]:
-    return set(dim.factors) if isinstance(dim, Symbol) else set()
+    """Name what a symbol was multiplied and broadcast from. It is 0 exactly if one of those is."""
+    return (
+        {name for factor in dim.factors for name in factor.split("|")} if isinstance(dim, Symbol) else set()
+    )
+
+
+def sources_of(dim: Symbol) -> set[str]:
+    """Name the sizes that `dim` was broadcast from, or else `dim` itself."""
+    is_plain = dim.scale == 1 and len(dim.factors) == 1
+    return factors_of(dim if is_plain else derived("=", dim, guess=1))
 
 
 def unless_zero(size: Symbol, otherwise: Dim) -> Symbol:
     """The size that is `otherwise` where `size` is 0."""
     original = size if isinstance(otherwise, int) and otherwise > 1 else None
-    either = _derived("or", size, otherwise, size.nominal)
+    either = derived("or", size, otherwise, guess=size.nominal)
     return replace(either, is_positive=is_positive(otherwise), original=original)
 
 
@@ -165,7 +177,11 @@ def _broadcast_dim(left: Dim, right: Dim) -> Dim:
         return right
     if isinstance(left, int):
         return left
-    return replace(_derived("|", left, right, min(left.nominal, right.nominal)), label=left.label)
+    sources = sources_of(left) | sources_of(right)
+    if known := [dim for dim in (left, right) if sources_of(dim) == sources]:
+        return known[0]
+    both = Symbol(1, ("|".join(sorted(sources)),), min(left.nominal, right.nominal), left.label)
+    return both if len(sources) <= _MOST_FACTORS else derived("=", both, guess=both.nominal)
 
 
 def normalize_axis(axis: int, rank: int) -> int:

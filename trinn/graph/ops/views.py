@@ -7,7 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph.dims import Shape, broadcast, nominal, normalize_axes, row_major_strides, unknown
+from trinn.graph.dims import (
+    Dim,
+    Shape,
+    broadcast,
+    derived,
+    nominal,
+    normalize_axes,
+    row_major_strides,
+    unknown,
+)
 from trinn.graph.ops.base import (
     Op,
     Precision,
@@ -95,13 +104,7 @@ class Slice(View):
             raise ModelError("each sliced axis needs one start, one end and one step that is not 0")
         dims = list(x.shape)
         for axis, start, end, step in zip(normalize_axes(axes.integers(), x.rank), *columns, strict=True):
-            size = dims[axis]
-            if not (isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
-                dims[axis] = unknown(min(nominal(size), nominal(end or size)))
-            elif isinstance(size, int):
-                dims[axis] = len(_positions(size, start, end, step))
-            elif (start, step) != (0, 1) or end < 2**31 - 1:
-                dims[axis] = unknown(len(_positions(size.nominal, start, end, step)))
+            dims[axis] = _sliced(dims[axis], start, end, step)
         return (tuple(dims),)
 
     def ranges(self, inputs: Types) -> list[range]:
@@ -137,6 +140,19 @@ def _positions(size: int, start: int, end: int, step: int) -> range:
     if step > 0:
         return range(min(max(start, 0), size), min(max(end, 0), size), step)
     return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
+
+
+def _sliced(size: Dim, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim:
+    """How many of `size` positions a range keeps. A bound is None if it comes from data."""
+    guess = min(nominal(size), nominal(end or size))
+    if start is None or end is None or step is None:
+        return unknown(guess)
+    if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        guess = len(_positions(nominal(size), start, end, step))
+        if isinstance(size, int):
+            return guess
+    is_whole = (start, step) == (0, 1) and (end == size or (isinstance(end, int) and end >= 2**31 - 1))
+    return size if is_whole else derived(":", size, start, end, step, guess=guess)
 
 
 @dataclass(frozen=True)
