@@ -3,13 +3,18 @@
 import numpy as np
 import pytest
 
-from tests.compiler.plans import assert_right, loaded
+from tests.compiler.plans import assert_right, loaded, ops_of
+from tests.support import CUDA, OPENCL
 from trinn import graph as g
 from trinn.actors import plan_runner
 from trinn.backends import Kernel
 from trinn.backends.cpu.kernels.matmul import MatMul
 from trinn.backends.reference import ReferenceBackend
 from trinn.compiler.binding import Binder
+from trinn.graph import ops
+from trinn.graph.composites import not_equal
+from trinn.graph.ir import apply
+from trinn.graph.sizes import as_vector, sizes_of
 
 _generator = np.random.default_rng(0)
 
@@ -38,6 +43,45 @@ async def test_repeated_layers_are_bound_once_and_keep_their_own_weights(monkeyp
             await assert_right(model, graph, {"x": noise(rows, 16)})
         assert len(bound) == 3
         assert len(rules_of(model)) == 2  # the input's type is its own
+
+
+def encoder(layers, depth=32):
+    """As PyTorch exports one. Only names tie the sizes of its inputs."""
+    y = x = g.placeholder("x", np.float32, ["batch", "length", 2 * depth])
+    turns = g.placeholder("turns", np.float32, ["batch", "length", 1])
+    mask = g.placeholder("mask", np.float32, ["batch", 1, "length", "length"])
+
+    def dense(given):
+        return g.matmul(given, noise(2 * depth, 2 * depth) / 4)
+
+    def heads(given, order):
+        shape = as_vector([*sizes_of(y)[:2], 2, depth])
+        return g.transpose(apply(ops.Reshape(zero_copies=True), given, shape), order)
+
+    for _ in range(layers):
+        scores = g.matmul(heads(dense(y), (0, 2, 1, 3)), heads(dense(y), (0, 2, 3, 1)))
+        shares = g.softmax(scores + mask)
+        shares = g.elementwise("where", not_equal(shares, shares), 0, shares)
+        mixed = g.transpose(g.matmul(shares, heads(dense(y), (0, 2, 1, 3))), (0, 2, 1, 3))
+        y = y + dense(apply(ops.Reshape(zero_copies=True), mixed, g.shape_of(y))) * turns
+    return g.Graph([x, turns, mask], {"y": y})
+
+
+async def test_layers_that_broadcast_against_other_inputs_are_bound_once():
+    async with loaded(encoder(3), ["cpu"]) as shallow, loaded(encoder(9), ["cpu"]) as deep:
+        assert len(rules_of(deep)) == len(rules_of(shallow))
+
+
+@pytest.mark.parametrize("backend", ["cpu", OPENCL, CUDA])
+async def test_such_layers_are_right_where_a_row_sees_no_key(backend):
+    graph = encoder(3)
+    async with loaded(graph, [backend]) as model:
+        assert ops_of(model).count("Attention") == 3
+        for length, rows in [(5, 2), (70, 1), (1, 2)]:
+            mask = np.where(noise(rows, 1, length, length) > 0, 0, -np.inf).astype(np.float32)
+            mask[:, :, 0] = -np.inf
+            feeds = {"x": noise(2, length, 64), "turns": noise(rows, length, 1), "mask": mask}
+            await assert_right(model, graph, feeds)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

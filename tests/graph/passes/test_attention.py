@@ -1,11 +1,21 @@
 import numpy as np
 import pytest
 
-from tests.graph.passes.support import names, operators, optimized, source, weights
+from tests.graph.passes.support import (
+    assert_same_answers,
+    build,
+    names,
+    operators,
+    optimized,
+    random_feeds,
+    source,
+    weights,
+)
 from tests.support import interpret
 from trinn.errors import ModelError
 from trinn.graph import builder as b
-from trinn.graph import placeholder
+from trinn.graph import elementwise, placeholder
+from trinn.graph.composites import not_equal
 from trinn.graph.ir import nodes
 
 SWAP = (0, 2, 1, 3)
@@ -75,6 +85,54 @@ def test_sizes_with_one_name_are_trusted_and_then_checked():
         )
 
 
+def attend_safely(q, k, v, *masks, instead=0):
+    """As PyTorch exports it."""
+    scores = sum(masks, b.matmul(b.transpose(q, SWAP), b.transpose(k, (0, 2, 3, 1))))
+    shares = b.softmax(scores)
+    shares = elementwise("where", not_equal(shares, shares), instead, shares)
+    return b.transpose(b.matmul(shares, b.transpose(v, SWAP)), SWAP)
+
+
+@pytest.mark.parametrize("spoilt", range(4), ids=["q", "k", "v", "mask"])
+@pytest.mark.parametrize("number", [1, np.nan, np.inf, -np.inf])
+def test_weights_that_are_nan_count_as_zero(spoilt, number):
+    shapes = [*QKV, ["n", 1, "q", "k"]]
+    before, after = build(attend_safely, *shapes), optimized(attend_safely, *shapes)
+    assert "Softmax" not in names(after)
+    feeds = random_feeds(before, 3)
+    feeds["x3"][:, :, 1] = -np.inf
+    feeds[f"x{spoilt}"][0, 0, 0, 0] = number
+    assert_same_answers(before, after, feeds)
+    assert not interpret(after, feeds)["y0"][1:, 1].any()
+
+
+def test_a_bias_joins_the_mask():
+    def model(q, k, v, bias, mask):
+        return b.matmul(b.softmax(b.matmul(q, k) / 2 + bias + mask), v)
+
+    shapes = ["n", 2, "q", 4], ["n", 2, 4, "k"], ["n", 2, "k", 4], [2, "q", "k"], ["n", 1, 1, "k"]
+    assert {"Map(add)", "Attention"} <= set(names(optimized(model, *shapes)))
+
+
+@pytest.mark.parametrize(("tokens", "positions"), [(3, 3), (3, 1), (1, 3), (0, 1), (1, 0)])
+def test_batches_with_one_source_still_broadcast(tokens, positions):
+    def model(x, turns):
+        return attend(x * turns, x * turns, x)
+
+    shapes = ["n", 3, 2, 4], ["m", 3, 1, 4]
+    before, after = build(model, *shapes), optimized(model, *shapes)
+    assert "Attention" in names(after)
+    assert_same_answers(before, after, {"x0": weights(tokens, 3, 2, 4), "x1": weights(positions, 3, 1, 4)})
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_mask_of_unknown_width_cannot_add_keys(width):
+    shapes = [*QKV, ["n", 1, 1, "width"]]
+    before, after = build(attend, *shapes), optimized(attend, *shapes)
+    assert names(after) == ["Attention"]
+    assert_same_answers(before, after, random_feeds(before, 3) | {"x3": weights(3, 1, 1, width)})
+
+
 def with_its_weights(q, k, v):
     shares = b.softmax(b.matmul(q, k))
     return b.matmul(shares, v), shares
@@ -85,6 +143,8 @@ LOOKALIKES = {
     "batches that may broadcast": (attend, [["n", 3, 2, 4], ["m", 3, 2, 4], ["m", 3, 2, 4]]),
     "a mask that adds batches": (attend, [*[[1, 3, 2, 4]] * 3, [2, 1, 3, 3]]),
     "a mask that may add batches": (attend, [*QKV, ["m", 1, 1, "k"]]),
+    "a mask that may add keys": (attend, [*QKV[:2], ["n", "m", 2, 5], ["n", 1, 1, "m"]]),
+    "another number for NaN": (lambda *qkv: attend_safely(*qkv, instead=1), QKV),
     "log softmax": (lambda *qkv: attend(*qkv, log=True), QKV),
     "a negative scale": (lambda *qkv: attend(*qkv, divisor=-2), QKV),
     "a scale that mends the range": (lambda *qkv: attend(*qkv, divisor=1e30), QKV),

@@ -3,7 +3,8 @@ import pytest
 
 from tests.graph.passes.support import names, optimized, weights
 from trinn.graph import builder as b
-from trinn.graph import elementwise, placeholder
+from trinn.graph import constant, elementwise, placeholder
+from trinn.graph.sizes import as_vector, sizes_of
 
 END = 2**63 - 1
 INTEGERS = placeholder("i", np.int32, ["n", 3])
@@ -11,6 +12,19 @@ INTEGERS = placeholder("i", np.int32, ["n", 3])
 
 def softmax_in_rows(x, length):
     return b.reshape(b.softmax(b.reshape(x, [-1, length])), b.shape_of(x))
+
+
+def swap_flattened(x, order=(0, 1, 3, 2)):
+    flat = b.reshape(x, as_vector([-1, *sizes_of(x)[2:]]))
+    return b.reshape(b.transpose(flat, (0, 2, 1)), b.gather(b.shape_of(x), list(order)))
+
+
+def look_up_repeats(indices, y):
+    return b.gather(constant(weights(99)), b.expand(indices, b.shape_of(y))) + y
+
+
+def cut_to(x, other):
+    return b.slice_(x, [0], b.gather(b.shape_of(other), [0]), [0])
 
 
 CASES = {
@@ -29,12 +43,15 @@ CASES = {
     "mixed choice": (lambda x: elementwise("where", [True, False], -x, x), [[2]], ["Map(neg where)"]),
     "whole slice": (lambda x: b.slice_(x, [0, -9], [END, 3], [0, 1]), [["n", 3]], []),
     "slice that may be short": (lambda x: b.slice_(x, [0], [2], [0]), [["n", 3]], ["Slice"]),
+    "slice up to its own size": (lambda x: cut_to(x, x), [["n", 3]], []),
+    "slice up to another size": (cut_to, [["n", 3], ["m"]], ["Sizes", "Slice"]),
     "reversal": (lambda x: b.slice_(x, [-1], [-END], [1], [-1]), [["n", 3]], ["Slice"]),
     "no padding": (lambda x: b.pad(x, [(0, 0), (0, 0)]), [["n", 3]], []),
     "padding that shifts": (lambda x: b.pad(x, [(0, 0), (1, -1)]), [["n", 3]], ["Pad"]),
     "no expansion": (lambda x: b.expand(x, [1, 3]), [["n", 3]], []),
     "expansion by ones": (lambda x: b.expand(x, [1, 1, 3]), [["n", 3]], ["Unsqueeze"]),
     "implied expansion": (lambda x, y: b.expand(x, b.shape_of(y)) + y, [[3], ["n", 3]], ["Map(add)"]),
+    "repeated lookup": (look_up_repeats, [INTEGERS, [2, 1, 1]], ["Gather", "Map(add)"]),
     "needed expansion": (lambda x, y: b.expand(x, [2, 3]) + y, [[3], [3]], ["Expand", "Map(add)"]),
     "empty part": (lambda x, y: b.concat([x, y], 1), [["n", 0], ["n", 3]], []),
     "only empty parts": (lambda x: b.concat([x, x], 1), [["n", 0]], ["Concat"]),
@@ -59,3 +76,9 @@ CASES = {
 @pytest.mark.parametrize(("function", "shapes", "expected"), CASES.values(), ids=CASES)
 def test_simplification(function, shapes, expected):
     assert names(optimized(function, *shapes)) == expected
+
+
+def test_a_swap_of_flattened_axes_is_one_transpose():
+    assert names(optimized(swap_flattened, ["n", 2, "m", 5], sizes=(1, 3))) == ["Transpose"]
+    other = optimized(lambda x: swap_flattened(x, (1, 0, 3, 2)), ["n", 2, "m", 5], sizes=(1, 3))
+    assert "Reshape" in names(other)

@@ -27,6 +27,7 @@ def simplify(graph: Graph) -> Graph:
         _known_comparison,
         _known_choice,
         _square,
+        _repeated_lookup,
         _implied_expansion,
         _whole_slice,
         _no_padding,
@@ -34,6 +35,7 @@ def simplify(graph: Graph) -> Graph:
         _empty_parts,
         _lone_element,
         _flattened_softmax,
+        _flattened_transpose,
         _shorten_aliases,
     )
 
@@ -106,6 +108,12 @@ def _square(match: Match, x: Value, c: Value) -> Value | None:
     return elementwise("mul", x, x) if scalar(c) == 2 and _unless_broadcast(match, x) else None
 
 
+@rule(call(ops.Gather, _c, call(ops.Expand, _x, _y)))
+def _repeated_lookup(match: Match, c: Value, x: Value, y: Value) -> Value | None:
+    """Each index is looked up once, and then repeated. GatherElements checks its indices by such a lookup."""
+    return builder.expand(apply(match.node.op, c, x), y) if c.rank == 1 else None
+
+
 @rule(call(ops.Map))
 def _implied_expansion(match: Match) -> Value | None:
     """A Map broadcasts by itself, so it need not wait for an Expand to a shape that it has anyway."""
@@ -169,6 +177,20 @@ def _flattened_softmax(match: Match, shares: Value, rows: Value) -> Value | None
         return None
     with standing_for(alias, softmax, match.node):
         return apply(softmax.op, x)
+
+
+@rule(call(ops.Reshape, call(ops.Transpose, call(ops.Reshape, _x))))
+def _flattened_transpose(match: Match, x: Value) -> Value | None:
+    """onnxscript swaps the last two axes of attention's keys with the others flattened, which hides it."""
+    restore, transpose, flatten = match.nodes
+    if x.type.dims is None or x.rank < 3 or transpose.op != ops.Transpose((0, 2, 1)):
+        return None
+    *leading, rows, columns = x.shape
+    asked = [node.inputs[1].type for node in (flatten, restore)]
+    if any(shape.symbols is None for shape in asked):
+        return None
+    is_swap = [shape.elements() for shape in asked] == [[-1, rows, columns], [*leading, columns, rows]]
+    return builder.move_axis(x, -1, -2) if is_swap else None
 
 
 @rule(call(ops.Transpose))
