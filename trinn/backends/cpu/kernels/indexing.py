@@ -199,11 +199,22 @@ def index_complaint(size: int) -> str:
     return f"{'index {}' if size else 'any index'} is out of range for a size of {size}"
 
 
+@inline
+def _copy_run(target: Bytes, source: Bytes, nbytes: int) -> None:
+    """A run is often one element, which takes far less to move than a call of `memcpy` does."""
+    if nbytes == 4:
+        pointer(target, _INT32S)[0] = pointer(source, _INT32S)[0]
+    elif nbytes == 8:
+        pointer(target, WORDS)[0] = pointer(source, WORDS)[0]
+    else:
+        copy_bytes(target, source, nbytes)
+
+
 @Native
 def gather(arguments: int, tile: int, scratch: int) -> int:
     job = read(GatherArguments, arguments, 0)
+    outer, position = divmod(tile * job.tile_rows, job.picks)
     for row in range(tile * job.tile_rows, min((tile + 1) * job.tile_rows, job.rows)):
-        outer, position = divmod(row, job.picks)
         if job.index_size == 8:
             index = pointer(job.indices, WORDS)[position]
         else:
@@ -211,7 +222,10 @@ def gather(arguments: int, tile: int, scratch: int) -> int:
         if not -job.size <= index < job.size:
             return index_fault(index, job.size)
         origin = outer * job.size + (index + job.size if index < 0 else index)
-        copy_bytes(job.target + row * job.run, job.source + origin * job.run, job.run)
+        _copy_run(job.target + row * job.run, job.source + origin * job.run, job.run)
+        position += 1
+        if position == job.picks:
+            outer, position = outer + 1, 0
     return 0
 
 
