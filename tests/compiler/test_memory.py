@@ -55,14 +55,15 @@ async def test_a_workspace_of_unknown_size_is_packed_by_its_nominal_size(monkeyp
 
 
 @pytest.mark.parametrize("host_memory", [True, False])
-async def test_layers_that_outgrow_their_own_inputs_still_share_bytes(host_memory):
+@pytest.mark.parametrize("length", ["length", 128])
+async def test_layers_that_outgrow_their_own_inputs_still_share_bytes(host_memory, length):
     """As in a decoder, each layer reads a cache. At nominal sizes its results fit where the last one was."""
     x = g.placeholder("x", np.float32, ["batch", 4])
-    caches = [g.placeholder(f"cache{layer}", np.float32, [1, "length", 4]) for layer in range(10)]
+    caches = [g.placeholder(f"cache{layer}", np.float32, [1, length, 4]) for layer in range(10)]
     y = x
     for layer, cache in enumerate(caches):
         y = dense(dense(y + g.reduce(cache, "max", [1]), f"up{layer}", width=32), f"down{layer}", width=4)
-    feeds = {"x": sample(4096, 4)} | {cache.name: sample(1, 2, 4) for cache in caches}
+    feeds = {"x": sample(4096, 4)} | {cache.name: sample(1, 128, 4) for cache in caches}
     async with loaded(g.Graph([x, *caches], {"y": y}), [Eager(host_memory=host_memory)]) as model:
         plan = await accesses(model, feeds)
     assert plan.arena_bytes < 2 * 4096 * 32 * 4  # two of the wide results

@@ -76,7 +76,8 @@ def plan_allocations(
         ),
         lambda allocation: -allocation.nominal_bytes * len(conflicts[allocation]),
     ]
-    last = _varying_slots(stage, fed, views)
+    is_static = all(each.holder.type.is_static for each in allocations if isinstance(each.holder, Value))
+    last = set() if is_static else _slots(stage, fed, views)
     for memory in dict.fromkeys(allocation.memory for allocation in allocations):
         own = [allocation for allocation in allocations if allocation.memory is memory]
         packings = [_pack(sorted(own, key=order), conflicts, last) for order in orders]
@@ -92,8 +93,8 @@ def plan_allocations(
     return allocations
 
 
-def _varying_slots(stage: Located, fed: list[Value], views: Mapping[Value, View[Value]]) -> set[Value]:
-    """Find the inputs and outputs whose sizes vary, and their copies in other memories. They are packed last.
+def _slots(stage: Located, fed: list[Value], views: Mapping[Value, View[Value]]) -> set[Value]:
+    """Find the inputs and outputs, and their copies in other memories. If any size varies, they go last.
 
     Otherwise each layer of a decoder takes the place of the cache that the one before has finished with. The
     layers are then stacked one above another, and all their sizes add up once they outgrow those places.
@@ -101,7 +102,7 @@ def _varying_slots(stage: Located, fed: list[Value], views: Mapping[Value, View[
     transfers = [node for node in stage.placements if isinstance(node.op, Transfer)]
     slots = {root_of(value, views) for value in (*fed, *stage.outputs)}
     ends = [{root_of(value, views) for value in (node.inputs[0], node.outputs[0])} for node in transfers]
-    return {root for root in slots.union(*(pair for pair in ends if pair & slots)) if not root.type.is_static}
+    return slots.union(*(pair for pair in ends if pair & slots))
 
 
 def _aligned(nbytes: int, memory: Backend) -> int:
