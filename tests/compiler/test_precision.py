@@ -163,6 +163,18 @@ def through_a_float32_op(state, x):
     return graph.reduce(state + dense(x), "max", [0]), dense(x)
 
 
+def through_a_mean(state, x):
+    return graph.reduce(state + dense(x), "mean", [0]), dense(x)
+
+
+def through_a_pool(state, x):
+    return graph.pool(graph.reshape(state + dense(x), (1, 2, 2, 8)), "max", (2, 2)), dense(x)
+
+
+def by_way_of_float64(state, x):
+    return graph.cast(graph.gather(graph.cast(state + dense(x), np.float64), [1, 0]), np.float32), dense(x)
+
+
 def beside_a_huge_product(state, x):
     return state + graph.elementwise("sigmoid", dense(x * 1e3, scale=1e3)), dense(x)
 
@@ -172,7 +184,16 @@ def beside_a_huge_product(state, x):
 )
 @pytest.mark.parametrize(
     "build",
-    [through_two_epilogues, also_into_a_product, as_a_bias, through_a_float32_op, beside_a_huge_product],
+    [
+        through_two_epilogues,
+        also_into_a_product,
+        as_a_bias,
+        through_a_float32_op,
+        through_a_mean,
+        through_a_pool,
+        by_way_of_float64,
+        beside_a_huge_product,
+    ],
 )
 async def test_state_that_passes_from_an_input_to_an_output_keeps_its_digits(backend, build):
     """float16 cannot add 1 to 4,096, so a running sum would stop there."""

@@ -89,7 +89,8 @@ class Preferences:
 
         Nor if float16 is wanted, and further operands would be rounded only because they follow a norm.
         """
-        may_be_halved = self.precision == "float16" and anchor.op.precision is ops.Precision.FOLLOWS
+        follows = anchor.op.precision in (ops.Precision.FOLLOWS, ops.Precision.RESCALES)
+        may_be_halved = self.precision == "float16" and follows
         if may_be_halved and len(fused.inputs) > len(anchor.inputs):
             return False
         try:

@@ -24,6 +24,7 @@ from trinn.graph.types import FLOAT32, DType, TensorType
 FLOAT16 = np.dtype(np.float16)
 LARGEST_HALF = float(np.finfo(FLOAT16).max)
 
+_WIDE = (FLOAT32, np.dtype(np.float64))
 _NEVER_HALF = (Precision.FULL, Precision.BRANCHES, Precision.IGNORES)
 _CARRIERS = (Precision.MOVES, Precision.BRANCHES, Precision.CONVERTS)
 _BOUNDS = ("max", "min", "equal", "less", "less_equal")
@@ -84,19 +85,19 @@ def _carried(node: Node) -> list[Value]:
 
 
 def _passed_on(node: Node) -> list[Value]:
-    """The inputs whose digits may all reach the result: a product's bias too, and any of a float32 op."""
+    """List the inputs whose digits may all reach the result. Of a product, those are its bias and extras."""
     anchor = node.op.anchor if isinstance(node.op, ops.Fused) else node.op
     if anchor.precision is Precision.LEADS and anchor.takes_epilogue:
         return node.operands[2:]
-    return node.operands if anchor.precision is Precision.FULL else _carried(node)
+    return _carried(node) if anchor.precision in (Precision.LEADS, Precision.RESCALES) else node.operands
 
 
 def _passing_through(graph: Graph) -> set[Node]:
-    """The nodes that carry a float32 input to an output. As state, it would be rounded at every step."""
-    given = {value for value in graph.inputs if value.dtype == FLOAT32}
+    """The nodes that carry an input's floats to an output. As state, they would be rounded at every step."""
+    given = {value for value in graph.inputs if value.dtype in _WIDE}
     for node in nodes(graph):
         if not given.isdisjoint(_passed_on(node)):
-            given.update(value for value in node.outputs if value.dtype == FLOAT32)
+            given.update(value for value in node.outputs if value.dtype in _WIDE)
     found, needed = set(), given.intersection(graph.outputs.values())
     for node in reversed(nodes(graph)):
         if not needed.isdisjoint(node.outputs):

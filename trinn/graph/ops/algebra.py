@@ -147,7 +147,7 @@ class Normalize(Op):
     or x itself unless `center`.
     """
 
-    precision = Precision.FOLLOWS
+    precision = Precision.RESCALES
     takes_epilogue = True
     work_per_element = 8
     epsilon: float

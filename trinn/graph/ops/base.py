@@ -26,6 +26,8 @@ class Precision(Enum):
     """It gains most, and always runs in float16."""
     FOLLOWS = auto()
     """It runs in float16 if an input is float16, or if its readers want that."""
+    RESCALES = auto()
+    """It follows, and gives its result a scale of its own, so it cannot pass a running sum on."""
     MOVES = auto()
     """It follows, and copies its inputs' numbers, so those beyond float16's range pass through it."""
     KEEPS = auto()
