@@ -196,6 +196,27 @@ async def test_an_encoder_decoder_encodes_once(is_merged, backend, tmp_path):
             await collect(generator, [START], inputs={"input_ids": [source, source]})
 
 
+@pytest.mark.parametrize(
+    ("config", "fronts"),
+    [
+        ({"pad_token_id": END}, {(7, 8, START, 5): [], (START, 5): [], (7, END): [START]}),
+        ({"pad_token_id": START}, {(7, START): [START], (START, 5): []}),
+        (
+            {"eos_token_id": START, "forced_bos_token_id": 9},
+            {(7, START): [START, 9], (9, 7, START): [START], (START, 9, 5): [], (START,): []},
+        ),
+    ],
+    ids=["Whisper", "T5", "BART"],
+)
+async def test_a_decoders_prompt_gets_only_the_start_tokens_that_it_lacks(config, fronts, tmp_path):
+    source, judge = prompt_of(7), Judge(plain(has_past=False, encoder=True))
+    async with trinn.open_runtime(backends=["reference"]) as runtime:
+        generator = await runtime.load_generator(write_translator(tmp_path, is_merged=True, **config))
+        for prompt, front in fronts.items():
+            tokens = await collect(generator, prompt, 2, inputs={"input_ids": [source]})
+            judge.check([*front, *prompt], tokens, encoder_hidden_states=encoded(source))
+
+
 async def test_suppressed_tokens_are_not_chosen(tmp_path):
     judge, source = Judge(plain(has_past=False, encoder=True)), prompt_of(7)
     always, at_first = list(range(0, 256, 2)), list(range(1, 200, 2))

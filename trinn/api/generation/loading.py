@@ -105,7 +105,7 @@ async def load_generator(
     return Generator(
         explanation=replace(later.explain(), cache=facts.cache),
         engine=engine,
-        reader=Reader(text, vocabulary, facts.context, encoder, settings.start),
+        reader=Reader(text, vocabulary, facts.context, encoder, settings.start, settings.is_start_unique),
         greedy=Sampler(
             suppressed=[token for token in settings.suppressed if token < vocabulary],
             suppressed_first=[token for token in settings.suppressed_first if token < vocabulary],

@@ -30,13 +30,14 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    """`text` is the reason why, if there is no tokenizer. An encoder's decoder begins with `start`."""
+    """`text` is the reason why, if there is no tokenizer. For the start tokens, see `Settings`."""
 
     text: Text | Error
     vocabulary: int
     context: int
     encoder: Model | None
     start: list[int]
+    is_start_unique: bool
 
     def tokenizer(self) -> Text:
         if isinstance(self.text, Error):
@@ -58,8 +59,14 @@ class Reader:
             if "input_ids" not in names or not self.start:
                 raise InputError(f'its encoder needs inputs={{"{names[0]}": array}}')
             ids, inputs = self.start, {"input_ids": np.array([ids])}
-        ids = self._fitting(list(ids) if ids[:1] == self.start[:1] else self.start + ids)
+        ids = self._fitting(self._missing_start(ids) + ids)
         return Start(ids, ids, await _encode(self.encoder, inputs, priority))
+
+    def _missing_start(self, ids: list[int]) -> list[int]:
+        """The start tokens that a decoder's prompt lacks. Whisper takes earlier text before its own."""
+        if ids[0] in self.start:
+            return self.start[: self.start.index(ids[0])]
+        return [] if self.is_start_unique and self.start[0] in ids else self.start
 
     async def _ids(self, prompt: Prompt, *, is_whole: bool) -> tuple[list[int], bool]:
         if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence | np.ndarray):

@@ -18,7 +18,8 @@ _LENGTHS = "max_target_positions", "max_position_embeddings", "n_positions", "ma
 class Settings:
     """The files are names in the folder. `first_file` is a decoder for the prompt alone, if there is one.
 
-    An encoder-decoder's output begins with the `start` tokens.
+    An encoder-decoder's output begins with the `start` tokens. `is_start_unique` says that the first of them
+    is neither an end token, as BART's is, nor the padding, as T5's is.
     """
 
     file: str
@@ -28,6 +29,7 @@ class Settings:
     head_size: int | None
     ends: list[int]
     start: list[int]
+    is_start_unique: bool
     suppressed: list[int]
     suppressed_first: list[int]
 
@@ -47,14 +49,18 @@ class Settings:
 
         lengths = numbers("context_length", genai) + [n for key in _LENGTHS for n in numbers(key, config)]
         ends = numbers("eos_token_id", generation) + numbers("eos_token_id", genai)
-        start = "decoder_start_token_id", "forced_bos_token_id"
+        ends = ends or numbers("eos_token_id", config)
+        keys = "decoder_start_token_id", "forced_bos_token_id"
+        start = [token for key in keys for token in numbers(key, generation, config)]
+        pads = numbers("pad_token_id", generation, config) if start else []
         return cls(
             *_decoder_files(folder, folder.file or _usual_file(folder, decoder.get("filename"))),
             context=next(filter(None, lengths), None),
             heads=next(iter(numbers("num_attention_heads", config) + numbers("n_head", config)), None),
             head_size=next(iter(numbers("head_size", decoder)), None),
-            ends=ends or numbers("eos_token_id", config),
-            start=[token for key in start for token in numbers(key, generation, config)],
+            ends=ends,
+            start=start,
+            is_start_unique=bool(start) and start[0] not in ends + pads,
             suppressed=numbers("suppress_tokens", generation, config) + _banned(config | generation),
             suppressed_first=numbers("begin_suppress_tokens", generation, config),
         )
