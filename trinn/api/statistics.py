@@ -76,7 +76,7 @@ class GeneratorStatistics:
     sequences_running: int
 
     sequences_waiting: int
-    """For pages, or for their turn."""
+    """For the tokenizer, the encoder, pages, or a place in a step."""
 
     batch_sizes: Mapping[int, int]
     """How many steps there have been with each number of sequences."""

@@ -56,6 +56,8 @@ class Generator(Unpicklable, trio.abc.AsyncResource):
         self._explanation, self._engine, self._reader = explanation, engine, reader
         self._greedy, self._ends, self._max_waiting, self._numbers = greedy, ends, max_waiting, numbers
         self._lifetime, self._models, self._turn = lifetime, models, turn
+        self._starting = 0
+        """How many callers wait for the tokenizer or the encoder, before they join the engine."""
         when_dropped(self, lifetime.close)
 
     def __repr__(self) -> str:
@@ -72,7 +74,8 @@ class Generator(Unpicklable, trio.abc.AsyncResource):
 
     def statistics(self) -> GeneratorStatistics:
         """A frozen record of the sequences, steps and pages so far."""
-        return self._engine.statistics()
+        joined = self._engine.statistics()
+        return replace(joined, sequences_waiting=joined.sequences_waiting + self._starting)
 
     def generate(
         self,
@@ -134,13 +137,16 @@ class Generator(Unpicklable, trio.abc.AsyncResource):
         name, ticket = self._explanation.name, Ticket(next(self._numbers), operator.index(priority))
         with self._lifetime.call():
             await trio.lowlevel.checkpoint()
+            self._refuse_overload()
+            self._starting += 1
             try:
                 if stops:
                     self._reader.tokenizer()
                 start = await self._reader.read(prompt, inputs, priority)
             except InputError as error:
                 raise restated(error, name) from error.__cause__
-        self._refuse_overload()
+            finally:
+                self._starting -= 1
         limit = min(len(start.ids) + most, self.context)
         own = sequence.Sequence(list(start.ids), limit, ends, sampler, ticket, self._turn)
         speller = Speller(self._reader.decode, start.continued, stops)
@@ -155,7 +161,7 @@ class Generator(Unpicklable, trio.abc.AsyncResource):
         now = self.statistics()
         if now.sequences_running + now.sequences_waiting >= MOST_SEQUENCES + self._max_waiting:
             raise OverloadedError(
-                f"{self._explanation.name}: {MOST_SEQUENCES} sequences are running, and "
+                f"{self._explanation.name}: {MOST_SEQUENCES} sequences are under way, and "
                 f"max_waiting={self._max_waiting} more are waiting"
             )
 
