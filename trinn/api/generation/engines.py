@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import Protocol
 
@@ -13,6 +14,8 @@ import trio
 from trinn.actors.generation.scheduler import Scheduler
 from trinn.actors.generation.sequence import Counts, Sequence
 from trinn.actors.generation.steps import choose, sampled_rows
+from trinn.actors.raising import take_error
+from trinn.actors.system import ActorSystem
 from trinn.api.model import Model
 from trinn.api.stateful import Stateful
 from trinn.api.statistics import GeneratorStatistics
@@ -59,15 +62,20 @@ class _Progress:
 
     fixed: dict[str, Array]
     handle: Stateful | None = None
+    step: trio.CancelScope | None = None
+    """The scope of the step that is under way."""
+    error: Exception | None = None
+    """The last step's error, until the reader takes it."""
 
 
 @dataclass
 class Unpaged:
     """`first` takes the prompt and the `empty` cache, and `later` each further token. They may be one model.
 
-    A step runs only when its token is asked for.
+    A step starts only when its token is asked for. It has a task of its own, to outlast a cancelled wait.
     """
 
+    system: ActorSystem
     first: Model
     later: Model
     empty: Mapping[str, Array]
@@ -78,8 +86,37 @@ class Unpaged:
         self._progress[sequence] = _Progress(dict(encoded))
 
     async def advance(self, sequence: Sequence) -> None:
-        progress, new = self._progress[sequence], sequence.tokens[sequence.computed :]
-        decoder = progress.handle or self.first
+        progress = self._progress[sequence]
+        if progress.error:
+            raise take_error(progress)
+        if not progress.step:
+            progress.step = trio.CancelScope()
+            self.system.spawn(partial(self._step, sequence, progress, progress.step), "step of a sequence")
+        await sequence.changed.park()
+
+    def leave(self, sequence: Sequence) -> None:
+        if progress := self._progress.pop(sequence, None):
+            progress.error = None  # see `take_error`
+            if progress.step:
+                progress.step.cancel()
+            if progress.handle:
+                progress.handle._lifetime.close()
+
+    def statistics(self) -> GeneratorStatistics:
+        return _statistics(self._counts, len(self._progress), 0, 0, 0)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _step(self, sequence: Sequence, progress: _Progress, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                await self._add_token(sequence, progress)
+        except Exception as error:
+            progress.error = None if scope.cancel_called else error
+        progress.step = None
+        sequence.changed.unpark_all()
+
+    async def _add_token(self, sequence: Sequence, progress: _Progress) -> None:
+        decoder, new = progress.handle or self.first, sequence.tokens[sequence.computed :]
         dtypes = {info.name: info.dtype for info in decoder.inputs}
         known = {**self.empty, **progress.fixed, SAMPLED: sampled_rows([sequence])}
         known |= dict.fromkeys(ports.TOKENS, np.array([new]))
@@ -93,18 +130,10 @@ class Unpaged:
             sequence.computed += len(new)
         self._counts.batch_sizes[1] += 1
         self._counts.computed += len(new)
-        with trio.CancelScope(shield=True):  # the cache has moved on
-            sequence.add(*await choose([sequence], *(outputs[name] for name in CHOICES)))
+        sequence.add(*await choose([sequence], *(outputs[name] for name in CHOICES)))
         if sequence.has_turned and progress.handle:
             progress.handle._lifetime.close()
             progress.handle, sequence.computed = None, 0
-
-    def leave(self, sequence: Sequence) -> None:
-        if (progress := self._progress.pop(sequence, None)) and progress.handle:
-            progress.handle._lifetime.close()
-
-    def statistics(self) -> GeneratorStatistics:
-        return _statistics(self._counts, len(self._progress), 0, 0, 0)
 
     def _handle(self, progress: _Progress, outputs: Mapping[str, Array]) -> Stateful:
         """Go on from the prompt's cache. That of cross-attention never changes again."""

@@ -89,7 +89,7 @@ async def load_generator(
             models.append(encoder := await load_model(system, decoder.encoder, of_parts))
         # A tokenizer takes tens of megabytes, so it comes once the compiler has given its own back.
         text = await in_thread(_read_text, decoder.folder, abandon_on_cancel=is_on_the_hub(source))
-        engine: Engine = Unpaged(first, later, facts.empty)
+        engine: Engine = Unpaged(system, first, later, facts.empty)
         if facts.words:
             host = next(backend for backend in preferences.backends if backend.config.host_memory)
             pool = PagePool(later._compiled.networks, host, facts.words)
