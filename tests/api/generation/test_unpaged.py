@@ -10,8 +10,8 @@ import trinn
 from benchmarks.judge import Judge
 from tests.api.generation.test_models import encoded, write_translator
 from tests.bridges.support import eventually
-from tests.decoders import START, collect, plain
-from tests.doubles import Call, Puppet, settle, shuffle
+from tests.decoders import START, VOCABULARY, byte_tokenizer, collect, plain
+from tests.doubles import Call, Eager, Puppet, settle, shuffle
 from trinn.actors.generation.scheduler import MOST_SEQUENCES
 
 
@@ -93,6 +93,20 @@ async def test_a_step_that_nobody_waits_for_ends_with_its_block(ending, read, lo
     engine = weakref.ref(generators.pop()._engine)
     del stream
     await eventually(lambda: not device.buffers and engine() is None)
+
+
+async def test_a_reader_gets_closed_error_whenever_another_task_leaves_the_block(nursery, tmp_path):
+    all_but_a = list(set(range(VOCABULARY)) - {byte_tokenizer().token_to_id("a")})
+    folder = write_translator(tmp_path, is_merged=True, suppress_tokens=all_but_a)
+    async with trinn.open_runtime(backends=[Eager()]) as runtime:
+        generator = await runtime.load_generator(folder)
+        for checkpoints in range(30):
+            async with generator.generate([1], stop="a" * 99) as stream:  # so each token is held back
+                reader = Call(nursery, anext, stream)
+                for _ in range(checkpoints):
+                    await trio.lowlevel.checkpoint()
+            await eventually(lambda reader=reader: reader.done)
+            assert isinstance(reader.error, trinn.ClosedError)
 
 
 async def test_callers_that_wait_for_the_encoder_count_towards_max_waiting(nursery, translator):

@@ -29,7 +29,10 @@ class Engine(Protocol):
         """`leave` must follow. `encoded` has the decoder's inputs that come from an encoder."""
 
     async def advance(self, sequence: Sequence) -> None:
-        """Wait until it has another token or is over. Cancelling this loses nothing."""
+        """Wait for news of a sequence. Cancelling this loses nothing.
+
+        If another task has made it leave, there is no news, and the wait ends only by being cancelled.
+        """
 
     def leave(self, sequence: Sequence) -> None: ...
 
@@ -86,10 +89,10 @@ class Unpaged:
         self._progress[sequence] = _Progress(dict(encoded))
 
     async def advance(self, sequence: Sequence) -> None:
-        progress = self._progress[sequence]
-        if progress.error:
+        progress = self._progress.get(sequence)
+        if progress and progress.error:
             raise take_error(progress)
-        if not progress.step:
+        if progress and not progress.step:
             progress.step = trio.CancelScope()
             self.system.spawn(partial(self._step, sequence, progress, progress.step), "step of a sequence")
         await sequence.changed.park()
