@@ -221,11 +221,11 @@ class Batcher(Runner):
 
     def _dispatch(self) -> None:
         while self._ready:
-            lateness, _, _, group = entry = self._ready[0]
+            negated_priority, _, _, group = entry = self._ready[0]
             if entry is not group.place:
                 heapq.heappop(self._ready)
                 continue
-            rivals = sum(run.ticket.priority >= -lateness for run in self._runs)
+            rivals = sum(run.ticket.priority >= -negated_priority for run in self._runs)
             if not may_start(rivals, self._limit, PLACES_PER_LIMIT * self._limit - len(self._runs)):
                 return
             self._start_run(group)
@@ -313,7 +313,7 @@ class Batcher(Runner):
 
 
 async def _stack(run: _Run, calls: Sequence[_Call], stacked: Sequence[Array]) -> list[_Call]:
-    """Copy the calls' arrays into `stacked`, and give those whose callers were still there for their turn."""
+    """Copy the calls' arrays into `stacked`, and give those whose callers had not left before their copy."""
     merged, start = [], 0
     for call in filter(run.calls.__contains__, calls):
         rows = slice(start, start + call.form.rows)

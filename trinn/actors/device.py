@@ -126,7 +126,7 @@ class DeviceActor:
                 or frame.binding.seconds * config.lanes < INLINE_REQUEST_SECONDS
             )
         else:  # such a device works beside the loop, so several tasks had better overlap
-            is_short = self._manager.leases == 1 == len(frame.binding.plan.operations)
+            is_short = self._manager.live_leases == 1 == len(frame.binding.plan.operations)
         return is_short and self.backend.can_run_inline(submission.recording.task)
 
     def _must_follow(self, submission: Submission) -> bool:

@@ -72,7 +72,9 @@ class Account:
     pins: int = 0
     """How many of its held buffers tasks may be using."""
 
-    leases: int = 0
+    last_lease: int = 0
+    """The serial number of the plan's latest lease."""
+
     patience: int = 1
     """A factor on `IDLE_LEASES` and on the size of an arena that suits. It doubles whenever an arena has to
     be made after one has expired, since each costs allocations and its tasks, and it halves with time."""
@@ -222,8 +224,9 @@ class Ledger:
             self._free_spare(account, buffer)
 
     def _note_lease(self, account: Account, leased: Arena) -> None:
-        leased.last_lease = account.leases = account.leases + 1
-        while account.pool and account.leases - account.pool[0].last_lease > IDLE_LEASES * account.patience:
+        leased.last_lease = account.last_lease = account.last_lease + 1
+        oldest_kept = account.last_lease - IDLE_LEASES * account.patience
+        while account.pool and account.pool[0].last_lease < oldest_kept:
             account.has_lost_one = True
             self._free_arena(account, account.pool[0])
 

@@ -48,7 +48,7 @@ class TensorManager:
     def __init__(self, memory_limit: int | None) -> None:
         self.ledger = Ledger(memory_limit)
         self.claims = Claims(self.ledger)
-        self.leases = 0
+        self.live_leases = 0
         """How many leases are granted or waiting."""
         self._inbox = Mailbox[Callable[[], None] | None]()
         self._waiting: dict[Account, list[Lease]] = {}
@@ -84,10 +84,10 @@ class TensorManager:
         while True:
             await self._has_surplus.wait()
             self._has_surplus = trio.Event()
-            leases = {account: account.leases for account in self.ledger.accounts}
+            last_leases = {account: account.last_lease for account in self.ledger.accounts}
             await trio.sleep(IDLE_SECONDS)
-            while leases:
-                self.ledger.free_surplus(*leases.popitem())
+            while last_leases:
+                self.ledger.free_surplus(*last_leases.popitem())
 
     async def open_account(self, model: str, plan: Plan, limit: int) -> Account:
         """Store the plan's constants. If this fails or is cancelled, nothing stays allocated."""
@@ -116,13 +116,13 @@ class TensorManager:
     def lease(self, account: Account, binding: Binding, ticket: Ticket) -> Lease:
         """Ask for an arena. The caller has the lease's first reference, and must drop it."""
         lease = Lease(self, account, binding, ticket)
-        if self._is_quiet and self._has_turn(lease) and (arena := self.ledger.take(account, binding)):
+        if self._is_quiet and self._may_admit(lease) and (arena := self.ledger.take(account, binding)):
             self._grant(lease, arena)
         else:
             self.ledger.refuse_if_hopeless(sum(binding.arena_bytes.values()), "this request")
             self._unanswered.add(lease)
             self._inbox.send(partial(self._enqueue, lease))
-        self.leases += 1
+        self.live_leases += 1
         return lease
 
     def end_turn(self, lease: Lease) -> None:
@@ -131,7 +131,7 @@ class TensorManager:
 
     def release(self, lease: Lease) -> None:
         """Take back a lease that no device uses any more, or withdraw one that still waits."""
-        self.leases -= 1
+        self.live_leases -= 1
         if self._is_quiet:
             self._take_back(lease)
         else:
@@ -166,7 +166,7 @@ class TensorManager:
             return None
         self._has_surplus.set()
         loans = account.loans.get(device) or account.loans.setdefault(device, Loans(device))
-        return await loans.lend(like, account.leases)
+        return await loans.lend(like, account.last_lease)
 
     def wake(self, account: Account, tensor: TensorType) -> DeviceTensor | None:
         """The account's `resting` buffer with its contents, unless it has been freed."""
@@ -239,9 +239,9 @@ class TensorManager:
             heapq.heappop(waiting)
         if not waiting:
             del self._waiting[account]
-        return waiting[0] if waiting and self._has_turn(waiting[0]) else None
+        return waiting[0] if waiting and self._may_admit(waiting[0]) else None
 
-    def _has_turn(self, lease: Lease) -> bool:
+    def _may_admit(self, lease: Lease) -> bool:
         """Whether the plan may admit a lease. An urgent one passes lesser ones, while there are places."""
         account, granted = lease.account, lease.account.granted
         if account.closing or len(granted) < account.limit:

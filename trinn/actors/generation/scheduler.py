@@ -84,7 +84,7 @@ class Scheduler:
     async def _announce(self) -> None:
         """Wake many callers only once the next step has reached its device, so that the two overlap."""
         while True:
-            await _wake_after_a_turn(await self._news.receive())
+            await _wake_after_a_checkpoint(await self._news.receive())
 
     async def _schedule(self) -> None:
         self._claims.watchers.add(self._inherit)
@@ -193,7 +193,7 @@ class Scheduler:
                     else:
                         sequence.changed.unpark_all()
                     self._suspects.discard(sequence)
-                    if sequence.has_turned:
+                    if sequence.has_outgrown_short_context:
                         self.pages.take_back(sequence)
                 if sequence.is_over:
                     self.leave(sequence)
@@ -244,7 +244,7 @@ class Scheduler:
         return Crowded(message, others if could_fit else ())
 
 
-async def _wake_after_a_turn(sequences: list[Sequence]) -> None:
+async def _wake_after_a_checkpoint(sequences: list[Sequence]) -> None:
     await trio.lowlevel.checkpoint()
     for sequence in sequences:
         sequence.changed.unpark_all()

@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 class Sequence:
     """A prompt, which grows until it has `limit` tokens or one of the `ends` is chosen.
 
-    Once it is longer than a `turn` that is not 0, the decoder rotates all its positions in another way.
+    Once it is longer than a `short_context` that is not 0, LongRoPE rotates all its positions in another way.
     """
 
     tokens: list[int]
@@ -35,7 +35,7 @@ class Sequence:
     ends: Container[int]
     sampler: Sampler
     ticket: Ticket
-    turn: int = 0
+    short_context: int = 0
 
     generated: int = 0
     unread: deque[Choice] = field(default_factory=deque)
@@ -60,12 +60,12 @@ class Sequence:
     @property
     def offset(self) -> int:
         """Where the angles of its positions begin."""
-        return self.turn if len(self.tokens) > self.turn else 0
+        return self.short_context if len(self.tokens) > self.short_context else 0
 
     @property
-    def has_turned(self) -> bool:
-        """Whether its last token took it beyond the turn, so that its cache must be computed again."""
-        return 0 < self.turn == len(self.tokens) - 1
+    def has_outgrown_short_context(self) -> bool:
+        """Whether the last token took the sequence beyond the short context, so that its cache is stale."""
+        return 0 < self.short_context == len(self.tokens) - 1
 
     def sample(self, logprobs: Array) -> Choice:
         token = self.sampler.choose(logprobs, is_first=not self.generated)

@@ -134,7 +134,7 @@ class Unpaged:
         self._counts.batch_sizes[1] += 1
         self._counts.computed += len(new)
         sequence.add(*await choose([sequence], *(outputs[name] for name in CHOICES)))
-        if sequence.has_turned and progress.handle:
+        if sequence.has_outgrown_short_context and progress.handle:
             progress.handle._lifetime.close()
             progress.handle, sequence.computed = None, 0
 

@@ -47,7 +47,7 @@ class Generator(Unpicklable, trio.abc.AsyncResource):
         reader: Reader,
         greedy: Sampler,
         ends: frozenset[int],
-        turn: int,
+        short_context: int,
         max_waiting: int | None,
         numbers: Iterator[int],
         lifetime: Lifetime,
@@ -55,7 +55,7 @@ class Generator(Unpicklable, trio.abc.AsyncResource):
     ) -> None:
         self._explanation, self._engine, self._reader = explanation, engine, reader
         self._greedy, self._ends, self._max_waiting, self._numbers = greedy, ends, max_waiting, numbers
-        self._lifetime, self._models, self._turn = lifetime, models, turn
+        self._lifetime, self._models, self._short_context = lifetime, models, short_context
         self._starting = 0
         """How many callers wait for the tokenizer or the encoder, before they join the engine."""
         when_dropped(self, lifetime.close)
@@ -148,7 +148,7 @@ class Generator(Unpicklable, trio.abc.AsyncResource):
             finally:
                 self._starting -= 1
         limit = min(len(start.ids) + most, self.context)
-        own = sequence.Sequence(list(start.ids), limit, ends, sampler, ticket, self._turn)
+        own = sequence.Sequence(list(start.ids), limit, ends, sampler, ticket, self._short_context)
         speller = Speller(self._reader.decode, start.continued, stops)
         lifetime = Lifetime(f"{name}: the stream of tokens", inside=self._lifetime)
         lifetime.keeps_alive = self

@@ -29,7 +29,7 @@ from trinn.api.sources import read_file, read_graph
 from trinn.backends.reference import evaluate
 from trinn.compiler.decoders.paging import paged_step
 from trinn.compiler.decoders.ports import HAS_PAST, Ports
-from trinn.compiler.decoders.positions import turning_point
+from trinn.compiler.decoders.positions import find_short_context
 from trinn.compiler.decoders.probes import Probes, Unrecognised
 from trinn.compiler.decoders.unpaged import empty_cache, unpaged_step
 from trinn.errors import Error, InputError, ModelError, UnsupportedError
@@ -51,7 +51,7 @@ class _Facts:
     needs_encoder: bool
     cache: str = f"paged, {PAGE} tokens to a page"
     words: int = 0
-    turn: int = 0
+    short_context: int = 0
     empty: dict[str, Array] = field(default_factory=dict)
 
 
@@ -111,7 +111,7 @@ async def load_generator(
             suppressed_first=[token for token in settings.suppressed_first if token < vocabulary],
         ),
         ends=frozenset(settings.ends or (text.ends if isinstance(text, Text) else ())),
-        turn=facts.turn,
+        short_context=facts.short_context,
         max_waiting=options.max_waiting,
         numbers=system.request_numbers,
         lifetime=lifetime,
@@ -170,9 +170,9 @@ def _import(
     facts = _Facts(_vocabulary(ports), min(lengths, default=UNSTATED_CONTEXT), ports.needs_encoder)
     with folding(evaluate):
         probes = Probes(ports, facts.context, first)
-        facts.turn = turning_point(probes)
+        facts.short_context = find_short_context(probes)
         try:
-            step = paged_step(probes, noted, facts.turn, halves=halves)
+            step = paged_step(probes, noted, facts.short_context, halves=halves)
             return replace(facts, words=step.words), [step.graph]
         except Unrecognised as why:
             facts.cache, facts.empty = f"not paged, since {why}", empty_cache(ports)

@@ -40,15 +40,17 @@ class PagedStep:
     """The graph's inputs are the pool, tokens, positions, places, table, ends and `SAMPLED`, in this order.
 
     Tokens and positions are int64 [tokens, 1]. `ends` has the rows to choose a token after. For the rest, see
-    `PagedAttention`. A page has `words` words. In a sequence that is beyond its turning point, `positions`
-    counts from that point, and not from 0.
+    `PagedAttention`. A page has `words` words. In a sequence that is beyond the short context, `positions`
+    counts from the end of that context, and not from 0.
     """
 
     graph: Graph
     words: int
 
 
-def paged_step(probes: Probes, noted: Sequence[CachedAttention], turn: int, *, halves: bool) -> PagedStep:
+def paged_step(
+    probes: Probes, noted: Sequence[CachedAttention], short_context: int, *, halves: bool
+) -> PagedStep:
     """Raises `Unrecognised`. With `halves`, the cache is float16 whatever the file's is."""
     if not noted:
         probes = Probes(unfused(probes.ports), probes.length, probes.first and unfused(probes.first))
@@ -68,14 +70,14 @@ def paged_step(probes: Probes, noted: Sequence[CachedAttention], turn: int, *, h
     )
     places = _input("places", INT32, rows, 2)
 
-    new, unread = _by_row(ports, tokens, None if turn else positions)
-    if not noted and not turn:
+    new, unread = _by_row(ports, tokens, None if short_context else positions)
+    if not noted and not short_context:
         new.update(from_positions(probes, positions))
     count = size_of(tokens, 0)
 
     @functools.cache
     def angles(of_each_position: Value) -> Value:
-        whole = table_of_angles(probes, of_each_position, turn)
+        whole = table_of_angles(probes, of_each_position, short_context)
         return builder.cast(builder.gather(whole, builder.reshape(positions, [-1])), FLOAT32)
 
     for layer, start in zip(layers, starts, strict=True):

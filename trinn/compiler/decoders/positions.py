@@ -51,7 +51,7 @@ def _contents(probes: Probes, value: Value) -> Array | None:
     return np.stack([short, long]) if long is not None and long.shape == short.shape else None
 
 
-def turning_point(probes: Probes) -> int:
+def find_short_context(probes: Probes) -> int:
     """The length beyond which the decoder treats all of a sequence's positions in another way, or else 0.
 
     LongRoPE does so, and what was cached up to then is of no more use. It shows as one truth value, made from
@@ -63,8 +63,8 @@ def turning_point(probes: Probes) -> int:
             known.update(node.outputs)
             flag = node.outputs[0]
             is_flag = flag.dtype == bool and flag.type.is_static and flag.type.nbytes == 1
-            if is_flag and (turn := _last_length_alike(probes, flag)):
-                return turn
+            if is_flag and (length := _last_length_alike(probes, flag)):
+                return length
     return 0
 
 
@@ -78,11 +78,11 @@ def _last_length_alike(probes: Probes, flag: Value) -> int:
     return lengths[bisect.bisect(lengths, False, key=lambda length: truth(length) != first) - 1]
 
 
-def table_of_angles(probes: Probes, table: Value, turn: int) -> Value:
-    """A row for each position. With a `turn`, those of longer sequences come after the first `turn` rows."""
+def table_of_angles(probes: Probes, table: Value, short_context: int) -> Value:
+    """A row for each position. Those of sequences beyond a `short_context` come after its own rows."""
     short, long = (described(probes.ports, length - NEW, NEW)[table] for length in (SHORT, probes.length))
-    if not (short.is_constant and long.is_constant) or (short is not long and not turn):
+    if not (short.is_constant and long.is_constant) or (short is not long and not short_context):
         raise Unrecognised("its rotation changes with the length")
-    if not turn:
+    if not short_context:
         return short
-    return constant(np.concatenate([short.type.array[:turn], long.type.array[: probes.length]]))
+    return constant(np.concatenate([short.type.array[:short_context], long.type.array[: probes.length]]))
