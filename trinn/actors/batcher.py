@@ -81,7 +81,7 @@ class _Group:
 
     rows: int = 0
     place: tuple[int, int, int, _Group] | None = None
-    """Its entry in the heap of groups that are ready. Any other entry of its is out of date."""
+    """The group's entry in the heap of those that are ready. Its other entries are out of date."""
 
 
 @dataclass(eq=False)

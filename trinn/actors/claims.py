@@ -27,9 +27,9 @@ class Claims:
         self._ledger = ledger
         self._tickets: dict[object, Ticket] = {}
         self.changed = trio.lowlevel.ParkingLot()
-        """It is woken when a cache is freed, and when a claim ends."""
+        """The tasks that wait for a cache to be freed, or for a claim to end."""
         self.watchers: set[Callable[[Ticket], None]] = set()
-        """Each is told of every new claim."""
+        """The functions that are told of every new claim."""
 
     def add(self, claimant: object, ticket: Ticket) -> None:
         self._tickets[claimant] = ticket

@@ -18,13 +18,13 @@ MOST_THREADS = max(min(usable_cores() // 2, 8), 1)
 """One core cannot use all the bandwidth of a large machine's memory, but a few can."""
 
 ON_THE_LOOP = MOST_THREADS * (4 << 20)
-"""So many bytes take about a millisecond, and handing them to a thread would add half as much again."""
+"""The largest copy on the event loop. It takes about a millisecond, and a thread would add half as much."""
 
 BYTES_PER_THREAD = 1 << 18
 """Starting a helper delays a copy as much as these bytes would, so the best number is a square root."""
 
 AT_ONCE = 4 * BYTES_PER_THREAD
-"""So many bytes are simply assigned."""
+"""The largest copy that is one plain assignment, with no helper threads and no checkpoint."""
 
 
 async def copy_into(target: Array, source: Array) -> None:

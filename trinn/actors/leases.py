@@ -51,7 +51,7 @@ class DeviceTensor(Counted):
         self.type, self.shape, self.buffer = type, type.sizes, buffer
 
     def discard(self) -> None:
-        """Drop it, and let its buffer be freed instead of waiting for another use."""
+        """Drop the tensor, and let its buffer be freed instead of waiting for another use."""
         self.is_reusable = False
         self.drop()
 

@@ -34,7 +34,7 @@ OVERSIZE, ALWAYS_SMALL = 8, 16 << 20
 
 
 class Crowded(MemoryLimitError):
-    """It would fit, but for the paged caches of these accounts."""
+    """The memory that was asked for would fit, but for the paged caches of these accounts."""
 
     def __init__(self, message: str, caches: Collection[Account] = ()) -> None:
         super().__init__(message)
@@ -67,10 +67,10 @@ class Account:
     """A spare buffer whose contents are worth keeping through a lull. It goes only if its room is needed."""
 
     is_cache: bool = False
-    """Whether what it holds is a paged cache."""
+    """Whether the `held` buffers are a paged cache."""
 
     pins: int = 0
-    """How many of its held buffers tasks may be using."""
+    """How many of the `held` buffers tasks may be using."""
 
     last_lease: int = 0
     """The serial number of the plan's latest lease."""

@@ -44,7 +44,7 @@ class ProgramRunner(Runner):
         self._hands_over = bool(self._devices.keys() - self._repeats.keys())
 
     def accepts(self, position: int, memory: Backend) -> bool:
-        """It answers for the results of stages too, by their positions in the `Routing`."""
+        """Whether all stages can read a value in that memory: an input or a result, by `Routing` position."""
         return all(
             stage.accepts(number, memory)
             for stage, positions in zip(self._stages, self._routing.stage_inputs, strict=True)

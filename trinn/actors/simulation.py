@@ -17,6 +17,8 @@ blocked, so deciding this much later sees all that they sent, and gives the same
 
 
 class SimulatedDevice(DeviceActor):
+    """A device actor whose tasks end by trio's clock, in place of a doorbell."""
+
     _alarm: trio.CancelScope | None = None
     _due = math.inf
     _deferred: tuple[Callable[[], None], ...] = ()

@@ -20,6 +20,8 @@ from trinn.errors import DeviceError
 
 
 class ActorSystem:
+    """One runtime's TensorManager and device actors, and the nursery in which all its actors run."""
+
     def __init__(
         self,
         backends: Sequence[Backend],

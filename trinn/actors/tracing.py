@@ -46,6 +46,8 @@ def event_sink(trace: Trace) -> Iterator[Callable[[Event], object]]:
 
 
 class Tracer:
+    """A tracer makes trace events of what the actors report, and gives each to `emit`."""
+
     def __init__(self, emit: Callable[[Event], object], backends: list[Backend]) -> None:
         self.error: Exception | None = None
         """The first failure to emit. It ends the trace, not the requests, and is raised at the end."""

@@ -31,15 +31,15 @@ class Pages:
         self._digests: dict[int, bytes] = {}
 
     def next_digest(self, sequence: Sequence) -> bytes | None:
-        """That of the page that it would compute next, if it could take the page ready made instead.
+        """The digest of the page that a sequence would compute next, if it could reuse that page instead.
 
-        Its last token must be computed in any case, for the logits.
+        The sequence's last token must be computed in any case, for the logits.
         """
         number, rest = divmod(sequence.computed, PAGE)
         return None if rest or (number + 1) * PAGE >= len(sequence.tokens) else _digest(sequence, number)
 
     def reuse(self, sequence: Sequence) -> int:
-        """Move it past the pages that are computed already, and say by how many tokens."""
+        """Move a sequence past the pages that are computed already, and say by how many tokens."""
         before = sequence.computed
         while (digest := self.next_digest(sequence)) in self._by_digest:
             number, page = sequence.computed // PAGE, self._by_digest[digest]
@@ -51,7 +51,7 @@ class Pages:
         return sequence.computed - before
 
     def provide(self, sequence: Sequence) -> bool:
-        """Give it pages for all its tokens, or none if there are too few."""
+        """Give a sequence pages for all its tokens, or none if there are too few."""
         missing = pages_for(len(sequence.tokens)) - len(sequence.pages)
         if missing > self.most - len(self.users):
             return False
@@ -59,7 +59,7 @@ class Pages:
         return True
 
     def commit(self, sequence: Sequence, count: int) -> None:
-        """Note that `count` more of its tokens are in the cache."""
+        """Note that `count` more of a sequence's tokens are in the cache."""
         first, sequence.computed = sequence.computed // PAGE, sequence.computed + count
         for number in range(first, sequence.computed // PAGE):
             page, digest = sequence.pages[number], _digest(sequence, number)
@@ -67,7 +67,7 @@ class Pages:
                 self._digests[page] = digest
 
     def take_back(self, sequence: Sequence) -> None:
-        """Its last pages go first, since a page is of no use without those before it."""
+        """Free a sequence's pages, the last first, since a page is of no use without those before it."""
         self._let_go(sequence.pages[::-1])
         sequence.pages, sequence.digests, sequence.computed = [], [], 0
 

@@ -42,7 +42,7 @@ class PagePool:
 
     @property
     def room(self) -> int:
-        """How many pages it could have, if no request needed memory."""
+        """How many pages the pool could have, if no request needed memory."""
         nbytes = self._system.manager.ledger.room + (self.tensor.buffer.nbytes if self.tensor else 0)
         return int(min(nbytes, self._memory.config.largest_buffer or 1 << 60)) // self.page_bytes
 
@@ -72,7 +72,7 @@ class PagePool:
         self.tensor, self.pages = None, 0
 
     def rest(self) -> None:
-        """Let the TensorManager have it back if it needs the room."""
+        """Let the TensorManager take the pool's memory back if it needs the room."""
         if self.pages * self.page_bytes > KEPT_BYTES:
             self.discard()
         elif self.tensor is not None:
@@ -81,7 +81,7 @@ class PagePool:
             self.tensor = None
 
     def wake(self) -> None:
-        """Take it up again. If it is gone, there are no `pages`."""
+        """Take the pool's memory up again after `rest`. If it has been freed, there are no `pages`."""
         self.tensor = self._system.manager.wake(self.account, self._type)
         self.pages = self.pages if self.tensor else 0
 

@@ -23,7 +23,7 @@ class Sampler:
 
     @property
     def is_greedy(self) -> bool:
-        """Whether it takes the likeliest token, which a step finds without sending a row to the host."""
+        """Whether the sampler takes the likeliest token, which a step finds with no row sent to the host."""
         return not (self.temperature or self.suppressed or self.suppressed_first)
 
     def choose(self, logprobs: Array, *, is_first: bool) -> int:

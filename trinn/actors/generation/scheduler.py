@@ -44,12 +44,12 @@ class Scheduler:
         self.pages, self.counts = Pages(self._kept), Counts()
         self._arrived, self._claims = trio.lowlevel.ParkingLot(), system.manager.claims
         self._ticket: StepTicket | None = None
-        """That of the step that is under way."""
+        """The ticket of the step that is under way."""
         self._news = Mailbox[Sequence]()
         self._suspects: set[Sequence] = set()
-        """Those of a step that failed. Each goes alone until it has a token, to tell whose fault it was."""
+        """The sequences of a failed step. Each goes alone until it has a token, to show which is at fault."""
         self._most_tokens = self._most_pages = math.inf
-        """What has been learnt, since the last lull, from running out of memory."""
+        """The limits on a step and on the cache that running out of memory has set since the last lull."""
         self._room = 0
         """The pool's room when its share was last decided."""
 
@@ -147,7 +147,7 @@ class Scheduler:
         return True
 
     def _gather(self, candidates: list[Sequence]) -> dict[Sequence, int]:
-        """How many tokens of each go into the step: one of each stream, and then chunks of prompts."""
+        """Count each sequence's tokens in the step: one of each stream, and then chunks of prompts."""
         is_streaming = any(len(each.tokens) - each.computed == 1 for each in candidates)
         chunk, left = CHUNK_BESIDE_STREAMS if is_streaming else CHUNK, self._most_tokens
         counts: dict[Sequence, int] = {}

@@ -44,7 +44,7 @@ class Sequence:
     changed: trio.lowlevel.ParkingLot = field(default_factory=trio.lowlevel.ParkingLot)
 
     computed: int = 0
-    """How many of its tokens are in the cache."""
+    """How many of the `tokens` are in the cache."""
 
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Sequence:
 
     @property
     def offset(self) -> int:
-        """Where the angles of its positions begin."""
+        """The row of the table of angles at which the sequence's positions begin."""
         return self.short_context if len(self.tokens) > self.short_context else 0
 
     @property
