@@ -100,7 +100,7 @@ class Account:
         return next(suitable, None)
 
     def _may_take(self, binding: Binding, arena: Arena) -> bool:
-        return arena.nbytes <= ALWAYS_SMALL or arena.nbytes <= self.patience * _most_bytes(binding)
+        return arena.nbytes <= self.patience * _most_bytes(binding)
 
     def pooled(self) -> Iterator[tuple[Backend, Buffer]]:
         """The buffers that wait to be used again."""
