@@ -106,12 +106,23 @@ def test_weights_that_are_nan_count_as_zero(spoilt, number):
     assert not interpret(after, feeds)["y0"][1:, 1].any()
 
 
-def test_a_bias_joins_the_mask():
-    def model(q, k, v, bias, mask):
-        return b.matmul(b.softmax(b.matmul(q, k) / 2 + bias + mask), v)
+def test_a_row_that_sees_no_key_is_zero_however_large_the_values():
+    graph = optimized(attend_safely, *QKV, ["n", 1, "q", "k"])
+    feeds = random_feeds(graph, 3)
+    feeds["x2"][...], feeds["x3"][...] = 3e38, -np.inf
+    assert not interpret(graph, feeds)["y0"].any()
 
-    shapes = ["n", 2, "q", 4], ["n", 2, 4, "k"], ["n", 2, "k", 4], [2, "q", "k"], ["n", 1, 1, "k"]
-    assert {"Map(add)", "Attention"} <= set(names(optimized(model, *shapes)))
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_bias_joins_the_mask_only_if_layers_share_it(is_shared):
+    def model(x, k, v, mask, first, second):
+        for bias in (first, first if is_shared else second):
+            x = b.matmul(b.softmax(b.matmul(x, k) / 2 + bias + mask), v)
+        return x
+
+    shapes = ["n", 2, "q", 4], ["n", 2, 4, "k"], ["n", 2, "k", 4], ["n", 1, 1, "k"], *[[2, "q", "k"]] * 2
+    found = names(optimized(model, *shapes))
+    assert (found.count("Attention"), found.count("Map(add)")) == ((2, 1) if is_shared else (0, 0))
 
 
 @pytest.mark.parametrize(("tokens", "positions"), [(3, 3), (3, 1), (1, 3), (0, 1), (1, 0)])

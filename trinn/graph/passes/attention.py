@@ -81,6 +81,8 @@ def _attention(
         return None
     if not all(map(_seldom_broadcast, q.shape[:-2], k.shape, v.shape)):
         return None
+    if bias and mask and min(match.uses(bias), match.uses(mask)) == 1:
+        return None  # if each layer had a sum of its own, all those could be in memory at once
     # A mask that added keys would fail the second product, unless that has more values than keys.
     axes = slice(-1 if names.covers(k.shape[-1:], v.shape[-2:-1]) else None)
     extras = [extra for extra in (factor, divisor, bias, mask) if extra]
@@ -154,8 +156,8 @@ def _attend(op: ops.Attention, drops_nans: bool, inputs: Sequence[Value], masks:
     result = apply(op, q, k, v, *masks)
     if not drops_nans:
         return result
-    mean = builder.reduce(v, "mean", [1], keep_axes=True)
-    return elementwise("where", elementwise("equal", result, result), result, mean - mean)
+    nothing = builder.reduce(v - v, "mean", [1], keep_axes=True)
+    return elementwise("where", elementwise("equal", result, result), result, nothing)
 
 
 def _broadcast_heads(x: Value, other: Value) -> Value:
