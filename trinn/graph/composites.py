@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from trinn.errors import ModelError
 from trinn.graph import builder
 from trinn.graph.dims import normalize_axis
-from trinn.graph.ir import Operand, Value, elementwise
+from trinn.graph.ir import Operand, Value, as_value, elementwise
 from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import (
     Size,
@@ -104,6 +104,16 @@ def nonzero_coordinates(x: Value) -> list[Value]:
     """For each axis, the positions along it of the elements that are not zero."""
     flat, sizes = builder.nonzero(x), sizes_of(x)
     return [elementwise("mod", flat / total(sizes[axis + 1 :]), size) for axis, size in enumerate(sizes)]
+
+
+def repeated_heads(x: Value, q: Value, axis: int = 1) -> Value:
+    """Repeat each head of keys or values, along `axis`, for the heads of the queries that share it."""
+    if x.shape[axis] == q.shape[axis]:
+        return x
+    sizes, heads = sizes_of(x), size_of(q, axis)
+    repeats, rest = as_value(heads, INT64) / sizes[axis], sizes[axis + 1 :]
+    repeated = builder.expand(builder.unsqueeze(x, [axis + 1]), as_vector([repeats, *[1] * len(rest)]))
+    return reshaped(repeated, *sizes[:axis], heads, *rest)
 
 
 def is_hot(indices: Value, depth: Size, axis: int) -> Value:

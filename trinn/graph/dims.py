@@ -119,7 +119,7 @@ def factors_of(dim: Dim) -> set[str]:
     )
 
 
-def sources_of(dim: Symbol) -> set[str]:
+def _sources_of(dim: Symbol) -> set[str]:
     """Name the sizes that `dim` was broadcast from, or else `dim` itself."""
     is_plain = dim.scale == 1 and len(dim.factors) == 1
     return factors_of(dim if is_plain else derived("=", dim, guess=1))
@@ -177,8 +177,8 @@ def _broadcast_dim(left: Dim, right: Dim) -> Dim:
         return right
     if isinstance(left, int):
         return left
-    sources = sources_of(left) | sources_of(right)
-    if known := [dim for dim in (left, right) if sources_of(dim) == sources]:
+    sources = _sources_of(left) | _sources_of(right)
+    if known := [dim for dim in (left, right) if _sources_of(dim) == sources]:
         return known[0]
     both = Symbol(1, ("|".join(sorted(sources)),), min(left.nominal, right.nominal), left.label)
     return both if len(sources) <= _MOST_FACTORS else derived("=", both, guess=both.nominal)

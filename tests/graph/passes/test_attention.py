@@ -17,6 +17,7 @@ from trinn.graph import builder as b
 from trinn.graph import elementwise, placeholder
 from trinn.graph.composites import not_equal
 from trinn.graph.ir import nodes
+from trinn.graph.sizes import as_vector, reshaped, sizes_of
 
 SWAP = (0, 2, 1, 3)
 QKV = [["n", "q", 2, 4], ["n", "k", 2, 4], ["n", "k", 2, 5]]
@@ -34,6 +35,7 @@ RECOGNISED = {
     "scaled scores": (lambda *qkv: attend(*qkv, divisor=2), QKV, 0.5),
     "divided scores": (lambda *qkv: attend(*qkv, divisor=5), QKV, 0.2),
     "a mask for each batch": (lambda *qkv: attend(*qkv, divisor=4), [*QKV, ["n", 1, 1, "k"]], 0.25),
+    "a mask that adds batches": (attend, [*[[1, 3, 2, 4]] * 3, [2, 1, 3, 3]], 1),
     "a causal mask": (lambda x: attend(x, x, x, CAUSAL), [["n", 3, 2, 4]], 1),
 }
 
@@ -67,22 +69,39 @@ def test_fewer_axes(batch):
     assert "Attention" in names(graph)
 
 
-def test_sizes_with_one_name_are_trusted_and_then_checked():
+def test_a_request_may_break_the_tie_between_sizes_of_one_name():
     def model(tokens, positions, mask):
         x = tokens + positions
         return attend(x, x, x, b.unsqueeze(mask, [1, 2]))
 
-    graph = optimized(
-        model,
+    inputs = (
         placeholder("tokens", np.float32, ["batch", "length", 2, 4]),
         placeholder("positions", np.float32, [1, None, 2, 4]),
         placeholder("mask", np.float32, ["batch", "length"]),
     )
-    assert names(graph) == ["Map(add)", "Unsqueeze", "Attention"]
-    with pytest.raises(ModelError, match="does not fit scores"):
-        interpret(
-            graph, {"tokens": weights(1, 3, 2, 4), "positions": weights(1, 3, 2, 4), "mask": weights(2, 3)}
-        )
+    before, after = build(model, *inputs), optimized(model, *inputs)
+    assert names(after) == ["Map(add)", "Unsqueeze", "Attention"]
+    feeds = {"tokens": weights(1, 3, 2, 4), "positions": weights(1, 3, 2, 4), "mask": weights(2, 3)}
+    assert_same_answers(before, after, feeds)
+
+
+def test_it_takes_and_refuses_the_sizes_that_the_graph_as_written_does():
+    shapes = [None, None, 2, 4], [None, None, 2, 4], [None, None, 2, 5], [None, 1, None, None]
+    before, after = build(attend, *shapes), optimized(attend, *shapes)
+    assert names(after) == ["Attention"]
+    random, taken = np.random.default_rng(0), 0
+    for sizes in random.choice(4, (600, 9), p=[0.05, 0.5, 0.4, 0.05]).tolist():
+        chosen = [[sizes.pop() if size is None else size for size in shape] for shape in shapes]
+        feeds = {f"x{number}": weights(*shape) for number, shape in enumerate(chosen)}
+        try:
+            interpret(before, feeds)
+        except ModelError:
+            with pytest.raises(ModelError):
+                interpret(after, feeds)
+        else:
+            assert_same_answers(before, after, feeds)
+            taken += 1
+    assert 100 < taken < 500
 
 
 def attend_safely(q, k, v, *masks, instead=0):
@@ -144,17 +163,40 @@ def test_a_mask_of_unknown_width_cannot_add_keys(width):
     assert_same_answers(before, after, random_feeds(before, 3) | {"x3": weights(3, 1, 1, width)})
 
 
+def test_one_head_of_keys_may_serve_all():
+    assert "Attention" in names(optimized(attend, [2, 3, 2, 4], [2, 3, 1, 4], [2, 3, 1, 4]))
+
+
+def with_repeated_heads(attending, axis):
+    def repeated(x):
+        sizes = sizes_of(x := b.transpose(x, SWAP))
+        spread = b.expand(b.unsqueeze(x, [axis]), as_vector([*sizes[:axis], 3, *sizes[axis:]]))
+        return b.transpose(reshaped(spread, sizes[0], 6, *sizes[2:]), SWAP)
+
+    return lambda q, k, v, mask: attending(q, repeated(k), repeated(v), mask)
+
+
+@pytest.mark.parametrize("attending", [attend, attend_safely])
+@pytest.mark.parametrize(("axis", "heads"), [(2, 2), (1, 6)], ids=["each in turn", "all again"])
+def test_heads_that_neighbours_share_are_not_repeated(attending, axis, heads):
+    model, shapes = with_repeated_heads(attending, axis), [["n", "q", 6, 4], *QKV[1:], ["n", 1, "q", "k"]]
+    before, after = build(model, *shapes), optimized(model, *shapes)
+    (node,) = (node for node in nodes(after) if node.op.name == "Attention")
+    assert [x.shape[2] for x in node.inputs[:3]] == [6, heads, heads]
+    feeds = random_feeds(before, 3)
+    feeds["x3"][:, :, 1], feeds["x2"][0, 0, 0, 0] = -np.inf, np.inf
+    assert_same_answers(before, after, feeds)
+
+
 def with_its_weights(q, k, v):
     shares = b.softmax(b.matmul(q, k))
     return b.matmul(shares, v), shares
 
 
 LOOKALIKES = {
-    "shared key heads": (attend, [[2, 3, 2, 4], [2, 3, 1, 4], [2, 3, 1, 4]]),
-    "batches that may broadcast": (attend, [["n", 3, 2, 4], ["m", 3, 2, 4], ["m", 3, 2, 4]]),
-    "a mask that adds batches": (attend, [*[[1, 3, 2, 4]] * 3, [2, 1, 3, 3]]),
-    "a mask that may add batches": (attend, [*QKV, ["m", 1, 1, "k"]]),
-    "a mask that may add keys": (attend, [*QKV[:2], ["n", "m", 2, 5], ["n", 1, 1, "m"]]),
+    "keys for the whole batch": (attend, [[2, 3, 2, 4], [1, 3, 2, 4], [1, 3, 2, 4]]),
+    "heads that may broadcast": (attend, [[2, 3, "h", 4], [2, 3, "g", 4], [2, 3, "g", 4]]),
+    "a mask that adds heads": (attend, [*[[2, 3, 1, 4]] * 3, [2, 3, 3]]),
     "another number for NaN": (lambda *qkv: attend_safely(*qkv, instead=1), QKV),
     "log softmax": (lambda *qkv: attend(*qkv, log=True), QKV),
     "a negative scale": (lambda *qkv: attend(*qkv, divisor=-2), QKV),

@@ -14,7 +14,7 @@ from trinn.backends.gpu.launches import ABSENT, Launch, ProgramSource, Struct, s
 from trinn.backends.gpu.limits import Limits, ceil_div
 from trinn.backends.gpu.products import CHUNK_BYTES, Product, multiply
 from trinn.backends.gpu.rows import softmax
-from trinn.backends.gpu.strides import broadcast_strides_of
+from trinn.backends.gpu.strides import Sizes, broadcast_strides_of
 from trinn.backends.gpu.structs import Matrices, pack_shape
 from trinn.backends.gpu.support import Support, floats
 from trinn.backends.tensor import Tensor, strides_with_pitch
@@ -88,8 +88,9 @@ def plan_attention(op: ops.Attention, context: PlanContext) -> Iterator[Launch]:
 def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Launch:
     """Plan one kernel. There is no block where the driver turns out to allow too few threads for any."""
     q, k, v, mask = [*context.inputs, ABSENT][:4]
-    (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
-    operands = [_by_head(tensor) for tensor in (q, k, v, context.output)]
+    (batch, queries, heads, width), keys, depth = context.output.shape, v.shape[1], q.shape[3]
+    stack = _stack_of_heads(context.output, k)
+    operands = [_by_head(tensor, stack) for tensor in (q, k, v, context.output)]
     mask_strides = broadcast_strides_of(mask, 4)
 
     def has_runs_of(count: int) -> bool:
@@ -100,20 +101,20 @@ def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Laun
     macros: tuple[tuple[str, Any], ...] = (storage_macro(q), size, ("WHOLE_QUADS", int(is_whole)))
     if block is None:
         source = ProgramSource(("heads", "plain_attention"), context.limits.threads, macros)
-        grid = (batch, heads, ceil_div(width, 4 * PLAIN_QUADS) * queries)
+        grid = (*stack, ceil_div(width, 4 * PLAIN_QUADS) * queries)
     elif keys and _has_tensor_cores(context.limits, q) and has_runs_of(CHUNK_BYTES // q.dtype.itemsize):
         kind = "NO_MASK" if mask is ABSENT else "MASK_OF_PAIRS" if mask_strides[2] else "MASK_OF_KEYS"
         macros += ("MASK", kind), ("MASK_STEP", mask_strides[3])
         source = _tensor_source(context.limits, q, block.head, batch * heads * queries, macros)
-        grid = (batch, heads, ceil_div(queries, source.threads // 2))
+        grid = (*stack, ceil_div(queries, source.threads // 2))
     else:
         source = ProgramSource(("heads", "attention"), block.threads, (*macros, ("KEYS", block.keys)))
-        grid = (batch, heads, ceil_div(queries, block.queries))
+        grid = (*stack, ceil_div(queries, block.queries))
     fields = [
         field for each in operands[:3] for field in each.fields(inner_axes=1, shared_with=context.output)
     ]
     fields += operands[3].fields(inner_axes=1)
-    fields += Matrices(mask, mask_strides[:2], *mask_strides[2:]).fields(inner_axes=1)
+    fields += Matrices(mask, _grouped(stack, *mask_strides[:2]), *mask_strides[2:]).fields(inner_axes=1)
     fields += [pack_shape(grid), queries, keys, depth, width, np.float32(op.scale)]
     groups = math.prod(grid) if block else ceil_div(math.prod(grid), source.threads)
     return Launch(source, source.files[-1], groups, [Struct(fields)])
@@ -145,42 +146,56 @@ def _tensor_source(
 def _in_steps(op: ops.Attention, context: PlanContext) -> Iterator[Launch]:
     """Two products, with the scores of every head in the workspace between them."""
     q, k, v, *masks = context.inputs
-    (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
+    (batch, queries, heads, width), keys, depth = context.output.shape, v.shape[1], q.shape[3]
+    stack = _stack_of_heads(context.output, k)
     padded = context.scratch(batch, heads, queries, ceil_div(keys, 4) * 4)
     shape = (batch, heads, queries, keys)
     scores = Tensor(
         TensorType(FLOAT32, shape), padded.buffer, padded.offset, strides_with_pitch(shape, padded.pitch)
     )
     if keys:
-        by_key = _by_head(k)
+        by_key = _by_head(k, stack)
         similarities = Product(
-            batch=(batch, heads),
+            batch=stack,
             rows=queries,
             columns=keys,
             depth=depth,
-            a=_by_head(q),
+            a=_by_head(q, stack),
             b=by_key._replace(pitch=1, step=by_key.pitch),
-            row_shifts=(heads * queries, queries),
-            column_shifts=(0, 0),
+            row_shifts=_grouped(stack, heads * queries, queries),
+            column_shifts=(0, 0, 0),
         )
         yield from multiply(context, similarities, Epilogue(scores))
         yield softmax(context.limits, scores, scores, scale=op.scale, mask=masks[0] if masks else ABSENT)
     mixture = Product(
-        batch=(batch, heads),
+        batch=stack,
         rows=queries,
         columns=width,
         depth=keys,
-        a=Matrices(scores, scores.strides[:2], scores.pitch),
-        b=_by_head(v),
-        row_shifts=(queries, 0),
-        column_shifts=(0, width),
+        a=Matrices(scores, _grouped(stack, *scores.strides[:2]), scores.pitch),
+        b=_by_head(v, stack),
+        row_shifts=(queries, 0, 0),
+        column_shifts=_grouped(stack, 0, width),
     )
     y = context.output
     joined_heads = Tensor(TensorType(FLOAT32, (batch, queries, heads * width)), y.buffer, y.offset)
     yield from multiply(context, mixture, Epilogue(joined_heads))
 
 
-def _by_head(tensor: Tensor) -> Matrices:
-    """[batch, positions, heads, width] as one matrix for each batch and head."""
-    per_batch, per_position, per_head, _ = tensor.strides
-    return Matrices(tensor, (per_batch, per_head), per_position)
+def _stack_of_heads(y: Tensor, k: Tensor) -> Sizes:
+    """Count the heads of `y` along three axes: the batch, the head of keys, and the group that shares it."""
+    (batch, _, heads, _), groups = y.shape, k.shape[2]
+    return batch, groups, heads // groups
+
+
+def _grouped(stack: Sizes, per_batch: int, per_head: int) -> Sizes:
+    """Give the strides along `stack` of something that each head of queries has to itself."""
+    return per_batch, stack[2] * per_head, per_head
+
+
+def _by_head(tensor: Tensor, stack: Sizes) -> Matrices:
+    """Take [batch, positions, heads, width] as a matrix for each place in `stack`. A size of 1 repeats."""
+    per_batch, per_position, per_head, _ = broadcast_strides_of(tensor, 4)
+    is_shared = tensor.shape[2] == stack[1]
+    strides = (per_batch, per_head, 0) if is_shared else _grouped(stack, per_batch, per_head)
+    return Matrices(tensor, strides, per_position)

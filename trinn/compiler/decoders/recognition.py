@@ -19,7 +19,9 @@ from trinn.compiler.decoders.probes import NEW, SHORT, Probes, Unrecognised, des
 from trinn.compiler.decoders.substitution import Substitution
 from trinn.graph import builder, ops
 from trinn.graph.cached_attention import CachedAttention, uncast
+from trinn.graph.composites import repeated_heads
 from trinn.graph.ir import Graph, Node, Value, constant, elementwise, nodes
+from trinn.graph.passes.layout import transposed
 from trinn.graph.passes.patterns import Capture, call, primitive, producer, scalar
 from trinn.graph.passes.rewriting import Match, Rule, rewrite, rule
 from trinn.graph.passes.transposes import merge_transposes
@@ -59,10 +61,12 @@ def unfused(ports: Ports) -> Ports:
 def _in_steps(match: Match) -> Value:
     op, (q, k, v, *masks) = match.node.op, match.node.inputs
     assert isinstance(op, ops.Attention)
-    products = builder.matmul(builder.transpose(q, _SWAP), builder.transpose(k, (0, 2, 3, 1)))
+    q = builder.transpose(q, _SWAP)
+    k, v = (repeated_heads(transposed(each, _SWAP), q) for each in (k, v))
+    products = builder.matmul(q, transposed(k, (0, 1, 3, 2)))
     scores = builder.cast(products, FLOAT32) * op.scale
     weights = builder.softmax(scores + builder.cast(masks[0], FLOAT32) if masks else scores)
-    weighted = builder.matmul(builder.cast(weights, v.dtype), builder.transpose(v, _SWAP))
+    weighted = builder.matmul(builder.cast(weights, v.dtype), v)
     return builder.transpose(weighted, _SWAP)
 
 

@@ -173,11 +173,16 @@ class Attention(Op):
 
     Inputs: q [batch, queries, heads, depth], k [batch, keys, heads, depth], v [batch, keys, heads, width],
     and optionally a mask that broadcasts to [batch, heads, queries, keys]. Beside 16 bits it may be float32.
+    k and v may have fewer heads than q. Each of those then serves a group of neighbouring heads of q.
+
+    If it `broadcasts`, it takes what the two products and the sum would: an input's batch, the queries of q
+    and the keys of k may be 1, and then repeat to match the other inputs.
     """
 
     precision = Precision.LEADS
     half_operands = 3  # a mask holds numbers beyond float16's range
     scale: float
+    broadcasts: bool = False
 
     def dtypes(self, inputs: Types) -> tuple[DType, ...]:
         has_wider_mask = len(inputs) > 3 and inputs[0].dtype.itemsize == 2 and inputs[3].dtype == np.float32
@@ -187,15 +192,21 @@ class Attention(Op):
         q, k, v, *masks = inputs
         for tensor in (q, k, v):
             require_rank(tensor, 4, "each of the queries, keys and values")
-        batch, queries, heads, depth = q.shape
-        keys = k.shape[1]
-        if any(map(differ, k.shape + v.shape[:3], (batch, keys, heads, depth, batch, keys, heads))):
+        (batch, queries, heads, depth), (_, keys, groups, width) = q.shape, v.shape
+        found = *k.shape, v.shape[0]
+        if self.broadcasts:
+            parts = (batch, 1, queries, 1), (k.shape[0], 1, 1, k.shape[1]), (v.shape[0], 1, 1, 1)
+            *_, batch, _, queries, scored = broadcast(*parts, *(mask.shape for mask in masks))
+            found = batch, scored, *k.shape[2:], batch
+        if any(map(differ, found, (batch, keys, groups, depth, batch))):
             raise ModelError(f"queries {show(q.shape)}, keys {show(k.shape)}, values {show(v.shape)} differ")
+        if isinstance(heads, int) and isinstance(groups, int) and (heads % groups if groups else heads):
+            raise ModelError(f"{heads} heads of queries cannot share {groups} of keys")
         scores = (batch, heads, queries, keys)
         for mask in masks:
             if mask.rank > 4 or any(map(differ, broadcast(scores, mask.shape), scores)):
                 raise ModelError(f"a mask of {show(mask.shape)} does not fit scores of {show(scores)}")
-        return ((batch, queries, heads, v.shape[3]),)
+        return ((batch, queries, heads, width),)
 
     def work(self, inputs: Types, outputs: Types) -> int:
         return 3 * (inputs[0].nominal_count + outputs[0].nominal_count) * _nominal_size(inputs[1], 1)
@@ -205,7 +216,8 @@ class Attention(Op):
             rows = batch[:1].first().apart_from([0, 2, 3], PLACES)
             broadcast_rows([(1, 1, 1, 1), *batch.shapes[3:]], [rows.at(2), *batch.roles[3:]])  # of the scores
             return rows
-        common_rows(batch.roles[:3])
+        if not self.broadcasts:
+            common_rows(batch.roles[:3])
         return broadcast_rows(batch.shapes, batch.roles).apart_from([1, 2, 3])
 
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from trinn.graph import builder, ops
-from trinn.graph.dims import Dim, Shape, Symbol, broadcast, sources_of
+from trinn.graph.composites import repeated_heads
+from trinn.graph.dims import Symbol
 from trinn.graph.ir import Graph, Node, Value, apply, elementwise
 from trinn.graph.passes.layout import transposed, transposition
 from trinn.graph.passes.patterns import Capture, Found, Scalar, call, primitive
-from trinn.graph.passes.rewriting import Match, Rule, in_order, rewrite, standing_for
+from trinn.graph.passes.rewriting import Match, in_order, rewrite, rule, standing_for
 from trinn.graph.passes.transposes import merge_transposes
 
 _Attend: TypeAlias = Callable[[Sequence[Value], list[Value]], Value]
@@ -24,7 +25,7 @@ _SWAP_HEADS = (0, 2, 1, 3)
 _LARGEST_SCALE = 4096
 """A scale is moved only if it lies between this and its reciprocal. One beyond is there to mend the range."""
 
-_product = Capture("product", call(ops.MatMul, Capture("q"), Capture("k")))
+_product = call(ops.MatMul, Capture("q"), Capture("k"))
 _scaled = _product | _product * Capture("factor", Scalar()) | _product / Capture("divisor", Scalar())
 _SCALED_OPERAND = Capture("x") * Capture("number", Scalar()) | Capture("x") / Capture("number", Scalar())
 _masked = _scaled | _scaled + Capture("mask") | _scaled + Capture("bias") + Capture("mask")
@@ -33,41 +34,19 @@ _is_nan = Capture("is_nan", call("not", call("equal", Capture("weights"), Captur
 _ATTENTION = call(
     ops.MatMul, _weights | call("where", _is_nan, Capture("zero", Scalar(0)), _weights), Capture("v")
 )
+_REPEATED_HEADS = call(ops.Reshape, Capture("expanded", call(ops.Expand, Capture("own"))))
 
 
 def recognize_attention(graph: Graph) -> Graph:
-    return rewrite(graph, merge_transposes, Rule(_ATTENTION, partial(_attention, _Names(graph))))
+    return rewrite(graph, merge_transposes, _attention)
 
 
-class _Names:
-    """The names that a model gives to the sizes of its inputs.
-
-    A mask is another input than the tokens, and all that ties their sizes is the name that the model
-    gives both. A request that breaks the tie meets Attention's shape rule, which refuses it.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        dims = [dim for value in graph.inputs for dim in value.type.dims or () if isinstance(dim, Symbol)]
-        self._labels = {source: dim.label for dim in dims if dim.label for source in sources_of(dim)}
-
-    def covers(self, whole: Shape, part: Shape) -> bool:
-        """Whether broadcasting against `part` leaves `whole` as it is."""
-        pairs = zip(reversed(whole), reversed(part), strict=False)
-        return len(part) <= len(whole) and all(self._of(inner) <= self._of(outer) for outer, inner in pairs)
-
-    def _of(self, dim: Dim) -> set[int | str]:
-        if isinstance(dim, int):
-            return set() if dim == 1 else {dim}
-        return {self._labels.get(source, source) for source in sources_of(dim.original or dim)}
-
-
+@rule(_ATTENTION)
 def _attention(
-    names: _Names,
     match: Match,
     q: Value,
     k: Value,
     v: Value,
-    product: Value,
     factor: Value | None = None,
     divisor: Value | None = None,
     bias: Value | None = None,
@@ -79,14 +58,12 @@ def _attention(
         return None
     if not q.rank == k.rank == v.rank == match.result.rank <= 4:
         return None
-    if not all(map(_seldom_broadcast, q.shape[:-2], k.shape, v.shape)):
-        return None
     if bias and mask and min(match.uses(bias), match.uses(mask)) == 1:
         return None  # if each layer had a sum of its own, all those could be in memory at once
-    # A mask that added keys would fail the second product, unless that has more values than keys.
-    axes = slice(-1 if names.covers(k.shape[-1:], v.shape[-2:-1]) else None)
-    extras = [extra for extra in (factor, divisor, bias, mask) if extra]
-    if not all(names.covers(product.shape[axes], extra.shape[axes]) for extra in extras):
+    if q.rank > 2 and q.shape[0] != 1 and 1 in (k.shape[0], v.shape[0]):
+        return None  # the whole batch is one product, which is quicker than one for each of its rows
+    heads = match.result.shape[1]
+    if q.rank == 4 and not (q.shape[1] == heads and k.shape[1] == v.shape[1] in (1, heads)):
         return None
     written = factor or divisor
     late = written.type.array.item() if written else 1.0
@@ -99,17 +76,8 @@ def _attention(
     early = 1.0 if q.dtype == np.float16 else 2.0 ** min(math.floor(math.log2(q_scale * k_scale)), 0)
     arrange = _with_heads if q.rank == 4 else _as_one_head
     with standing_for(*in_order(match.nodes), *q_nodes, *k_nodes):
-        attend = partial(_attend, ops.Attention(scale / early), zero is not None)
+        attend = partial(_attend, ops.Attention(scale / early, broadcasts=True), zero is not None)
         return arrange(attend, q, k, v, [] if mask is None else [bias + mask if bias else mask], early)
-
-
-def _seldom_broadcast(*dims: Dim) -> bool:
-    """Whether sizes are equal, or have a source in common, and so are equal in all but odd requests."""
-    sources = [sources_of(dim) for dim in dims if isinstance(dim, Symbol)]
-    numbers = {dim for dim in dims if isinstance(dim, int)}
-    if not sources or len(numbers) > 1:
-        return len(numbers) == 1
-    return 1 not in numbers and bool(set.intersection(*sources))
 
 
 def _is_moderate(scale: float) -> bool:
@@ -147,20 +115,32 @@ def _as_one_head(attend: _Attend, q: Value, k: Value, v: Value, masks: list[Valu
 
 
 def _attend(op: ops.Attention, drops_nans: bool, inputs: Sequence[Value], masks: list[Value]) -> Value:
-    """Apply `op` to queries, keys and values, whose batches and heads may broadcast.
+    """Apply `op` to queries, keys and values.
 
     PyTorch's exporters put 0 for each weight that is NaN, as in a row that sees no key. Such a row's result
     is NaN here. It becomes 0 times the values, which is NaN still where one of them is not finite.
     """
-    q, k, v = (reduce(_broadcast_heads, inputs, x) for x in inputs)
+    q, k, v = inputs
+    if (own_k := _unrepeated(k)) and (own_v := _unrepeated(v)) and own_k.shape[2] == own_v.shape[2]:
+        k, v = own_k, own_v
     result = apply(op, q, k, v, *masks)
     if not drops_nans:
         return result
-    nothing = builder.reduce(v - v, "mean", [1], keep_axes=True)
+    nothing = repeated_heads(builder.reduce(v - v, "mean", [1], keep_axes=True), q, axis=2)
     return elementwise("where", elementwise("equal", result, result), result, nothing)
 
 
-def _broadcast_heads(x: Value, other: Value) -> Value:
-    if broadcast(x.shape[:3:2], other.shape[:3:2]) == x.shape[:3:2]:
-        return x
-    return builder.expand(x, apply(ops.Sizes(((0, 0), 1, (0, 2), 1)), other))
+def _unrepeated(x: Value) -> Value | None:
+    """Find the keys or values that give `x` if each of their heads is repeated, as decoders share them."""
+    repeated, order = transposition(x)
+    found = next(_REPEATED_HEADS.matches(repeated, Found({}, ())), None)
+    if found is None or order != _SWAP_HEADS:
+        return None
+    own, expanded = found.values["own"], found.values["expanded"]
+    if own.type.dims is None or len(expanded.type.dims or ()) != 5:
+        return None
+    batch, heads, repeats, *rest = expanded.shape
+    merged = [(dim.original or dim) if isinstance(dim, Symbol) else dim for dim in repeated.shape]
+    if own.shape != (batch, heads, 1, *rest) or merged != [batch, heads * repeats, *rest]:
+        return None
+    return transposed(builder.squeeze(own, [2]), _SWAP_HEADS)

@@ -41,7 +41,9 @@ _MAX_QUERIES = 8 * ROWS
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-class Mask(NamedTuple):
+class Matrices(NamedTuple):
+    """A matrix for each head in the batch, with the strides between its rows and between its columns."""
+
     address: Floats = 0
     outer: Walk = Walk()
     pitch: int = 0
@@ -52,17 +54,19 @@ class Arguments(NamedTuple):
     """Attention's arguments.
 
     `share` is a power of two that keeps the weights' total under 1, so the values' sum cannot overflow.
+    So many heads of queries as are in a `group` read one head of keys and values.
     """
 
     multiply: int
-    q: Floats
+    q: Matrices
     k: Floats
     v: Floats
-    mask: Mask
+    mask: Matrices
     target: Floats
     scale: float
     share: float
     heads: int
+    group: int
     queries: int
     keys: int
     depth: int
@@ -86,10 +90,10 @@ def attend(arguments: int, tile: int, scratch: int) -> int:
     query = block * job.tile_queries
     rows = min(job.tile_queries, job.queries - query)
     position = (head // job.heads * job.queries + query) * job.heads + head % job.heads
-    q, target = job.q + position * job.depth, job.target + position * job.width
-    q_pitch, pitch = job.heads * job.depth, job.heads * job.width
-    k = job.k + head * ceil_div(job.keys, PANEL) * PANEL * job.depth
-    v = job.v + head * ceil_div(job.width, PANEL) * PANEL * job.keys
+    q = job.q.address + (offset(job.q.outer, head) + query * job.q.pitch)
+    target, pitch = job.target + position * job.width, job.heads * job.width
+    k = job.k + head // job.group * ceil_div(job.keys, PANEL) * PANEL * job.depth
+    v = job.v + head // job.group * ceil_div(job.width, PANEL) * PANEL * job.keys
     tops, absent = pointer(scratch + MATRIX_SCRATCH, FLOATS), pointer(0, FLOATS)
     masses, scores = tops + _MAX_QUERIES, tops + 2 * _MAX_QUERIES
 
@@ -100,7 +104,7 @@ def attend(arguments: int, tile: int, scratch: int) -> int:
         multiply_matrix(
             job.multiply,
             q,
-            q_pitch,
+            job.q.pitch,
             job.depth,
             panels,
             job.depth * PANEL,
@@ -143,34 +147,38 @@ class Attention(CpuKernel[ops.Attention]):
         self._kernel, self._multiply, self._pack = attend.address, multiply.address, pack_panels.address
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
-        (batch, keys, heads, depth), width = inputs[1].sizes, inputs[2].sizes[3]
-        return 4 * batch * heads * (packed_floats(depth, keys) + packed_floats(keys, width))
+        batch, depth, (_, keys, groups, width) = outputs[0].sizes[0], inputs[0].sizes[3], inputs[2].sizes
+        return 4 * batch * groups * (packed_floats(depth, keys) + packed_floats(keys, width))
 
     def calls(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
-        q, k, v, *masks = inputs
-        (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
-        stack = (batch, heads)
+        (batch, queries, heads, width), (_, keys, groups, _) = outputs[0].shape, inputs[2].shape
+        depth = inputs[0].shape[3]
+        q, k, v = (_by_head(tensor, batch) for tensor in inputs[:3])
         packed_k = workspace.address
-        packed_v = packed_k + 4 * batch * heads * packed_floats(depth, keys)
-        k_heads, v_heads = (walk(stack, (keys * heads * size, size)) for size in (depth, width))
+        packed_v = packed_k + 4 * batch * groups * packed_floats(depth, keys)
         packings = (
-            Packing(k.address, k_heads, heads * depth, True, depth, keys, packed_k),
-            Packing(v.address, v_heads, heads * width, False, keys, width, packed_v),
+            Packing(k.address, k.outer, k.pitch, True, depth, keys, packed_k),
+            Packing(v.address, v.outer, v.pitch, False, keys, width, packed_v),
         )
-        calls = [each for packing in packings for each in packing_call(self._pack, packing, batch * heads)]
-        mask = Mask()
-        if masks and keys:
-            *steps, pitch, stride = broadcast_strides(masks[0].shape, 4)
-            mask = Mask(masks[0].address, walk(stack, steps), pitch, stride)
+        calls = [each for packing in packings for each in packing_call(self._pack, packing, batch * groups)]
+        mask = Matrices()
+        if len(inputs) > 3 and keys:
+            *steps, pitch, stride = broadcast_strides(inputs[3].shape, 4)
+            mask = Matrices(inputs[3].address, walk((batch, heads), steps), pitch, stride)
         per_query = max(keys * (depth + width), 1)
         budget = tile_budget(batch * heads * queries * per_query, self.threads, TILE_PRODUCTS)
         tile_queries = even_block(queries, min(max(budget // per_query, 4 * ROWS), _MAX_QUERIES), ROWS)
-        addresses = q.address, packed_k, packed_v, mask, outputs[0].address
+        addresses = q, packed_k, packed_v, mask, outputs[0].address
         factors = self.op.scale, 0.5 ** keys.bit_length()
-        arguments = Arguments(
-            self._multiply, *addresses, *factors, heads, queries, keys, depth, width, tile_queries
-        )
+        sizes = heads, heads // groups, queries, keys, depth, width
+        arguments = Arguments(self._multiply, *addresses, *factors, *sizes, tile_queries)
         return [
             *calls,
             Call(self._kernel, arguments, batch * heads * ceil_div(queries, tile_queries)),
         ]
+
+
+def _by_head(tensor: Tensor, batch: int) -> Matrices:
+    """Take [batch, positions, heads, width] as matrices. An axis of size 1 repeats."""
+    per_batch, per_position, per_head, _ = broadcast_strides(tensor.shape, 4)
+    return Matrices(tensor.address, walk((batch, tensor.shape[2]), (per_batch, per_head)), per_position, 1)

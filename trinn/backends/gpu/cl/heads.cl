@@ -1,7 +1,8 @@
 // What the kernels for attention share. Rows of q and k have `depth` numbers, and those of v and y `width`.
 //
-// The axes of `grid` are the block of queries, the head and the batch. The mask, which may be null, is
-// float even beside float16 tensors, since models hide keys with numbers that float16 cannot hold.
+// The axes of `grid` are the block of queries, the head within its group, the group and the batch. The
+// mask, which may be null, is float even beside float16 tensors, since models hide keys with numbers that
+// float16 cannot hold.
 
 typedef struct {
     Matrices q;

@@ -93,11 +93,10 @@ class Cache:
         from_new = builder.clip(places - self.held, None, count)
         return _taken(joined, where_less(places, self.held, places + (count + 1), from_new))
 
-    def attended(self, x: Value, query_heads: int, heads: int) -> Value:
-        """The keys or values in use, for each query head. One copy lays them out as attention reads them."""
-        batch, _, length, _ = sizes_of(x)
-        owners = np.arange(query_heads) // (query_heads // heads)
-        starts = (along(positions(batch), 0, 3) * heads + owners) * length
+    def attended(self, x: Value) -> Value:
+        """The keys or values in use. One copy lays them out as attention reads them."""
+        batch, heads, length, _ = sizes_of(x)
+        starts = reshaped(positions(batch * heads), batch, 1, heads) * length
         indices = starts + along(positions(self.used), 1, 3)
         return builder.move_axis(builder.gather(merge_leading(x, 3), indices), 1, 2)
 

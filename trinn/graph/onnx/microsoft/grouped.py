@@ -119,7 +119,7 @@ def group_query_attention(
     bias = hiding(is_visible, zero if attention_bias is None else cache.columns(widened(attention_bias)))
     presents = [cache.kept(k), cache.kept(v)]
     k, v = k_codec.decoded(k, q.dtype), v_codec.decoded(v, q.dtype)
-    k, v = cache.attended(k, num_heads, kv_num_heads), cache.attended(v, num_heads, kv_num_heads)
+    k, v = cache.attended(k), cache.attended(v)
 
     if head_sink or smooth_softmax == 1:
         k, v, bias = _with_sink(q, k, v, bias, widened(head_sink) if head_sink else zero)

@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from trinn.errors import ModelError
 from trinn.graph import builder, ops
+from trinn.graph.composites import repeated_heads
 from trinn.graph.ir import Value, apply, as_value, constant, elementwise
 from trinn.graph.narrow import kind_of
 from trinn.graph.onnx.operators.common import choice
@@ -92,7 +93,7 @@ lowers("Attention", since=24)(functools.partial(_attention, pads_mask=True))
 def attend(q: Value, k: Value, v: Value, bias: Value | None, scale: float | None) -> Value:
     """Attention as one core op. The operands and the result are [batch, heads, positions, depth]."""
     q, scale = _scaled(q, scale)
-    inputs = [builder.transpose(each, _SWAP) for each in (q, _shared(k, q), _shared(v, q))]
+    inputs = [builder.transpose(each, _SWAP) for each in (q, k, v)]
     return builder.transpose(apply(ops.Attention(scale), *inputs, *filter(None, [bias])), _SWAP)
 
 
@@ -101,7 +102,7 @@ def score_stages(
 ) -> dict[int, Value]:
     """The scores after each step: 0 the product, 1 the cap, 2 the bias and 3 the softmax."""
     q, scale = _scaled(q, scale)
-    products = builder.matmul(q * scale, builder.transpose(_shared(k, q), (0, 1, 3, 2)))
+    products = builder.matmul(q * scale, builder.transpose(repeated_heads(k, q), (0, 1, 3, 2)))
     capped = elementwise("tanh", products / softcap) * softcap if softcap else products
     biased = capped if bias is None else capped + bias
     return dict(enumerate([products, capped, biased, builder.softmax(biased)]))
@@ -109,7 +110,7 @@ def score_stages(
 
 def weighted(weights: Value, v: Value) -> Value:
     """The values, summed with the weights that `score_stages` ends with."""
-    return builder.matmul(weights, _shared(v, weights))
+    return builder.matmul(weights, repeated_heads(v, weights))
 
 
 def split_heads(x: Value, heads: int) -> Value:
@@ -131,16 +132,6 @@ def _by_head(x: Value, heads: int, past: Value | None = None) -> Value:
         x = split_heads(x, heads)
     require_rank(x.type, 4, "each of Q, K and V")
     return x if past is None else builder.concat([past, x], 2)
-
-
-def _shared(x: Value, q: Value) -> Value:
-    """Keys or values, with each head repeated for the query heads that share it."""
-    if x.shape[1] == q.shape[1]:
-        return x
-    batch, heads, *rest = sizes_of(x)
-    repeats = as_value(size_of(q, 1), INT64) / heads
-    repeated = builder.expand(builder.unsqueeze(x, [2]), as_vector([repeats, 1, 1]))
-    return reshaped(repeated, batch, size_of(q, 1), *rest)
 
 
 def _scaled(q: Value, scale: float | None) -> tuple[Value, float]:

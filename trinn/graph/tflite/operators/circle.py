@@ -9,7 +9,7 @@ from trinn.graph.composites import cut, split_evenly, stacked
 from trinn.graph.dims import differ
 from trinn.graph.ir import Value, apply, apply_all, elementwise
 from trinn.graph.ops.base import require_rank, require_shape
-from trinn.graph.sizes import along, as_vector, filled, positions, reshaped, shaped_like, size_of, sizes_of
+from trinn.graph.sizes import along, as_vector, filled, reshaped, shaped_like, size_of, sizes_of
 from trinn.graph.tflite.circle import CACHES
 from trinn.graph.tflite.operators.activations import activate
 from trinn.graph.tflite.operators.algebra import dense
@@ -124,8 +124,6 @@ def attention(
     tables = [reshaped(table, -1, tokens, 1, depth) for table in (sines, cosines)]
     q, k, v = rope(heads(to_queries), *tables), rope(heads(to_keys), *tables), heads(to_values)
     count, shared = known_size(q.shape[2]), known_size(k.shape[2])
-    if count % shared:
-        raise ModelError(f"{count} heads of queries cannot share {shared} of keys")
     order = _cache_order(key_cache, shared, span)
     places = checked(reshaped(places, tokens), span)
     caches = [
@@ -133,8 +131,6 @@ def attention(
         for cache, new in [(key_cache, k), (value_cache, v)]
     ]
     seen = [cut(cache, 1, 0, span) for cache in caches]
-    if count != shared:
-        seen = [builder.gather(each, positions(count) / (count // shared), 2) for each in seen]
     y = reshaped(apply(ops.Attention(depth**-0.5), q, *seen, mask), batch, tokens, count * depth)
     return [dense(y, to_output), *(builder.transpose(cache, order) for cache in caches)]
 
