@@ -8,6 +8,7 @@ import pytest
 import trio.testing
 
 import trinn
+from tests.bridges.support import eventually
 from trinn import graph as g
 from trinn.actors import loans
 from trinn.actors.tensor_manager import IDLE_SECONDS
@@ -90,7 +91,8 @@ async def test_a_lull_unpins_what_the_caller_keeps(fake_cuda, mock_clock, model)
     for _ in range(2):
         mock_clock.jump(IDLE_SECONDS)
         await trio.testing.wait_all_tasks_blocked()
-    assert kept.ctypes.data not in fake_cuda.alive
+    mock_clock.rate = 1  # the device's thread may hold the pin a moment longer
+    await eventually(lambda: kept.ctypes.data not in fake_cuda.alive)
     assert (kept == 2).all()
 
 
