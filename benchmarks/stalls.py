@@ -26,6 +26,7 @@ from trinn.graph.types import Array
 Jobs = AsyncIterator[tuple[str, Job]]
 
 _BURST = 500
+_PIECE_ROWS = 100
 _TICK = 0.001
 _WIDTH = 2048
 _WEIGHTS = np.random.default_rng(0).standard_normal((_WIDTH, _WIDTH), np.float32) / _WIDTH**0.5
@@ -117,6 +118,17 @@ async def copies(megabytes: int) -> Jobs:
             for kind, array in (("plain", plain), ("strided", strided)):
                 async for way, job in _ways_in(runtime, array):
                     yield f"{array.nbytes >> 20} MB, {kind}, through {way} on {backend}", job
+            async for way, job in _in_pieces(runtime, np.array_split(plain, len(plain) // _PIECE_ROWS)):
+                yield f"{plain.nbytes >> 20} MB, in pieces, as {way} on {backend}", job
+
+
+async def _in_pieces(runtime: trinn.Runtime, pieces: list[Array]) -> Jobs:
+    xs = [graph.placeholder(f"x{number}", np.float32, ["rows", _WIDTH]) for number in range(len(pieces))]
+    async with await runtime.load(graph.Graph(xs, {f"y{x.name}": x * 2 for x in xs})) as model:
+        yield "inputs", partial(model.run, {x.name: piece for x, piece in zip(xs, pieces, strict=True)})
+    batch = trinn.Batch(max_size=sum(map(len, pieces)))
+    async with await runtime.load(graph.Graph(xs[:1], {"y": xs[0] * 2}), batch=batch) as model:
+        yield "one batch", partial(model.run_all, pieces)
 
 
 async def _ways_in(runtime: trinn.Runtime, array: Array) -> Jobs:

@@ -17,6 +17,7 @@ from tests.support import CUDA, OPENCL, interpret
 from trinn import graph as g
 from trinn.actors import loops, plan_runner, tensor_manager
 from trinn.actors.borrowing import FEWEST_BYTES, borrow
+from trinn.actors.copying import Copier
 from trinn.actors.op_actor import OpActor
 from trinn.graph.control import Iteration, loop
 
@@ -34,8 +35,17 @@ def roomy_array(seed=0):
 @pytest.fixture
 def copies(monkeypatch):
     """The shapes of the large inputs that are copied into an arena."""
-    shapes, copy = [], plan_runner.copy_into
-    monkeypatch.setattr(plan_runner, "copy_into", lambda *ends: shapes.append(ends[0].shape) or copy(*ends))
+    shapes = []
+
+    class Noting(Copier):
+        async def copy_into(self, target, source):
+            shapes.append(target.shape)
+            await super().copy_into(target, source)
+
+        async def copy_of(self, array):
+            return array.copy()
+
+    monkeypatch.setattr(plan_runner, "Copier", Noting)
     return shapes
 
 
@@ -267,7 +277,7 @@ async def test_closing_a_handle_in_mid_step_releases_its_state_once(monkeypatch)
                 await handle.aclose()
 
         await handle.run([1, 1])
-        monkeypatch.setattr(plan_runner, "copy_into", close_meanwhile)
+        monkeypatch.setattr(Copier, "copy_into", close_meanwhile)
         with pytest.raises(trinn.ClosedError):
             await handle.run([1, 1])
         assert list(released.values()) == [1, 1]

@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 import numpy as np
 import trio
 
-from trinn.actors.copying import AT_ONCE, copy_into, copy_of
+from trinn.actors.copying import Copier
 from trinn.actors.ordering import PLACES_PER_LIMIT, may_start
 from trinn.actors.padding import Form, Padding
 from trinn.actors.raising import take_error
@@ -285,7 +285,7 @@ class Batcher(Runner):
     async def _compute(self, run: _Run, calls: Sequence[_Call]) -> None:
         padding, (rows, length) = self._padding, self._sizes_for(calls)
         stacked = [padding.blank(*each, rows, length) for each in enumerate(calls[0].arrays)]
-        if not (merged := await _stack(run, calls, stacked)):
+        if not (merged := await _stack(run, calls, stacked, copier := Copier())):
             return
         outputs = await self._runner.run(stacked, run.ticket)
         if not padding.can_trim(outputs, length):
@@ -301,7 +301,7 @@ class Batcher(Runner):
             for call, answer in zip(merged, answers, strict=True):
                 part = output[start : (start := start + call.form.rows * width)]
                 part = part[call.form.cuts[position]] if padding.fills else part
-                answer.append(part.copy() if part.nbytes <= AT_ONCE else await copy_of(part))
+                answer.append(await copier.copy_of(part))
         for call, answer in zip(merged, answers, strict=True):
             call.outputs = answer
 
@@ -312,25 +312,20 @@ class Batcher(Runner):
         self._longest = max(self._longest, length)
 
 
-async def _stack(run: _Run, calls: Sequence[_Call], stacked: Sequence[Array]) -> list[_Call]:
+async def _stack(run: _Run, calls: Sequence[_Call], stacked: Sequence[Array], copier: Copier) -> list[_Call]:
     """Copy the calls' arrays into `stacked`, and give those whose callers had not left before their copy."""
     merged, start = [], 0
     for call in filter(run.calls.__contains__, calls):
-        rows = slice(start, start + call.form.rows)
+        rows, call.being_read = slice(start, start + call.form.rows), trio.Event()
         try:
             for target, array, corner in zip(stacked, call.arrays, call.form.corners, strict=True):
-                if array.nbytes <= AT_ONCE:
-                    target[rows, *corner] = array
-                else:
-                    call.being_read = call.being_read or trio.Event()
-                    await copy_into(target[rows, *corner], array)
+                await copier.copy_into(target[rows, *corner], array)
         finally:
-            if call.being_read is not None:
-                call.being_read.set()
-                call.being_read = None
+            call.being_read.set()
+            call.being_read = None
         merged.append(call)
         start += call.form.rows
     for target in stacked:
         if 0 < start < len(target):  # rows of mere padding might be invalid, where a caller's are not
-            await copy_into(target[start:], np.broadcast_to(target[0], target[start:].shape))
+            await copier.copy_into(target[start:], np.broadcast_to(target[0], target[start:].shape))
     return merged

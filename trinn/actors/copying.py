@@ -24,31 +24,33 @@ BYTES_PER_THREAD = 1 << 18
 """Starting a helper delays a copy as much as these bytes would, so the best number is a square root."""
 
 AT_ONCE = 4 * BYTES_PER_THREAD
-"""The largest copy that is one plain assignment, with no helper threads and no checkpoint."""
+"""The largest copy that is one plain assignment, with no helper threads."""
 
 
-async def copy_into(target: Array, source: Array) -> None:
-    """Copy `source` to a `target` of its shape. Neither is touched once this has returned or raised."""
+class Copier:
+    """A copier makes a series of copies. Small ones add up, and then it yields to the loop between them."""
 
-    def copy_in_pieces() -> None:
-        for piece in _pieces(target, source, ON_THE_LOOP):
-            _copy_together(*piece)
-            trio.from_thread.check_cancelled()
+    _unbroken_bytes = 0
 
-    if target.nbytes > ON_THE_LOOP:
-        await in_thread(copy_in_pieces)
-    elif target.nbytes > AT_ONCE:
-        _copy_together(target, source)
-        await trio.lowlevel.cancel_shielded_checkpoint()  # many in a row, as in a batch, would stall the loop
-    else:
-        target[...] = source
+    async def copy_into(self, target: Array, source: Array) -> None:
+        """Copy `source` to a `target` of its shape. Neither is touched once this has returned or raised."""
+        if target.nbytes > ON_THE_LOOP:
+            await in_thread(_copy_in_pieces, target, source)
+            return
+        if target.nbytes > AT_ONCE:
+            _copy_together(target, source)
+        else:
+            target[...] = source
+        self._unbroken_bytes += target.nbytes
+        if self._unbroken_bytes > ON_THE_LOOP:
+            self._unbroken_bytes = 0
+            await trio.lowlevel.cancel_shielded_checkpoint()
 
-
-async def copy_of(array: Array) -> Array:
-    """Copy an array into row-major order and this machine's byte order."""
-    copy = np.empty(array.shape, array.dtype.newbyteorder("="))
-    await copy_into(copy, array)
-    return copy
+    async def copy_of(self, array: Array) -> Array:
+        """Copy an array into row-major order and this machine's byte order."""
+        copy = np.empty(array.shape, array.dtype.newbyteorder("="))
+        await self.copy_into(copy, array)
+        return copy
 
 
 def copy_now(array: Array) -> Array:
@@ -57,6 +59,12 @@ def copy_now(array: Array) -> Array:
         return array.copy()
     _copy_together(copy := np.empty(array.shape, array.dtype), array)
     return copy
+
+
+def _copy_in_pieces(target: Array, source: Array) -> None:
+    for piece in _pieces(target, source, ON_THE_LOOP):
+        _copy_together(*piece)
+        trio.from_thread.check_cancelled()
 
 
 def _copy_together(target: Array, source: Array) -> None:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 import trio
 
-from trinn.actors.copying import ON_THE_LOOP, copy_of
+from trinn.actors.copying import ON_THE_LOOP, Copier
 from trinn.actors.leases import DeviceTensor
 from trinn.actors.request import Ticket
 from trinn.actors.stages import Data, Runner, download, drop_all, retain_all
@@ -65,7 +65,7 @@ class LoopRunner(Runner):
                 if nothing:
                     iterations.append(results[count:])
                 iteration += 1
-            outputs = [await self._result(number, data, ticket, keep) for number, data in enumerate(carried)]
+            outputs = await self._results(carried, ticket, keep)
             scanned = [await self._stacked(arrays) for arrays in zip(*iterations, strict=True)]
             outputs += scanned if iterations else map(np.copy, nothing)
             retain_all(outputs)
@@ -75,12 +75,15 @@ class LoopRunner(Runner):
             if hands_over:
                 self._system.manager.end_handing_over()
 
-    async def _result(self, number: int, carried: Data, ticket: Ticket, keep: Collection[int]) -> Data:
-        """Make a carried value an output. No iteration knows that it is the last, so none downloads."""
-        if not isinstance(carried, DeviceTensor):
-            return await copy_of(cast("Array", carried))
-        may_stay = number in keep and carried.memory is self.offers(number)
-        return carried if may_stay else await download(self._system, carried, ticket)
+    async def _results(self, carried: Sequence[Data], ticket: Ticket, keep: Collection[int]) -> list[Data]:
+        """Make the carried values outputs. No iteration knows that it is the last, so none downloads."""
+        outputs, copier = list(carried), Copier()
+        for number, data in enumerate(carried):
+            if not isinstance(data, DeviceTensor):
+                outputs[number] = await copier.copy_of(cast("Array", data))
+            elif number not in keep or data.memory is not self.offers(number):
+                outputs[number] = await download(self._system, data, ticket)
+        return outputs
 
     def _scalar(self, data: Data) -> int:
         array = cast("Array", data)

@@ -10,7 +10,7 @@ import numpy as np
 
 from trinn.actors.borrowing import FEWEST_BYTES, borrow
 from trinn.actors.claims import StepTicket
-from trinn.actors.copying import copy_into, copy_of
+from trinn.actors.copying import Copier
 from trinn.actors.frames import Frame, Recent, shapes_kept
 from trinn.actors.leases import DeviceTensor, Lease
 from trinn.actors.ledger import Crowded
@@ -126,9 +126,10 @@ class PlanRunner(Runner):
         self._manager.end_turn(lease)
         if not is_large:
             return [None if array is None else array.copy() for array in frame.outputs]
+        copier = Copier()
         for position, array in enumerate(frame.outputs):
             if array is not None and results[position] is None:
-                results[position] = array.copy() if array.nbytes < FEWEST_BYTES else await copy_of(array)
+                results[position] = await copier.copy_of(array)
         return results
 
     async def _supply(
@@ -164,9 +165,10 @@ class PlanRunner(Runner):
                     result, lent = await self._manager.lend(self._account, device, array) or (None, None)
             if supply(slot, result, lent):
                 results[position] = result
+        copier = Copier()
         for slot, array, data in zip(self._plan.inputs, frame.inputs, inputs, strict=True):
             if slot.is_in_memory and not supply(slot, data) and array is not None:
-                await copy_into(array, cast("Array", data))
+                await copier.copy_into(array, cast("Array", data))
 
 
 def _device_of(slot: Slot) -> Backend | None:

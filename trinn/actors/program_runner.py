@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from trinn.actors.copying import copy_of
+from trinn.actors.copying import Copier
 from trinn.actors.leases import DeviceTensor
 from trinn.actors.loops import LoopRunner
 from trinn.actors.network import Network
@@ -68,9 +68,10 @@ class ProgramRunner(Runner):
                 values += await stage.run([values[at] for at in routing.stage_inputs[number]], ticket, kept)
             # No model outputs a value of a branch that is not taken, but a comparison of backends does.
             outputs = [np.empty(0) if values[at] is None else values[at] for at in routing.outputs]
+            copier = Copier()
             for output in routing.shared_outputs:
                 if not isinstance(data := outputs[output], DeviceTensor):
-                    outputs[output] = await copy_of(cast("Array", data))
+                    outputs[output] = await copier.copy_of(cast("Array", data))
                 elif output not in keep:
                     outputs[output] = await download(self._system, data, ticket)
             if keep:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from trinn.actors.copying import copy_into
+from trinn.actors.copying import Copier
 from trinn.actors.leases import DeviceTensor, Pin
 from trinn.actors.request import Ticket
 from trinn.actors.system import ActorSystem
@@ -72,7 +72,7 @@ async def copy_start(system: ActorSystem, source: DeviceTensor, target: DeviceTe
     """Copy a tensor to the start of a larger one in the same memory."""
     backend, old, new = source.memory, Tensor(source.type, source.buffer), Tensor(source.type, target.buffer)
     if backend.config.host_memory:
-        await copy_into(new.array, old.array)
+        await Copier().copy_into(new.array, old.array)
     else:
         await _perform(system, "Copy", [backend.copy(old, new)], [source, target], ticket)
 
