@@ -64,6 +64,9 @@ def test_attention_needs_no_number_of_threads(large_gpu, monkeypatch, case):
     "attention-odd",
     "attention-padding",
     "attention-triangle",
+    "attention-shared-heads-16",
+    "attention-repeated-queries-16",
+    "attention-repeated-keys-16",
     "normalize",
     "pool-average-whole",
 )
