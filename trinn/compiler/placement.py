@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -97,6 +98,13 @@ class Preferences:
             return self.places(fused)[0].backend is self.places(anchor)[0].backend
         except UnsupportedError:
             return False
+
+    def choice(self, node: Node) -> float:
+        """Give the position in `every_backend` of the one that takes `node`, or infinity if none does."""
+        try:
+            return self.every_backend.index(self.places(node)[0].backend)
+        except UnsupportedError:
+            return math.inf
 
     def pins_of(self, node: Node) -> dict[str, Backend]:
         """The pins of all a node's sources. Names override types, which override the pin of its model."""

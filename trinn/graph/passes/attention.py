@@ -17,6 +17,7 @@ from trinn.graph.passes.layout import transposed, transposition
 from trinn.graph.passes.patterns import Capture, Found, Scalar, call, primitive
 from trinn.graph.passes.rewriting import Match, in_order, rewrite, rule, standing_for
 from trinn.graph.passes.transposes import merge_transposes
+from trinn.graph.widening import widened
 
 _Attend: TypeAlias = Callable[[Sequence[Value], list[Value]], Value]
 
@@ -77,7 +78,8 @@ def _attention(
     arrange = _with_heads if q.rank == 4 else _as_one_head
     with standing_for(*in_order(match.nodes), *q_nodes, *k_nodes):
         attend = partial(_attend, ops.Attention(scale / early, broadcasts=True), zero is not None)
-        return arrange(attend, q, k, v, [] if mask is None else [bias + mask if bias else mask], early)
+        masks = [widened(bias) + widened(mask) if bias else widened(mask)] if mask else []
+        return arrange(attend, q, k, v, masks, early)
 
 
 def _is_moderate(scale: float) -> bool:

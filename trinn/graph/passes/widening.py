@@ -13,20 +13,28 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from trinn.graph import ops
-from trinn.graph.ir import Graph, Node, Value, constant, nodes
+from trinn.graph.ir import Graph, Node, Value, constant, copy_nodes, nodes
 from trinn.graph.lazy import converted
-from trinn.graph.narrow import kind_of, wide_dtype
+from trinn.graph.narrow import FLOAT16, kind_of, wide_dtype
 from trinn.graph.passes.exactness import may_be_exact
 from trinn.graph.passes.patterns import primitive, producer, scalar
-from trinn.graph.types import DType, TensorType
+from trinn.graph.types import FLOAT32, DType, TensorType
+
+Choice: TypeAlias = Callable[[Node], float]
+"""A function that says how far down the list of backends a node would go: 0 for the first."""
 
 _MOVES = (ops.Alias, ops.View, ops.Concat, ops.Gather, ops.Pad)
 _TYPED = (ops.Loop, ops.Custom, ops.Random, ops.BitCast)
 """The ops whose meaning depends on their inputs' very types."""
+
+_NOT_ALONE = (ops.Map, ops.Alias, ops.Measure, *_TYPED)
+"""The ops that are never widened by themselves. A Map's steps say how it rounds."""
 
 _SAMPLE = 1 << 12
 """So many weights are enough to tell whether they were trained."""
@@ -51,6 +59,37 @@ def widen(graph: Graph, dtypes: Collection[DType]) -> Graph:
         rounds = result not in loose or (_is_cast(node) and not _weighs_attention(node, readers[result]))
         versions.add(node, rounds=rounds)
     outputs = {name: versions.stored(value) for name, value in graph.outputs.items()}
+    return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
+
+
+def widen_fallbacks(graph: Graph, choice: Choice) -> Graph:
+    """Compute single float16 nodes in float32 and round their results, where an earlier backend takes that.
+
+    A GPU has float16 kernels for most ops. The rest would otherwise be left to `reference`.
+    """
+    falling = {
+        node
+        for node in nodes(graph)
+        if any(value.dtype == FLOAT16 for value in (*node.operands, *node.outputs))
+        if not isinstance(node.op, _NOT_ALONE) and choice(node)
+    }
+    if not falling:
+        return graph
+    copies: dict[Value, Value] = {}
+
+    def retyped(dtype: DType) -> DType:
+        return FLOAT32 if dtype == FLOAT16 else dtype
+
+    def version(served: Node, value: Value) -> Value:
+        return _cast(copies.get(value, value), retyped(value.dtype), served)
+
+    for node in nodes(graph):
+        made = _copy(node, node.op, partial(version, node), retyped) if node in falling else []
+        if made and (wide := made[0].producer) and choice(wide) < choice(node):
+            copies |= {old: _cast(new, old.dtype, node) for old, new in zip(node.outputs, made, strict=True)}
+        else:
+            copy_nodes([node], copies)
+    outputs = {name: copies.get(value, value) for name, value in graph.outputs.items()}
     return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
 
 
