@@ -4,6 +4,7 @@ import pytest
 from tests.graph.passes.support import names, optimized, weights
 from trinn.graph import builder as b
 from trinn.graph import constant, elementwise, placeholder
+from trinn.graph.ir import nodes
 from trinn.graph.sizes import as_vector, sizes_of
 
 END = 2**63 - 1
@@ -82,3 +83,12 @@ def test_a_swap_of_flattened_axes_is_one_transpose():
     assert names(optimized(swap_flattened, ["n", 2, "m", 5], sizes=(1, 3))) == ["Transpose"]
     other = optimized(lambda x: swap_flattened(x, (1, 0, 3, 2)), ["n", 2, "m", 5], sizes=(1, 3))
     assert "Reshape" in names(other)
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype"), [(np.inf, np.float32), (-np.inf, np.float32), (1e300, np.float64)]
+)
+def test_infinities_are_found_without_float64(number, dtype):
+    graph = optimized(lambda x: elementwise("equal", b.cast(x, np.float64), number), ["n", 3])
+    (node,) = nodes(graph)
+    assert node.op.steps[-2].dtype == dtype

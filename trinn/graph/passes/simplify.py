@@ -25,6 +25,7 @@ def simplify(graph: Graph) -> Graph:
         _neutral_term,
         _same_dtype,
         _known_comparison,
+        _needless_float64,
         _known_choice,
         _square,
         _repeated_lookup,
@@ -87,6 +88,14 @@ def _known_comparison(match: Match, x: Value, c: Value) -> Value | None:
         return None
     answers = [isinstance(size, int) and size == number for size, number in pairs]
     return constant(np.reshape(answers, match.result.type.sizes), BOOL)
+
+
+@rule(call("equal", call("cast", _x), _c))
+def _needless_float64(match: Match, x: Value, c: Value) -> Value | None:
+    """PyTorch's exporter looks for infinities in float64, which only `reference` computes in."""
+    if c.dtype != np.float64 or x.dtype.kind != "f" or np.isfinite(c.type.array).any():
+        return None
+    return elementwise("equal", x, constant(c.type.array, x.dtype))
 
 
 @rule(call("where", _c, _x, _y))
