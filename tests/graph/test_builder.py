@@ -10,6 +10,7 @@ from trinn.backends.reference import evaluate
 from trinn.errors import ModelError, UnsupportedError
 from trinn.graph import Graph, constant, placeholder
 from trinn.graph import builder as b
+from trinn.graph.composites import tiled
 from trinn.graph.ir import FOLDING_GROWTH, Source, attributed_to, folding, nodes
 
 X = np.random.default_rng(0).normal(0, 2, (2, 4, 3)).astype(np.float32)
@@ -140,3 +141,11 @@ def test_the_public_names_are_those_that_are_promised():
     members = vars(trinn.graph).items()
     public = [name for name, member in members if name[0] != "_" and not inspect.ismodule(member)]
     assert sorted(public) == sorted(trinn.graph.__all__) == promised.split()
+
+
+def test_a_tile_of_many_axes_needs_at_most_eight():
+    array, counts = np.arange(24, dtype=np.float32).reshape(2, 1, 3, 2, 2), [2, 3, 2, 2, 3]
+    x = placeholder("x", np.float32, array.shape)
+    tiling = Graph([x], {"y": tiled(x, counts)})
+    assert max(node.outputs[0].rank for node in nodes(tiling)) == 8
+    np.testing.assert_array_equal(interpret(tiling, {"x": array})["y"], np.tile(array, counts))

@@ -28,6 +28,9 @@ from trinn.graph.sizes import (
 )
 from trinn.graph.types import FLOAT32, INT64
 
+_MOST_AXES = 8
+"""The fast backends walk no more, so a Tile that would need more goes in steps."""
+
 
 def stacked(parts: Sequence[Value], axis: int) -> Value:
     return builder.concat([builder.unsqueeze(part, [axis]) for part in parts], axis)
@@ -73,6 +76,10 @@ def tiled(x: Value, counts: Sequence[Size]) -> Value:
     repeating = [axis for axis, count in enumerate(counts) if count != 1]
     if not repeating:
         return x
+    if len(repeating) > 1 and len(counts) + len(repeating) > _MOST_AXES:
+        last = repeating[-1]
+        x = tiled(x, [*counts[:last], *[1] * (len(counts) - last)])
+        return tiled(x, [*[1] * last, *counts[last:]])
     new_axes = [axis + earlier for earlier, axis in enumerate(repeating)]
     spread = builder.unsqueeze(x, new_axes)
     copies: list[Size] = [1] * spread.rank
