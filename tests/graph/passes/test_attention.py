@@ -86,11 +86,11 @@ def test_a_request_may_break_the_tie_between_sizes_of_one_name():
 
 
 def test_it_takes_and_refuses_the_sizes_that_the_graph_as_written_does():
-    shapes = [None, None, 2, 4], [None, None, 2, 4], [None, None, 2, 5], [None, 1, None, None]
+    shapes = [None, None, None, 4], [None, None, None, 4], [None, None, None, 5], [None] * 4
     before, after = build(attend, *shapes), optimized(attend, *shapes)
     assert names(after) == ["Attention"]
     random, taken = np.random.default_rng(0), 0
-    for sizes in random.choice(4, (600, 9), p=[0.05, 0.5, 0.4, 0.05]).tolist():
+    for sizes in random.choice([0, 1, 2, 4], (600, 13), p=[0.03, 0.5, 0.42, 0.05]).tolist():
         chosen = [[sizes.pop() if size is None else size for size in shape] for shape in shapes]
         feeds = {f"x{number}": weights(*shape) for number, shape in enumerate(chosen)}
         try:
@@ -195,8 +195,6 @@ def with_its_weights(q, k, v):
 
 LOOKALIKES = {
     "keys for the whole batch": (attend, [[2, 3, 2, 4], [1, 3, 2, 4], [1, 3, 2, 4]]),
-    "heads that may broadcast": (attend, [[2, 3, "h", 4], [2, 3, "g", 4], [2, 3, "g", 4]]),
-    "a mask that adds heads": (attend, [*[[2, 3, 1, 4]] * 3, [2, 3, 3]]),
     "another number for NaN": (lambda *qkv: attend_safely(*qkv, instead=1), QKV),
     "log softmax": (lambda *qkv: attend(*qkv, log=True), QKV),
     "a negative scale": (lambda *qkv: attend(*qkv, divisor=-2), QKV),

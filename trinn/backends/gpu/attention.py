@@ -89,7 +89,7 @@ def _fused(op: ops.Attention, context: PlanContext, block: Block | None) -> Laun
     """Plan one kernel. There is no block where the driver turns out to allow too few threads for any."""
     q, k, v, mask = [*context.inputs, ABSENT][:4]
     (batch, queries, heads, width), keys, depth = context.output.shape, v.shape[1], q.shape[3]
-    stack = _stack_of_heads(context.output, k)
+    stack = _stack_of_heads(context.output, k, v)
     operands = [_by_head(tensor, stack) for tensor in (q, k, v, context.output)]
     mask_strides = broadcast_strides_of(mask, 4)
 
@@ -147,7 +147,7 @@ def _in_steps(op: ops.Attention, context: PlanContext) -> Iterator[Launch]:
     """Two products, with the scores of every head in the workspace between them."""
     q, k, v, *masks = context.inputs
     (batch, queries, heads, width), keys, depth = context.output.shape, v.shape[1], q.shape[3]
-    stack = _stack_of_heads(context.output, k)
+    stack = _stack_of_heads(context.output, k, v)
     padded = context.scratch(batch, heads, queries, ceil_div(keys, 4) * 4)
     shape = (batch, heads, queries, keys)
     scores = Tensor(
@@ -182,9 +182,9 @@ def _in_steps(op: ops.Attention, context: PlanContext) -> Iterator[Launch]:
     yield from multiply(context, mixture, Epilogue(joined_heads))
 
 
-def _stack_of_heads(y: Tensor, k: Tensor) -> Sizes:
+def _stack_of_heads(y: Tensor, k: Tensor, v: Tensor) -> Sizes:
     """Count the heads of `y` along three axes: the batch, the head of keys, and the group that shares it."""
-    (batch, _, heads, _), groups = y.shape, k.shape[2]
+    (batch, _, heads, _), groups = y.shape, max(k.shape[2], v.shape[2])
     return batch, groups, heads // groups
 
 

@@ -205,6 +205,6 @@ def _normalize(op: ops.Normalize, x: Array, scale: Array, bias: Array) -> Any:
 
 
 def _attention(op: ops.Attention, q: Array, k: Array, v: Array, *mask: Array) -> Any:
-    k, v = (np.repeat(each, q.shape[2] // max(k.shape[2], 1), 2) for each in (k, v))
+    k, v = (np.repeat(each, op.group, 2) for each in (k, v))
     scores = sum(mask, start=q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1) * op.scale)
     return (_softmax(scores) @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)

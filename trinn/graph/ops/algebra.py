@@ -173,15 +173,16 @@ class Attention(Op):
 
     Inputs: q [batch, queries, heads, depth], k [batch, keys, heads, depth], v [batch, keys, heads, width],
     and optionally a mask that broadcasts to [batch, heads, queries, keys]. Beside 16 bits it may be float32.
-    k and v may have fewer heads than q. Each of those then serves a group of neighbouring heads of q.
+    Each head of k and v counts as a `group` of neighbouring heads, so they may have fewer than q.
 
-    If it `broadcasts`, it takes what the two products and the sum would: an input's batch, the queries of q
-    and the keys of k may be 1, and then repeat to match the other inputs.
+    If it `broadcasts`, it takes what the two products and the sum would: an input's batch or heads, the
+    queries of q and the keys of k may be 1, and then repeat to match the other inputs.
     """
 
     precision = Precision.LEADS
     half_operands = 3  # a mask holds numbers beyond float16's range
     scale: float
+    group: int = 1
     broadcasts: bool = False
 
     def dtypes(self, inputs: Types) -> tuple[DType, ...]:
@@ -192,16 +193,17 @@ class Attention(Op):
         q, k, v, *masks = inputs
         for tensor in (q, k, v):
             require_rank(tensor, 4, "each of the queries, keys and values")
-        (batch, queries, heads, depth), (_, keys, groups, width) = q.shape, v.shape
-        found = *k.shape, v.shape[0]
+        (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
+        k_stack, v_stack = ((tensor.shape[0], tensor.shape[2] * self.group) for tensor in (k, v))
+        scored = k.shape[1]
         if self.broadcasts:
-            parts = (batch, 1, queries, 1), (k.shape[0], 1, 1, k.shape[1]), (v.shape[0], 1, 1, 1)
-            *_, batch, _, queries, scored = broadcast(*parts, *(mask.shape for mask in masks))
-            found = batch, scored, *k.shape[2:], batch
-        if any(map(differ, found, (batch, keys, groups, depth, batch))):
+            parts = (batch, heads, queries, 1), (*k_stack, 1, scored), (*v_stack, 1, 1)
+            *_, batch, heads, queries, scored = broadcast(*parts, *(mask.shape for mask in masks))
+            k_stack = v_stack = batch, heads
+        if any(
+            map(differ, (*k_stack, *v_stack, scored, k.shape[3]), (batch, heads, batch, heads, keys, depth))
+        ):
             raise ModelError(f"queries {show(q.shape)}, keys {show(k.shape)}, values {show(v.shape)} differ")
-        if isinstance(heads, int) and isinstance(groups, int) and (heads % groups if groups else heads):
-            raise ModelError(f"{heads} heads of queries cannot share {groups} of keys")
         scores = (batch, heads, queries, keys)
         for mask in masks:
             if mask.rank > 4 or any(map(differ, broadcast(scores, mask.shape), scores)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -63,9 +64,6 @@ def _attention(
         return None  # if each layer had a sum of its own, all those could be in memory at once
     if q.rank > 2 and q.shape[0] != 1 and 1 in (k.shape[0], v.shape[0]):
         return None  # the whole batch is one product, which is quicker than one for each of its rows
-    heads = match.result.shape[1]
-    if q.rank == 4 and not (q.shape[1] == heads and k.shape[1] == v.shape[1] in (1, heads)):
-        return None
     written = factor or divisor
     late = written.type.array.item() if written else 1.0
     if not _is_moderate(late):
@@ -123,26 +121,29 @@ def _attend(op: ops.Attention, drops_nans: bool, inputs: Sequence[Value], masks:
     is NaN here. It becomes 0 times the values, which is NaN still where one of them is not finite.
     """
     q, k, v = inputs
-    if (own_k := _unrepeated(k)) and (own_v := _unrepeated(v)) and own_k.shape[2] == own_v.shape[2]:
-        k, v = own_k, own_v
+    (own_k, group), (own_v, other) = _unrepeated(k), _unrepeated(v)
+    if group == other:
+        op, k, v = replace(op, group=group), own_k, own_v
     result = apply(op, q, k, v, *masks)
     if not drops_nans:
         return result
-    nothing = repeated_heads(builder.reduce(v - v, "mean", [1], keep_axes=True), q, axis=2)
+    nothing = builder.reduce(v - v, "mean", [1], keep_axes=True)
+    nothing = nothing if op.group == 1 else repeated_heads(nothing, result, axis=2)
     return elementwise("where", elementwise("equal", result, result), result, nothing)
 
 
-def _unrepeated(x: Value) -> Value | None:
-    """Find the keys or values that give `x` if each of their heads is repeated, as decoders share them."""
+def _unrepeated(x: Value) -> tuple[Value, int]:
+    """Find the keys or values that give `x` if each head is repeated, and how often, or else `x` and 1."""
     repeated, order = transposition(x)
     found = next(_REPEATED_HEADS.matches(repeated, Found({}, ())), None)
     if found is None or order != _SWAP_HEADS:
-        return None
+        return x, 1
     own, expanded = found.values["own"], found.values["expanded"]
     if own.type.dims is None or len(expanded.type.dims or ()) != 5:
-        return None
-    batch, heads, repeats, *rest = expanded.shape
+        return x, 1
+    batch, heads, group, *rest = expanded.shape
     merged = [(dim.original or dim) if isinstance(dim, Symbol) else dim for dim in repeated.shape]
-    if own.shape != (batch, heads, 1, *rest) or merged != [batch, heads * repeats, *rest]:
-        return None
-    return transposed(builder.squeeze(own, [2]), _SWAP_HEADS)
+    is_repeat = own.shape == (batch, heads, 1, *rest) and merged == [batch, heads * group, *rest]
+    if not is_repeat or not isinstance(group, int) or group < 2:
+        return x, 1
+    return transposed(builder.squeeze(own, [2]), _SWAP_HEADS), group

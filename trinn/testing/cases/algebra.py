@@ -89,16 +89,17 @@ def row_cases() -> Iterator[Case]:
     late_keys_only = np.triu(np.ones((70, 70))) == 0
     yield attention("triangle", 1, 70, 70, 1, 8, 8, np.where(late_keys_only, -np.inf, 0).astype(np.float32))
 
-    def uneven(name: str, depth: int, *shapes: tuple[int, int, int], mask: tuple[int, ...]) -> Case:
-        inputs = [*(sample(*shape, depth) for shape in shapes), sample(*mask)]
-        return Case(f"attention-{name}-{depth}", ops.Attention(depth**-0.5, broadcasts=True), inputs)
+    def uneven(name: str, depth: int, *shapes: tuple[int, ...], group: int = 1) -> Case:
+        inputs = [*(sample(*shape, depth) for shape in shapes[:3]), sample(*shapes[3])]
+        return Case(f"attention-{name}-{depth}", ops.Attention(depth**-0.5, group, broadcasts=True), inputs)
 
     for depth in (16, 132):
-        yield uneven("shared-heads", depth, (2, 35, 6), (2, 70, 2), (2, 70, 2), mask=(2, 6, 35, 70))
-        yield uneven("one-head-of-keys", depth, (2, 1, 3), (2, 9, 1), (2, 9, 1), mask=(9,))
-        yield uneven("repeated-queries", depth, (1, 1, 2), (3, 9, 2), (3, 9, 2), mask=(35, 9))
-        yield uneven("repeated-keys", depth, (3, 5, 4), (1, 1, 2), (3, 70, 2), mask=(5, 70))
-        yield uneven("repeated-batch", depth, (1, 5, 2), (1, 9, 2), (1, 9, 2), mask=(3, 1, 1, 9))
+        yield uneven("shared-heads", depth, (2, 35, 6), (2, 70, 2), (2, 70, 2), (2, 6, 35, 70), group=3)
+        yield uneven("one-head-of-keys", depth, (2, 1, 3), (2, 9, 1), (2, 9, 1), (9,))
+        yield uneven("one-head-of-values", depth, (2, 4, 1), (2, 9, 3), (2, 9, 1), (9,))
+        yield uneven("repeated-queries", depth, (1, 1, 1), (3, 9, 2), (3, 9, 2), (35, 9), group=2)
+        yield uneven("repeated-keys", depth, (3, 5, 4), (1, 1, 1), (3, 70, 4), (5, 70))
+        yield uneven("repeated-by-mask", depth, (1, 5, 1), (1, 9, 1), (1, 9, 1), (3, 2, 1, 9))
 
 
 def matmul_cases() -> Iterator[Case]:

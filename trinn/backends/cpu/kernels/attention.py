@@ -147,13 +147,14 @@ class Attention(CpuKernel[ops.Attention]):
         self._kernel, self._multiply, self._pack = attend.address, multiply.address, pack_panels.address
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
-        batch, depth, (_, keys, groups, width) = outputs[0].sizes[0], inputs[0].sizes[3], inputs[2].sizes
+        q, k, v = (tensor.sizes for tensor in inputs[:3])
+        batch, depth, (_, keys, _, width), groups = outputs[0].sizes[0], q[3], v, max(k[2], v[2])
         return 4 * batch * groups * (packed_floats(depth, keys) + packed_floats(keys, width))
 
     def calls(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
-        (batch, queries, heads, width), (_, keys, groups, _) = outputs[0].shape, inputs[2].shape
-        depth = inputs[0].shape[3]
-        q, k, v = (_by_head(tensor, batch) for tensor in inputs[:3])
+        (batch, queries, heads, width), keys = outputs[0].shape, inputs[2].shape[1]
+        depth, groups = inputs[0].shape[3], max(inputs[1].shape[2], inputs[2].shape[2])
+        q, k, v = map(_by_head, inputs, [(batch, heads), (batch, groups), (batch, groups)])
         packed_k = workspace.address
         packed_v = packed_k + 4 * batch * groups * packed_floats(depth, keys)
         packings = (
@@ -178,7 +179,7 @@ class Attention(CpuKernel[ops.Attention]):
         ]
 
 
-def _by_head(tensor: Tensor, batch: int) -> Matrices:
-    """Take [batch, positions, heads, width] as matrices. An axis of size 1 repeats."""
+def _by_head(tensor: Tensor, stack: tuple[int, int]) -> Matrices:
+    """Take [batch, positions, heads, width] as a `stack` of matrices. An axis of size 1 repeats."""
     per_batch, per_position, per_head, _ = broadcast_strides(tensor.shape, 4)
-    return Matrices(tensor.address, walk((batch, tensor.shape[2]), (per_batch, per_head)), per_position, 1)
+    return Matrices(tensor.address, walk(stack, (per_batch, per_head)), per_position, 1)

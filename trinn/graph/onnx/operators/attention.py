@@ -93,8 +93,13 @@ lowers("Attention", since=24)(functools.partial(_attention, pads_mask=True))
 def attend(q: Value, k: Value, v: Value, bias: Value | None, scale: float | None) -> Value:
     """Attention as one core op. The operands and the result are [batch, heads, positions, depth]."""
     q, scale = _scaled(q, scale)
+    heads, shared = q.shape[1], k.shape[1]
+    if isinstance(heads, int) and isinstance(shared, int) and 0 < shared <= heads:
+        op = ops.Attention(scale, group=heads // shared)
+    else:
+        op, k, v = ops.Attention(scale), repeated_heads(k, q), repeated_heads(v, q)
     inputs = [builder.transpose(each, _SWAP) for each in (q, k, v)]
-    return builder.transpose(apply(ops.Attention(scale), *inputs, *filter(None, [bias])), _SWAP)
+    return builder.transpose(apply(op, *inputs, *filter(None, [bias])), _SWAP)
 
 
 def score_stages(

@@ -124,6 +124,8 @@ def attention(
     tables = [reshaped(table, -1, tokens, 1, depth) for table in (sines, cosines)]
     q, k, v = rope(heads(to_queries), *tables), rope(heads(to_keys), *tables), heads(to_values)
     count, shared = known_size(q.shape[2]), known_size(k.shape[2])
+    if count % shared:
+        raise ModelError(f"{count} heads of queries cannot share {shared} of keys")
     order = _cache_order(key_cache, shared, span)
     places = checked(reshaped(places, tokens), span)
     caches = [
@@ -131,7 +133,9 @@ def attention(
         for cache, new in [(key_cache, k), (value_cache, v)]
     ]
     seen = [cut(cache, 1, 0, span) for cache in caches]
-    y = reshaped(apply(ops.Attention(depth**-0.5), q, *seen, mask), batch, tokens, count * depth)
+    y = reshaped(
+        apply(ops.Attention(depth**-0.5, count // shared), q, *seen, mask), batch, tokens, count * depth
+    )
     return [dense(y, to_output), *(builder.transpose(cache, order) for cache in caches)]
 
 
