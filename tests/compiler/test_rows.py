@@ -12,7 +12,7 @@ from trinn import graph as g
 from trinn.api.sources import read_graph
 from trinn.backends.reference import evaluate
 from trinn.compiler.rows import require_independent_rows
-from trinn.graph import ops
+from trinn.graph import builder, ops
 from trinn.graph.builder import squeeze, unsqueeze
 from trinn.graph.ir import apply, apply_all
 from trinn.graph.passes import optimize
@@ -45,6 +45,16 @@ def attention(x):
     heads = g.reshape(x, [-1, 4, 2, 3])
     mask = g.reshape(g.reduce(x, "sum", [2]), [-1, 1, 1, 4])
     return apply(ops.Attention(0.5), heads, heads, heads, mask)
+
+
+def attention_with_rows_as_heads(x):
+    heads = builder.unsqueeze(x, [0])
+    return builder.squeeze(g.matmul(g.softmax(g.matmul(heads, g.transpose(heads, [0, 1, 3, 2]))), heads), [0])
+
+
+def attention_of_one_fixed_query(x):
+    keys = g.reshape(x, [-1, 4, 2, 3])
+    return apply(ops.Attention(0.5, broadcasts=True), g.constant(weights(1, 1, 2, 3)), keys, keys)
 
 
 def masked_gru(x):
@@ -108,6 +118,8 @@ ACCEPTED = {
     "a masked GRU": masked_gru,
     "top k": lambda x: apply_all(ops.TopK(), x, g.constant(2))[0],
     "attention": attention,
+    "attention with rows as heads": attention_with_rows_as_heads,
+    "attention of one fixed query": attention_of_one_fixed_query,
     "attention to fixed keys": lambda x: softmax_between_layers(x, lambda rows: 0),
     "the same with a bias": lambda x: softmax_between_layers(x, lambda rows: weights(5)),
     "the same with a mask for each row": lambda x: softmax_between_layers(

@@ -157,6 +157,7 @@ REFUSALS = {
     "attention values' heads": (ops.Attention(1), [[1, 2, 3, 4], [1, 2, 1, 4], [1, 2, 3, 4]], "differ"),
     "attention batch": (ops.Attention(1), [[2, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3, 4]], "differ"),
     "attention one value": (ops.Attention(1, broadcasts=True), [*[[1, 2, 3, 4]] * 2, [1, 1, 3, 4]], "differ"),
+    "attention wide mask": (ops.Attention(1, broadcasts=True), [*[[1, 2, 3, 4]] * 3, [7]], r"mask of \[7\]"),
     "attention mask": (ops.Attention(1), [*[[1, 2, 3, 4]] * 3, [2, 1, 1, 1]], "does not fit"),
     "recurrent gates": (ops.Recurrent(), [[5, 2, 9], [3, 9], [2, 3], [2, 3]], "widths"),
     "recurrent state": (ops.Recurrent(), [[5, 2, 12], [3, 12], [2, 3], [1, 3]], "a state"),

@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 import numpy as np
 import trio
 
-from trinn.actors.copying import Copier
+from trinn.actors.copying import AT_ONCE, Copier
 from trinn.actors.ordering import PLACES_PER_LIMIT, may_start
 from trinn.actors.padding import Form, Padding
 from trinn.actors.raising import take_error
@@ -285,7 +285,7 @@ class Batcher(Runner):
     async def _compute(self, run: _Run, calls: Sequence[_Call]) -> None:
         padding, (rows, length) = self._padding, self._sizes_for(calls)
         stacked = [padding.blank(*each, rows, length) for each in enumerate(calls[0].arrays)]
-        if not (merged := await _stack(run, calls, stacked, copier := Copier())):
+        if not (merged := await _stack(run, calls, stacked)):
             return
         outputs = await self._runner.run(stacked, run.ticket)
         if not padding.can_trim(outputs, length):
@@ -296,12 +296,13 @@ class Batcher(Runner):
             return
         # A view would keep the whole batch alive, and show its owner the other callers' answers.
         answers: list[list[Array]] = [[] for _ in merged]
+        copier, is_small = Copier(), _are_small(outputs)
         for position, output in enumerate(outputs):
             width, start = len(output) // rows, 0
             for call, answer in zip(merged, answers, strict=True):
                 part = output[start : (start := start + call.form.rows * width)]
                 part = part[call.form.cuts[position]] if padding.fills else part
-                answer.append(await copier.copy_of(part))
+                answer.append(part.copy() if is_small else await copier.copy_of(part))
         for call, answer in zip(merged, answers, strict=True):
             call.outputs = answer
 
@@ -312,17 +313,26 @@ class Batcher(Runner):
         self._longest = max(self._longest, length)
 
 
-async def _stack(run: _Run, calls: Sequence[_Call], stacked: Sequence[Array], copier: Copier) -> list[_Call]:
+def _are_small(arrays: Sequence[Array]) -> bool:
+    return sum([array.nbytes for array in arrays]) <= AT_ONCE
+
+
+async def _stack(run: _Run, calls: Sequence[_Call], stacked: Sequence[Array]) -> list[_Call]:
     """Copy the calls' arrays into `stacked`, and give those whose callers had not left before their copy."""
-    merged, start = [], 0
+    merged, start, copier, is_small = [], 0, Copier(), _are_small(stacked)
     for call in filter(run.calls.__contains__, calls):
-        rows, call.being_read = slice(start, start + call.form.rows), trio.Event()
+        rows = slice(start, start + call.form.rows)
         try:
             for target, array, corner in zip(stacked, call.arrays, call.form.corners, strict=True):
-                await copier.copy_into(target[rows, *corner], array)
+                if is_small:
+                    target[rows, *corner] = array
+                else:
+                    call.being_read = call.being_read or trio.Event()
+                    await copier.copy_into(target[rows, *corner], array)
         finally:
-            call.being_read.set()
-            call.being_read = None
+            if call.being_read is not None:
+                call.being_read.set()
+                call.being_read = None
         merged.append(call)
         start += call.form.rows
     for target in stacked:

@@ -30,10 +30,13 @@ AT_ONCE = 4 * BYTES_PER_THREAD
 class Copier:
     """A copier makes a series of copies. Small ones add up, and then it yields to the loop between them."""
 
-    _unbroken_bytes = 0
+    _bytes_since_checkpoint = 0
 
     async def copy_into(self, target: Array, source: Array) -> None:
-        """Copy `source` to a `target` of its shape. Neither is touched once this has returned or raised."""
+        """Copy `source` to a `target` of its shape. Neither is touched once this has returned or raised.
+
+        Only a copy that is large enough for a thread can be cancelled.
+        """
         if target.nbytes > ON_THE_LOOP:
             await in_thread(_copy_in_pieces, target, source)
             return
@@ -41,9 +44,9 @@ class Copier:
             _copy_together(target, source)
         else:
             target[...] = source
-        self._unbroken_bytes += target.nbytes
-        if self._unbroken_bytes > ON_THE_LOOP:
-            self._unbroken_bytes = 0
+        self._bytes_since_checkpoint += target.nbytes
+        if self._bytes_since_checkpoint > ON_THE_LOOP:
+            self._bytes_since_checkpoint = 0
             await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def copy_of(self, array: Array) -> Array:

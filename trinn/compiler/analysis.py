@@ -47,7 +47,9 @@ def _analyse(graph: Graph, preferences: Preferences) -> Analysis:
     graphs = [widen(graph, NARROW if preferences.computes_float16 else {*NARROW, FLOAT16})]
     del graph  # so that each pass frees the form before it
     on_host = preferences.backends[0].config.host_memory
-    graph = optimize(graphs.pop(), evaluate, preferences.may_fuse, on_host=on_host, choice=preferences.choice)
+    graph = optimize(
+        graphs.pop(), evaluate, preferences.may_fuse, on_host=on_host, fallback_of=preferences.fallback_of
+    )
     graph = join_projections(graph, preferences)
     if preferences.precision == "float16":
         graph = halve(graph, preferences)

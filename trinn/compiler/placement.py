@@ -99,7 +99,7 @@ class Preferences:
         except UnsupportedError:
             return False
 
-    def choice(self, node: Node) -> float:
+    def fallback_of(self, node: Node) -> float:
         """Give the position in `every_backend` of the one that takes `node`, or infinity if none does."""
         try:
             return self.every_backend.index(self.places(node)[0].backend)

@@ -28,8 +28,8 @@ from trinn.graph.sizes import (
 )
 from trinn.graph.types import FLOAT32, INT64
 
-_MOST_AXES = 8
-"""The fast backends walk no more, so a Tile that would need more goes in steps."""
+_MOST_TILING_AXES = 8
+"""GPU kernels walk no more, so a Tile that would need more goes in steps."""
 
 
 def stacked(parts: Sequence[Value], axis: int) -> Value:
@@ -76,7 +76,7 @@ def tiled(x: Value, counts: Sequence[Size]) -> Value:
     repeating = [axis for axis, count in enumerate(counts) if count != 1]
     if not repeating:
         return x
-    if len(repeating) > 1 and len(counts) + len(repeating) > _MOST_AXES:
+    if len(repeating) > 1 and len(counts) + len(repeating) > _MOST_TILING_AXES:
         last = repeating[-1]
         x = tiled(x, [*counts[:last], *[1] * (len(counts) - last)])
         return tiled(x, [*[1] * last, *counts[last:]])

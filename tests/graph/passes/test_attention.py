@@ -35,6 +35,7 @@ RECOGNISED = {
     "scaled scores": (lambda *qkv: attend(*qkv, divisor=2), QKV, 0.5),
     "divided scores": (lambda *qkv: attend(*qkv, divisor=5), QKV, 0.2),
     "a mask for each batch": (lambda *qkv: attend(*qkv, divisor=4), [*QKV, ["n", 1, 1, "k"]], 0.25),
+    "two queries": (attend, [[2, 2, 2, 4], [2, 9, 2, 4], [2, 9, 2, 4]], 1),
     "a mask that adds batches": (attend, [*[[1, 3, 2, 4]] * 3, [2, 1, 3, 3]], 1),
     "a causal mask": (lambda x: attend(x, x, x, CAUSAL), [["n", 3, 2, 4]], 1),
 }
@@ -188,6 +189,10 @@ def test_heads_that_neighbours_share_are_not_repeated(attending, axis, heads):
     assert_same_answers(before, after, feeds)
 
 
+def attend_heads_first(q, k, v):
+    return b.matmul(b.softmax(b.matmul(q, k)), v)
+
+
 def with_its_weights(q, k, v):
     shares = b.softmax(b.matmul(q, k))
     return b.matmul(shares, v), shares
@@ -195,6 +200,8 @@ def with_its_weights(q, k, v):
 
 LOOKALIKES = {
     "keys for the whole batch": (attend, [[2, 3, 2, 4], [1, 3, 2, 4], [1, 3, 2, 4]]),
+    "one query, heads first": (attend_heads_first, [[2, 2, 1, 4], [2, 2, 4, 9], [2, 2, 9, 4]]),
+    "two keys, heads first": (attend_heads_first, [[2, 2, 9, 4], [2, 2, 4, 2], [2, 2, 2, 4]]),
     "another number for NaN": (lambda *qkv: attend_safely(*qkv, instead=1), QKV),
     "log softmax": (lambda *qkv: attend(*qkv, log=True), QKV),
     "a negative scale": (lambda *qkv: attend(*qkv, divisor=-2), QKV),

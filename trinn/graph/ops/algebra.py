@@ -10,7 +10,7 @@ import numpy as np
 from trinn.errors import ModelError
 from trinn.graph.dims import Shape, broadcast, differ, nominal, normalize_axes, show, unknown
 from trinn.graph.ops.base import Op, Precision, Types, require_rank, require_shape, same_dtype
-from trinn.graph.ops.batching import PLACES, Batch, Rows, broadcast_rows, common_rows
+from trinn.graph.ops.batching import Batch, Rows, broadcast_rows, common_rows
 from trinn.graph.types import INT64, DType, TensorType
 
 Reduction: TypeAlias = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]
@@ -195,32 +195,44 @@ class Attention(Op):
             require_rank(tensor, 4, "each of the queries, keys and values")
         (batch, queries, heads, depth), (_, keys, _, width) = q.shape, v.shape
         k_stack, v_stack = ((tensor.shape[0], tensor.shape[2] * self.group) for tensor in (k, v))
-        scored = k.shape[1]
+        products = batch, heads, queries, k.shape[1]
         if self.broadcasts:
-            parts = (batch, heads, queries, 1), (*k_stack, 1, scored), (*v_stack, 1, 1)
-            *_, batch, heads, queries, scored = broadcast(*parts, *(mask.shape for mask in masks))
-            k_stack = v_stack = batch, heads
-        if any(
-            map(differ, (*k_stack, *v_stack, scored, k.shape[3]), (batch, heads, batch, heads, keys, depth))
-        ):
+            scores = _broadcast_or_none(products, (*k_stack, 1, 1), (*v_stack, 1, 1))
+        else:
+            scores = None if any(map(differ, k_stack + v_stack, (batch, heads) * 2)) else products
+        if scores and masks:
+            masked = _broadcast_or_none(scores, masks[0].shape)
+            if not masked or len(masked) > 4 or (not self.broadcasts and any(map(differ, masked, scores))):
+                raise ModelError(f"a mask of {show(masks[0].shape)} does not fit scores of {show(scores)}")
+            scores = masked if self.broadcasts else scores
+        if not scores or differ(scores[3], keys) or differ(k.shape[3], depth):
             raise ModelError(f"queries {show(q.shape)}, keys {show(k.shape)}, values {show(v.shape)} differ")
-        scores = (batch, heads, queries, keys)
-        for mask in masks:
-            if mask.rank > 4 or any(map(differ, broadcast(scores, mask.shape), scores)):
-                raise ModelError(f"a mask of {show(mask.shape)} does not fit scores of {show(scores)}")
-        return ((batch, queries, heads, width),)
+        return ((scores[0], scores[2], scores[1], width),)
 
     def work(self, inputs: Types, outputs: Types) -> int:
         return 3 * (inputs[0].nominal_count + outputs[0].nominal_count) * _nominal_size(inputs[1], 1)
 
     def rows(self, batch: Batch) -> Rows:
-        if batch.roles[0] and not any(batch.roles[1:3]):  # each row is a query, and all see the same keys
-            rows = batch[:1].first().apart_from([0, 2, 3], PLACES)
-            broadcast_rows([(1, 1, 1, 1), *batch.shapes[3:]], [rows.at(2), *batch.roles[3:]])  # of the scores
-            return rows
+        """Line the inputs up with the scores. Rows may lie along their batch, heads or queries."""
+        swap, (q, k, v, *masks) = (0, 2, 1), batch.shapes
+        roles = [
+            role.apart_from(summed).at(swap[role.axis]) if isinstance(role, Rows) else role
+            for role, summed in zip(batch.roles, ([3], [1, 3], [1, 3]), strict=False)
+        ]
+        shapes = (q[0], q[2], q[1], 1), (k[0], k[2], 1, 1), (v[0], v[2], 1, 1), *masks
+        rows = broadcast_rows(shapes, [*roles, *batch.roles[3:]]).apart_from(
+            [3] if self.group == 1 else [1, 3]
+        )
         if not self.broadcasts:
-            common_rows(batch.roles[:3])
-        return broadcast_rows(batch.shapes, batch.roles).apart_from([1, 2, 3])
+            common_rows(roles[:1] if rows.axis == 2 else roles)
+        return rows.at(swap[rows.axis])
+
+
+def _broadcast_or_none(*shapes: Shape) -> Shape | None:
+    try:
+        return broadcast(*shapes)
+    except ModelError:
+        return None
 
 
 def _nominal_size(tensor: TensorType, axis: int) -> int:

@@ -17,7 +17,7 @@ from trinn.graph.passes.shapes import shorten_shape_arithmetic
 from trinn.graph.passes.simplify import simplify
 from trinn.graph.passes.tables import tabulate
 from trinn.graph.passes.transposes import cancel_transposes
-from trinn.graph.passes.widening import Choice, widen_fallbacks
+from trinn.graph.passes.widening import Fallback, widen_fallbacks
 
 __all__ = ["optimize"]
 
@@ -43,18 +43,18 @@ def optimize(
     may_fuse: MayFuse = always,
     *,
     on_host: bool = True,
-    choice: Choice | None = None,
+    fallback_of: Fallback | None = None,
 ) -> Graph:
     """A graph with the same inputs and output names. `evaluator` computes ops on constants.
 
-    `on_host` says whether the preferred backend works in host memory. With a `choice`, float16 nodes that
+    `on_host` says whether the preferred backend works in host memory. With `fallback_of`, float16 nodes that
     would fall back to a later backend are widened.
     """
     with folding(evaluator):
         graph = recognize_integer_products(graph, on_host=on_host)
         for run_pass in _PASSES:
             graph = run_pass(graph)
-        if choice is not None:
-            graph = widen_fallbacks(graph, choice)
+        if fallback_of is not None:
+            graph = widen_fallbacks(graph, fallback_of)
         graph = fuse_maps(graph)
         return fuse_epilogues(graph, may_fuse)

@@ -62,8 +62,8 @@ def _attention(
         return None
     if bias and mask and min(match.uses(bias), match.uses(mask)) == 1:
         return None  # if each layer had a sum of its own, all those could be in memory at once
-    if q.rank > 2 and q.shape[0] != 1 and 1 in (k.shape[0], v.shape[0]):
-        return None  # the whole batch is one product, which is quicker than one for each of its rows
+    if _is_quicker_apart(q, k, v):
+        return None
     written = factor or divisor
     late = written.type.array.item() if written else 1.0
     if not _is_moderate(late):
@@ -78,6 +78,17 @@ def _attention(
         attend = partial(_attend, ops.Attention(scale / early, broadcasts=True), zero is not None)
         masks = [widened(bias) + widened(mask) if bias else widened(mask)] if mask else []
         return arrange(attend, q, k, v, masks, early)
+
+
+def _is_quicker_apart(q: Value, k: Value, v: Value) -> bool:
+    """Whether the two products beat one op.
+
+    They do if the batch shares its keys, and so is one product. With one or two queries or keys, the scores
+    take no room and tiles are nearly empty, so the op gains only if it cancels the transposes of the heads.
+    """
+    if q.rank > 2 and q.shape[0] != 1 and 1 in (k.shape[0], v.shape[0]):
+        return True
+    return not {q.shape[-2], v.shape[-2]}.isdisjoint((1, 2)) and transposition(v)[1] != _SWAP_HEADS
 
 
 def _is_moderate(scale: float) -> bool:

@@ -26,15 +26,15 @@ from trinn.graph.passes.exactness import may_be_exact
 from trinn.graph.passes.patterns import primitive, producer, scalar
 from trinn.graph.types import FLOAT32, DType, TensorType
 
-Choice: TypeAlias = Callable[[Node], float]
+Fallback: TypeAlias = Callable[[Node], float]
 """A function that says how far down the list of backends a node would go: 0 for the first."""
 
 _MOVES = (ops.Alias, ops.View, ops.Concat, ops.Gather, ops.Pad)
 _TYPED = (ops.Loop, ops.Custom, ops.Random, ops.BitCast)
 """The ops whose meaning depends on their inputs' very types."""
 
-_NOT_ALONE = (ops.Map, ops.Alias, ops.Measure, *_TYPED)
-"""The ops that are never widened by themselves. A Map's steps say how it rounds."""
+_NEVER_WIDENED = (ops.Map, ops.Alias, ops.Measure, *_TYPED)
+"""The ops that `widen_fallbacks` leaves as they are. A Map's steps say how it rounds."""
 
 _SAMPLE = 1 << 12
 """So many weights are enough to tell whether they were trained."""
@@ -62,7 +62,7 @@ def widen(graph: Graph, dtypes: Collection[DType]) -> Graph:
     return Graph(graph.inputs, outputs, name=graph.name, variables=graph.variables)
 
 
-def widen_fallbacks(graph: Graph, choice: Choice) -> Graph:
+def widen_fallbacks(graph: Graph, fallback_of: Fallback) -> Graph:
     """Compute single float16 nodes in float32 and round their results, where an earlier backend takes that.
 
     A GPU has float16 kernels for most ops. The rest would otherwise be left to `reference`.
@@ -71,7 +71,7 @@ def widen_fallbacks(graph: Graph, choice: Choice) -> Graph:
         node
         for node in nodes(graph)
         if any(value.dtype == FLOAT16 for value in (*node.operands, *node.outputs))
-        if not isinstance(node.op, _NOT_ALONE) and choice(node)
+        if not isinstance(node.op, _NEVER_WIDENED) and fallback_of(node) > 0
     }
     if not falling:
         return graph
@@ -85,7 +85,7 @@ def widen_fallbacks(graph: Graph, choice: Choice) -> Graph:
 
     for node in nodes(graph):
         made = _copy(node, node.op, partial(version, node), retyped) if node in falling else []
-        if made and (wide := made[0].producer) and choice(wide) < choice(node):
+        if made and (wide := made[0].producer) and fallback_of(wide) < fallback_of(node):
             copies |= {old: _cast(new, old.dtype, node) for old, new in zip(node.outputs, made, strict=True)}
         else:
             copy_nodes([node], copies)

@@ -246,7 +246,7 @@ def test_relative_positions_fall_into_buckets(is_bidirectional, buckets):
         ("attention-present", {"qkv_hidden_sizes": [8, 8]}, "must have 3 elements"),
         ("attention-present", {"qkv_hidden_sizes": [8, 8, 6]}, "do not add up"),
         ("attention-present", {"x3": drawn(2, 3)}, '"mask" cannot be float32'),
-        ("attention-present", {"x3": ints([[1, 1]] * 2)}, "do not broadcast"),
+        ("attention-present", {"x3": ints([[1, 1]] * 2)}, "does not fit scores"),
         ("attention-present", {"x1": None}, '"weights" is missing'),
         ("multi_head-bias", {"x7": None}, "both past keys and past values"),
         ("grouped-chunk-plain", {"kv_num_heads": 3}, "must be a multiple"),

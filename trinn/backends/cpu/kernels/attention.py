@@ -54,19 +54,18 @@ class Arguments(NamedTuple):
     """Attention's arguments.
 
     `share` is a power of two that keeps the weights' total under 1, so the values' sum cannot overflow.
-    So many heads of queries as are in a `group` read one head of keys and values.
+    `k` and `v` are packed in panels, once for all the heads and rows of the batch that share them.
     """
 
     multiply: int
     q: Matrices
-    k: Floats
-    v: Floats
+    k: Matrices
+    v: Matrices
     mask: Matrices
     target: Floats
     scale: float
     share: float
     heads: int
-    group: int
     queries: int
     keys: int
     depth: int
@@ -92,8 +91,7 @@ def attend(arguments: int, tile: int, scratch: int) -> int:
     position = (head // job.heads * job.queries + query) * job.heads + head % job.heads
     q = job.q.address + (offset(job.q.outer, head) + query * job.q.pitch)
     target, pitch = job.target + position * job.width, job.heads * job.width
-    k = job.k + head // job.group * ceil_div(job.keys, PANEL) * PANEL * job.depth
-    v = job.v + head // job.group * ceil_div(job.width, PANEL) * PANEL * job.keys
+    k, v = job.k.address + offset(job.k.outer, head), job.v.address + offset(job.v.outer, head)
     tops, absent = pointer(scratch + MATRIX_SCRATCH, FLOATS), pointer(0, FLOATS)
     masses, scores = tops + _MAX_QUERIES, tops + 2 * _MAX_QUERIES
 
@@ -147,21 +145,20 @@ class Attention(CpuKernel[ops.Attention]):
         self._kernel, self._multiply, self._pack = attend.address, multiply.address, pack_panels.address
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
-        q, k, v = (tensor.sizes for tensor in inputs[:3])
-        batch, depth, (_, keys, _, width), groups = outputs[0].sizes[0], q[3], v, max(k[2], v[2])
-        return 4 * batch * groups * (packed_floats(depth, keys) + packed_floats(keys, width))
+        k, (batch, keys, heads, width) = inputs[1].sizes, inputs[2].sizes
+        return 4 * (k[0] * k[2] * packed_floats(k[3], keys) + batch * heads * packed_floats(keys, width))
 
     def calls(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
         (batch, queries, heads, width), keys = outputs[0].shape, inputs[2].shape[1]
-        depth, groups = inputs[0].shape[3], max(inputs[1].shape[2], inputs[2].shape[2])
-        q, k, v = map(_by_head, inputs, [(batch, heads), (batch, groups), (batch, groups)])
-        packed_k = workspace.address
-        packed_v = packed_k + 4 * batch * groups * packed_floats(depth, keys)
-        packings = (
-            Packing(k.address, k.outer, k.pitch, True, depth, keys, packed_k),
-            Packing(v.address, v.outer, v.pitch, False, keys, width, packed_v),
-        )
-        calls = [each for packing in packings for each in packing_call(self._pack, packing, batch * groups)]
+        depth, calls, packed, target = inputs[0].shape[3], [], [], workspace.address
+        for tensor, is_flipped, shape in (inputs[1], True, (depth, keys)), (inputs[2], False, (keys, width)):
+            own_batch, _, own_heads, _ = tensor.shape
+            source, floats = _by_head(tensor, (own_batch, own_heads)), packed_floats(*shape)
+            packing = Packing(source.address, source.outer, source.pitch, is_flipped, *shape, target)
+            calls += packing_call(self._pack, packing, own_batch * own_heads)
+            strides = own_heads * floats if own_batch > 1 else 0, floats, 0
+            packed.append(Matrices(target, walk((batch, own_heads, heads // own_heads), strides)))
+            target += 4 * own_batch * own_heads * floats
         mask = Matrices()
         if len(inputs) > 3 and keys:
             *steps, pitch, stride = broadcast_strides(inputs[3].shape, 4)
@@ -169,9 +166,9 @@ class Attention(CpuKernel[ops.Attention]):
         per_query = max(keys * (depth + width), 1)
         budget = tile_budget(batch * heads * queries * per_query, self.threads, TILE_PRODUCTS)
         tile_queries = even_block(queries, min(max(budget // per_query, 4 * ROWS), _MAX_QUERIES), ROWS)
-        addresses = q, packed_k, packed_v, mask, outputs[0].address
+        addresses = _by_head(inputs[0], (batch, heads)), packed[0], packed[1], mask, outputs[0].address
         factors = self.op.scale, 0.5 ** keys.bit_length()
-        sizes = heads, heads // groups, queries, keys, depth, width
+        sizes = heads, queries, keys, depth, width
         arguments = Arguments(self._multiply, *addresses, *factors, *sizes, tile_queries)
         return [
             *calls,
