@@ -65,7 +65,8 @@ Random operators draw afresh on every run; a seed fixes the series, which is not
 
 Strings, sequences, maps and optionals work inside a graph, and
 [as its inputs and outputs](api.md#strings-and-containers). Operators that read strings run on `reference`.
-NonZero, Scan and those that resample images take no strings, and a loop stacks none.
+NonZero, Scan and those that resample images take no strings, and a loop stacks none. A sequence that is
+built or joined one tensor at a time is copied at each, so its time grows with the square of its length.
 
 An operator on 16-bit floats computes in float32 and rounds only its result. The list also has what
 ONNX Runtime takes in the standard domain beyond the standard: LayerNormalization before opset 17,
