@@ -220,9 +220,8 @@ class Attention(Op):
             for role, summed in zip(batch.roles, ([3], [1, 3], [1, 3]), strict=False)
         ]
         shapes = (q[0], q[2], q[1], 1), (k[0], k[2], 1, 1), (v[0], v[2], 1, 1), *masks
-        rows = broadcast_rows(shapes, [*roles, *batch.roles[3:]]).apart_from(
-            [3] if self.group == 1 else [1, 3]
-        )
+        mixed = [3] if self.group == 1 else [1, 3]
+        rows = broadcast_rows(shapes, [*roles, *batch.roles[3:]]).apart_from(mixed)
         if not self.broadcasts:
             common_rows(roles[:1] if rows.axis == 2 else roles)
         return rows.at(swap[rows.axis])
