@@ -68,10 +68,10 @@ def widen_fallbacks(graph: Graph, fallback_of: Fallback) -> Graph:
     A GPU has float16 kernels for most ops. The rest would otherwise be left to `reference`.
     """
     falling = {
-        node
+        node: fallback
         for node in nodes(graph)
         if any(value.dtype == FLOAT16 for value in (*node.operands, *node.outputs))
-        if not isinstance(node.op, _NEVER_WIDENED) and fallback_of(node) > 0
+        if not isinstance(node.op, _NEVER_WIDENED) and (fallback := fallback_of(node)) > 0
     }
     if not falling:
         return graph
@@ -85,7 +85,7 @@ def widen_fallbacks(graph: Graph, fallback_of: Fallback) -> Graph:
 
     for node in nodes(graph):
         made = _copy(node, node.op, partial(version, node), retyped) if node in falling else []
-        if made and (wide := made[0].producer) and fallback_of(wide) < fallback_of(node):
+        if made and (wide := made[0].producer) and fallback_of(wide) < falling[node]:
             copies |= {old: _cast(new, old.dtype, node) for old, new in zip(node.outputs, made, strict=True)}
         else:
             copy_nodes([node], copies)
