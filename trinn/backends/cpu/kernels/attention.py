@@ -145,35 +145,49 @@ class Attention(CpuKernel[ops.Attention]):
         self._kernel, self._multiply, self._pack = attend.address, multiply.address, pack_panels.address
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
-        k, (batch, keys, heads, width) = inputs[1].sizes, inputs[2].sizes
-        return 4 * (k[0] * k[2] * packed_floats(k[3], keys) + batch * heads * packed_floats(keys, width))
+        k, v = inputs[1].sizes, inputs[2].sizes
+        keys, depth, width = v[1], k[3], v[3]
+        return _packed_bytes(k, depth, keys) + _packed_bytes(v, keys, width)
 
     def calls(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Tensor) -> list[Call]:
-        (batch, queries, heads, width), keys = outputs[0].shape, inputs[2].shape[1]
-        depth, calls, packed, target = inputs[0].shape[3], [], [], workspace.address
-        for tensor, is_flipped, shape in (inputs[1], True, (depth, keys)), (inputs[2], False, (keys, width)):
-            own_batch, _, own_heads, _ = tensor.shape
-            source, floats = _by_head(tensor, (own_batch, own_heads)), packed_floats(*shape)
-            packing = Packing(source.address, source.outer, source.pitch, is_flipped, *shape, target)
-            calls += packing_call(self._pack, packing, own_batch * own_heads)
-            strides = own_heads * floats if own_batch > 1 else 0, floats, 0
-            packed.append(Matrices(target, walk((batch, own_heads, heads // own_heads), strides)))
-            target += 4 * own_batch * own_heads * floats
+        q, k, v, *masks = inputs
+        (batch, queries, heads, width), keys, depth = outputs[0].shape, v.shape[1], q.shape[3]
+        stack, after_k = (batch, heads), workspace.address + _packed_bytes(k.shape, depth, keys)
+        k_calls, packed_k = self._packed(k, depth, keys, stack, workspace.address, is_flipped=True)
+        v_calls, packed_v = self._packed(v, keys, width, stack, after_k, is_flipped=False)
         mask = Matrices()
-        if len(inputs) > 3 and keys:
-            *steps, pitch, stride = broadcast_strides(inputs[3].shape, 4)
-            mask = Matrices(inputs[3].address, walk((batch, heads), steps), pitch, stride)
+        if masks and keys:
+            *steps, pitch, stride = broadcast_strides(masks[0].shape, 4)
+            mask = Matrices(masks[0].address, walk(stack, steps), pitch, stride)
         per_query = max(keys * (depth + width), 1)
         budget = tile_budget(batch * heads * queries * per_query, self.threads, TILE_PRODUCTS)
         tile_queries = even_block(queries, min(max(budget // per_query, 4 * ROWS), _MAX_QUERIES), ROWS)
-        addresses = _by_head(inputs[0], (batch, heads)), packed[0], packed[1], mask, outputs[0].address
+        addresses = _by_head(q, stack), packed_k, packed_v, mask, outputs[0].address
         factors = self.op.scale, 0.5 ** keys.bit_length()
         sizes = heads, queries, keys, depth, width
         arguments = Arguments(self._multiply, *addresses, *factors, *sizes, tile_queries)
         return [
-            *calls,
+            *k_calls,
+            *v_calls,
             Call(self._kernel, arguments, batch * heads * ceil_div(queries, tile_queries)),
         ]
+
+    def _packed(
+        self, x: Tensor, rows: int, columns: int, stack: tuple[int, int], target: int, *, is_flipped: bool
+    ) -> tuple[list[Call], Matrices]:
+        """Pack each of the keys' or values' own heads once, and say where each head of `stack` finds it."""
+        (batch, heads), (own_batch, _, own_heads, _) = stack, x.shape
+        source, floats = _by_head(x, (own_batch, own_heads)), packed_floats(rows, columns)
+        packing = Packing(source.address, source.outer, source.pitch, is_flipped, rows, columns, target)
+        per_batch = own_heads * floats if own_batch > 1 else 0
+        outer = walk((batch, own_heads, heads // own_heads), (per_batch, floats, 0))
+        return packing_call(self._pack, packing, own_batch * own_heads), Matrices(target, outer)
+
+
+def _packed_bytes(shape: Sequence[int], rows: int, columns: int) -> int:
+    """Count the bytes of a packed matrix for each head of [batch, positions, heads, width]."""
+    batch, _, heads, _ = shape
+    return 4 * batch * heads * packed_floats(rows, columns)
 
 
 def _by_head(tensor: Tensor, stack: tuple[int, int]) -> Matrices:
