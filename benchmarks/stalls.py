@@ -26,7 +26,7 @@ from trinn.graph.types import Array
 Jobs = AsyncIterator[tuple[str, Job]]
 
 _BURST = 500
-_PIECE_ROWS = 100
+_PIECES = 320
 _TICK = 0.001
 _WIDTH = 2048
 _WEIGHTS = np.random.default_rng(0).standard_normal((_WIDTH, _WIDTH), np.float32) / _WIDTH**0.5
@@ -118,7 +118,7 @@ async def copies(megabytes: int) -> Jobs:
             for kind, array in (("plain", plain), ("strided", strided)):
                 async for way, job in _ways_in(runtime, array):
                     yield f"{array.nbytes >> 20} MB, {kind}, through {way} on {backend}", job
-            async for way, job in _in_pieces(runtime, np.array_split(plain, len(plain) // _PIECE_ROWS)):
+            async for way, job in _in_pieces(runtime, np.array_split(plain, min(_PIECES, len(plain)))):
                 yield f"{plain.nbytes >> 20} MB, in pieces, as {way} on {backend}", job
 
 
