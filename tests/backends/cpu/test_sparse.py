@@ -1,4 +1,4 @@
-"""Products that skip the zeros which a ReLU leaves."""
+"""Products that skip the zeros of a ReLU, or of padding."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import pytest
 import trinn
 from tests.backends.cpu.support import around, assert_close, built, noise, run, with_epilogue
 from trinn import graph
-from trinn.backends.cpu.kernels.gemm import PANEL
+from trinn.backends.cpu.kernels.gemm import PANEL, ROWS
 from trinn.backends.cpu.kernels.sparse import BLOCK_DEPTH, FEWEST_ROWS, may_skip_zeros, sparse_tiling
 from trinn.graph import Node, relu
 from trinn.graph.passes.fusion import fuse_maps
@@ -105,3 +105,32 @@ async def test_a_layer_does_not_skip_zeros_because_its_twin_may():
         outputs = await model.run(np.zeros(x.shape, np.float32))
     assert not outputs["a"].any()
     assert np.isnan(outputs["b"][:, 7]).all()
+
+
+@pytest.mark.parametrize("channels", [3, 40])
+@pytest.mark.parametrize("width", [1, 2, *around(ROWS)])
+@pytest.mark.parametrize(
+    "geometry", [{"padding": 1}, {"padding": 1, "strides": 2}, {"padding": 4, "dilations": 4}]
+)
+def test_taps_that_meet_only_padding(cpu, channels, width, geometry):
+    x = noise(1, 1, width, 2 * channels)
+    assert_close(cpu, convolution(x, OUTPUTS, (3, 3), groups=2, **geometry), x)
+    assert_close(cpu, convolution(x, OUTPUTS, (3, 3), **geometry), x)
+
+
+@pytest.mark.parametrize("width", [1, *range(FEWEST_ROWS, 3 * FEWEST_ROWS, 5)])
+def test_tiles_that_meet_only_padding(cpu, width):
+    x = sparse(1, 1, 1, 64)
+    assert_close(cpu, fed_by(relu, convolution(x, OUTPUTS, (1, 2), padding=[(0, 0), (0, width)])), x)
+    assert_close(cpu, convolution(x, OUTPUTS, (1, 2), padding=[(0, 0), (2, 0)], strides=2), x)
+
+
+async def test_a_weight_that_is_not_finite_meets_the_padding_though_its_twin_does_not():
+    x, weights = graph.placeholder("x", np.float32, (1, 1, 16)), noise(2, OUTPUTS, 3, 16)
+    weights[1, 7, 0, 5] = np.inf
+    twins = {name: graph.conv(x, kernel, padding=1) for name, kernel in zip("ab", weights, strict=True)}
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        model = await runtime.load(graph.Graph([x], twins), executor="linear")
+        outputs = await model.run(np.ones(x.shape, np.float32))
+    assert np.isfinite(outputs["a"]).all()
+    assert np.flatnonzero(np.isnan(outputs["b"])).tolist() == [7]

@@ -179,3 +179,8 @@ def pointer(place: Pointer | Integer | int, kind: PointerType) -> Any:
 def exists(place: Pointer) -> Scalar:
     """Whether a pointer is not the address 0, which stands for an absent operand."""
     return Scalar("boolean", cgutils.is_not_null(code(), place.value))
+
+
+@staged
+def is_same(one: Pointer, other: Pointer) -> Scalar:
+    return Scalar("boolean", code().icmp_unsigned("==", one.value, other.value))

@@ -33,6 +33,7 @@ from trinn.backends.cpu.kernels.images import (
 from trinn.backends.cpu.kernels.interpreter import FREE_SCRATCH
 from trinn.backends.cpu.kernels.packing import Packing, pack_panels, packed_floats, packing_call, panels
 from trinn.backends.cpu.kernels.sparse import (
+    is_finite,
     may_skip_zeros,
     multiply_either_way,
     multiply_sparse,
@@ -46,7 +47,9 @@ from trinn.backends.cpu.records import (
     WORDS,
     Floats,
     Table,
+    Words,
     invoke,
+    is_same,
     pointer,
     read,
 )
@@ -76,6 +79,7 @@ class Arguments(NamedTuple):
     source: Images
     zeros: Floats
     in_runs: int
+    skips_padding: int
     panels: Floats
     groups: int
     channels: int
@@ -132,6 +136,20 @@ def _fill_table(job: Arguments, first: int, rows: int, channel: int, table: Tabl
 
 
 @inline
+def _drop_padding(table: Table, offsets: Words, taps: int, rows: int, zeros: Floats) -> int:
+    """Drop the taps that meet only padding in all `rows`, but keep at least one. Gives the number kept."""
+    kept = 0
+    for tap in range(taps):
+        is_needed = False
+        for row in range(rows):
+            table[kept * rows + row] = entry = table[tap * rows + row]
+            is_needed = is_needed or not is_same(entry, zeros)
+        offsets[kept] = offsets[tap]
+        kept += 1 if is_needed else 0
+    return max(kept, 1)
+
+
+@inline
 def _columns(job: Arguments, tile: int) -> tuple[int, int, int, Floats, int]:
     """A tile's first input channel, first output channel, number of outputs, panels and their size."""
     group, across = divmod(tile % (job.groups * job.tiling.across), job.tiling.across)
@@ -155,6 +173,8 @@ def convolve(arguments: int, tile: int, scratch: int) -> int:
     for tap in range(taps):
         offsets[tap] = tap * depth
     _fill_table(job, row, rows, channel, table, pointer(scratch + _PATCHES_START, FLOATS))
+    if job.skips_padding and rows <= ROWS:  # so few rows wait for their weights
+        taps = _drop_padding(table, offsets, taps, rows, job.zeros)
     product = Product(
         table, offsets, taps, depth, weights, panel_size, job.output, row, 1, rows, column, columns
     )
@@ -244,7 +264,8 @@ class Convolution(CpuKernel[Filter]):
         self._multiply, self._multiply_row = multiply.address, multiply_row.address
         skips_zeros = not self._is_transposed and may_skip_zeros(node, self._channels, self._columns)
         self._multiply_sparse = multiply_sparse.address if skips_zeros else 0
-        self.variant = skips_zeros, self._epilogue.flushes
+        self._skips_padding = weights.is_constant and self._taps > 1 and is_finite(self.packed[1])
+        self.variant = skips_zeros, self._skips_padding, self._epilogue.flushes
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
         return 4 * self.op.groups * packed_floats(self._depth, self._columns) if self._pack else 0
@@ -266,6 +287,7 @@ class Convolution(CpuKernel[Filter]):
             source,
             self._zeros,
             self._in_runs,
+            self._skips_padding,
             (workspace if self._pack else inputs[1]).address,
             groups,
             self._channels,

@@ -42,6 +42,7 @@ from trinn.backends.cpu.simd import (
 from trinn.backends.cpu.staging import LANES, Integer, Pointer, Shape, Vector, inline, staged
 from trinn.graph import ops
 from trinn.graph.ir import Node, Value
+from trinn.graph.types import Array
 
 _WIDE, _NARROW = Shape(2, 3 * PANEL // LANES), Shape(2, 2 * PANEL // LANES)
 """The first fills three quarters of the registers. Together they cover any number of panels from two on."""
@@ -258,8 +259,13 @@ def may_skip_zeros(node: Node, depth: int, columns: int) -> bool:
     x, weights = node.inputs[:2]
     if min(depth, columns) < _SMALLEST or not weights.is_constant or not _is_rectified(x):
         return False
+    return is_finite(weights.type.array)
+
+
+def is_finite(weights: Array) -> bool:
+    """Whether weights are surely finite. Their sum tells, and needs no array of flags."""
     with np.errstate(all="ignore"):
-        return bool(np.isfinite(np.einsum("i->", weights.type.array.ravel("K"))))
+        return bool(np.isfinite(np.einsum("i->", weights.ravel("K"))))
 
 
 def _is_rectified(value: Value) -> bool:
