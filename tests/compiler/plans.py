@@ -50,7 +50,7 @@ class Accesses:
     def __init__(self, network, binding):
         plan = network.account.plan
         buffers = {segment: host_buffer(nbytes) for segment, nbytes in binding.arena_bytes.items()}
-        self.arena_bytes = sum(binding.arena_bytes.values())
+        self.arena_bytes = binding.nbytes
         self._frame = frame = Frame(binding, network.account.constants, buffers)
         self._arenas, self._views = set(buffers.values()), plan.views
         fed = [*(slot.value for slot in plan.inputs if slot.is_in_memory), *plan.worked_out]

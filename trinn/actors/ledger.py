@@ -100,7 +100,7 @@ class Account:
         return next(suitable, None)
 
     def _may_take(self, binding: Binding, arena: Arena) -> bool:
-        return arena.nbytes <= self.patience * _most_bytes(binding)
+        return arena.nbytes <= ALWAYS_SMALL or arena.nbytes <= self.patience * _most_bytes(binding)
 
     def pooled(self) -> Iterator[tuple[Backend, Buffer]]:
         """The buffers that wait to be used again."""
@@ -193,7 +193,7 @@ class Ledger:
     def make_way(self, account: Account, binding: Binding) -> Mapping[Segment, int] | None:
         """Make room for a new arena, and give its sizes, or None if other requests must end first."""
         sizes = binding.arena_bytes
-        self.refuse_if_hopeless(sum(sizes.values()), "this request")
+        self.refuse_if_hopeless(binding.nbytes, "this request")
         outgrown = next((arena for arena in account.pool if not arena.fits(binding)), None)
         if outgrown is not None:
             self._free_arena(account, outgrown)
@@ -329,7 +329,7 @@ def store_constants(account: Account) -> None:
 
 def _most_bytes(binding: Binding) -> int:
     """The size of the largest arena that a request of this binding may take."""
-    return max(OVERSIZE * sum(binding.arena_bytes.values()), ALWAYS_SMALL)
+    return max(OVERSIZE * binding.nbytes, ALWAYS_SMALL)
 
 
 def _generous_sizes(binding: Binding, outgrown: Arena) -> dict[Segment, int]:

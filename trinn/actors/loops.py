@@ -8,10 +8,10 @@ from typing import Any, cast
 import numpy as np
 import trio
 
-from trinn.actors.copying import ON_THE_LOOP, Copier
+from trinn.actors.copying import ON_THE_LOOP
 from trinn.actors.leases import DeviceTensor
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Data, Runner, download, drop_all, retain_all
+from trinn.actors.stages import Data, Runner, drop_all, make_own, retain_all
 from trinn.actors.system import ActorSystem
 from trinn.actors.threads import in_thread
 from trinn.backends.interface import Backend
@@ -65,7 +65,10 @@ class LoopRunner(Runner):
                 if nothing:
                     iterations.append(results[count:])
                 iteration += 1
-            outputs = await self._results(carried, ticket, keep)
+            # No iteration knows that it is the last, so none has downloaded its results.
+            outputs = carried.copy()
+            staying = [at for at in keep if at < count and _lies_in(carried[at], self.offers(at))]
+            await make_own(self._system, outputs, range(count), ticket, staying)
             scanned = [await self._stacked(arrays) for arrays in zip(*iterations, strict=True)]
             outputs += scanned if iterations else map(np.copy, nothing)
             retain_all(outputs)
@@ -74,16 +77,6 @@ class LoopRunner(Runner):
             drop_all(carried)
             if hands_over:
                 self._system.manager.end_handing_over()
-
-    async def _results(self, carried: Sequence[Data], ticket: Ticket, keep: Collection[int]) -> list[Data]:
-        """Make the carried values outputs. No iteration knows that it is the last, so none downloads."""
-        outputs, copier = list(carried), Copier()
-        for number, data in enumerate(carried):
-            if not isinstance(data, DeviceTensor):
-                outputs[number] = await copier.copy_of(cast("Array", data))
-            elif number not in keep or data.memory is not self.offers(number):
-                outputs[number] = await download(self._system, data, ticket)
-        return outputs
 
     def _scalar(self, data: Data) -> int:
         array = cast("Array", data)
@@ -106,3 +99,7 @@ class LoopRunner(Runner):
         if len(arrays) * (arrays[0].nbytes + _BYTES_PER_ARRAY) <= ON_THE_LOOP:
             return np.stack(arrays)
         return await in_thread(np.stack, arrays, abandon_on_cancel=True)
+
+
+def _lies_in(data: Data, memory: Backend | None) -> bool:
+    return isinstance(data, DeviceTensor) and data.memory is memory

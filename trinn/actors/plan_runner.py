@@ -119,9 +119,9 @@ class PlanRunner(Runner):
         if is_large := frame.binding.on_device or frame.slot_bytes >= FEWEST_BYTES:
             await self._supply(lease, frame, inputs, results, kept, supplied := supplied.copy())
         else:
-            for array, data in zip(frame.inputs, inputs, strict=True):
+            for position, array in enumerate(frame.inputs):
                 if array is not None:
-                    array[...] = data
+                    array[...] = inputs[position]
         await self._network.carry(lease, frame, supplied)
         self._manager.end_turn(lease)
         if not is_large:

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from trinn.actors.copying import Copier
-from trinn.actors.leases import DeviceTensor
 from trinn.actors.loops import LoopRunner
 from trinn.actors.network import Network
 from trinn.actors.plan_runner import PlanRunner
 from trinn.actors.request import Ticket
-from trinn.actors.stages import Data, Runner, download, drop_all, retain_all
+from trinn.actors.stages import Data, Runner, drop_all, make_own, retain_all
 from trinn.actors.system import ActorSystem
 from trinn.backends.interface import Backend
 from trinn.compiler.plan import Plan
 from trinn.compiler.program import Program
-from trinn.graph.types import Array
 
 
 class ProgramRunner(Runner):
@@ -68,12 +65,8 @@ class ProgramRunner(Runner):
                 values += await stage.run([values[at] for at in routing.stage_inputs[number]], ticket, kept)
             # No model outputs a value of a branch that is not taken, but a comparison of backends does.
             outputs = [np.empty(0) if values[at] is None else values[at] for at in routing.outputs]
-            copier = Copier()
-            for output in routing.shared_outputs:
-                if not isinstance(data := outputs[output], DeviceTensor):
-                    outputs[output] = await copier.copy_of(cast("Array", data))
-                elif output not in keep:
-                    outputs[output] = await download(self._system, data, ticket)
+            if routing.shared_outputs:
+                await make_own(self._system, outputs, routing.shared_outputs, ticket, keep)
             if keep:
                 retain_all(outputs[output] for output in keep)
             return outputs

@@ -60,6 +60,18 @@ def drop_all(values: Iterable[Data]) -> None:
             data.drop()
 
 
+async def make_own(
+    system: ActorSystem, values: list[Any], positions: Iterable[int], ticket: Ticket, keep: Collection[int]
+) -> None:
+    """Replace these values by arrays that nothing else refers to. Device tensors to `keep` stay."""
+    copier = Copier()
+    for position in positions:
+        if not isinstance(data := values[position], DeviceTensor):
+            values[position] = await copier.copy_of(data)
+        elif position not in keep:
+            values[position] = await download(system, data, ticket)
+
+
 async def download(system: ActorSystem, tensor: DeviceTensor, ticket: Ticket) -> Array:
     """Fetch a tensor that was left on its device before anyone knew that the host would want it."""
     backend, target = tensor.memory, Tensor(tensor.type, host_buffer(tensor.type.nbytes))

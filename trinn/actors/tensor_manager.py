@@ -119,7 +119,7 @@ class TensorManager:
         if self._is_quiet and self._may_admit(lease) and (arena := self.ledger.take(account, binding)):
             self._grant(lease, arena)
         else:
-            self.ledger.refuse_if_hopeless(sum(binding.arena_bytes.values()), "this request")
+            self.ledger.refuse_if_hopeless(binding.nbytes, "this request")
             self._unanswered.add(lease)
             self._inbox.send(partial(self._enqueue, lease))
         self.live_leases += 1

@@ -66,6 +66,7 @@ class Binding:
         )
         self.arena_bytes: dict[Segment, int] = {}
         self._places = self._stack()
+        self.nbytes = sum(self.arena_bytes.values())
 
     def type_of(self, value: Value) -> TensorType:
         number = self._layout.type_numbers.get(value)
