@@ -1,4 +1,4 @@
-"""Views, Concat, Gather, Pad and Resize."""
+"""Views, Concat, Append, Gather, Pad and Resize."""
 
 from __future__ import annotations
 
@@ -106,6 +106,19 @@ def plan_concat(op: ops.Concat, context: PlanContext) -> Iterator[Launch]:
         if part.size:
             yield _copy(context, part.shape, part, part.strides, y)
         y = advanced(y, part.shape[axis] * y.strides[axis])
+
+
+@Support(ops.Append, any_dtype, gapped_inputs=0, writes_gaps=False)
+def plan_append(op: ops.Append, context: PlanContext) -> Iterator[Launch]:
+    (past, new, held, _), y = context.inputs, context.output
+    batch, heads, new_length, depth = new.shape
+    per_row, per_head, per_position, _ = y.strides
+    if op.by_position:
+        per_head, per_position = per_position, per_head
+    shape, y_strides = (batch, heads, y.shape[op.axis], depth), (per_row, per_head, per_position, 1)
+    move = _Move(shape, past, past.strides, y, y_strides).widened()
+    check = Check(op.complaint(past.shape[2]))
+    yield move.launch(context, "append", new, held, past.shape[2], new_length, check)
 
 
 @Support(ops.Gather, any_dtype)

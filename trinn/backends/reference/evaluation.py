@@ -65,6 +65,8 @@ def _compute(op: ops.Op, types: ops.Types, output: TensorType, *inputs: Array) -
             return inputs[op.chosen(types)]
         case ops.Concat():
             return np.concatenate(inputs, op.axis)
+        case ops.Append():
+            return _append(op, *inputs)
         case ops.Pad():
             return _pad(op, x, op.widths(types), inputs[2])
         case ops.Gather():
@@ -123,6 +125,16 @@ def _widened(x: Array) -> Array:
 def _as_slice(kept: range) -> slice:
     """A range that runs backwards through position 0 stops at -1, which to a slice is the last position."""
     return slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step)
+
+
+def _append(op: ops.Append, past: Array, new: Array, held: Array, length: Array) -> Array:
+    result = np.zeros((*new.shape[:2], length.item(), new.shape[3]), new.dtype)
+    for row, count in enumerate(held.clip(0).flat):
+        if count > past.shape[2]:
+            raise KernelError(op.complaint(past.shape[2]).format(count))
+        joined = np.concatenate([past[row, :, :count], new[row]], 1)[:, : length.item()]
+        result[row, :, : joined.shape[1]] = joined
+    return np.moveaxis(result, 2, op.axis)
 
 
 def _pad(op: ops.Pad, x: Array, widths: list[tuple[int, int]], fill: Array) -> Array:

@@ -8,7 +8,7 @@ from trinn.graph.ops.control import Deferred, Loop
 from trinn.graph.ops.custom import Custom, Host
 from trinn.graph.ops.elementwise import PRIMITIVES, Fused, Map, Narrow, ScalarOp
 from trinn.graph.ops.forests import Forest
-from trinn.graph.ops.movement import BitCast, Concat, Gather, Pad, Scatter
+from trinn.graph.ops.movement import Append, BitCast, Concat, Gather, Pad, Scatter
 from trinn.graph.ops.paged import PagedAttention
 from trinn.graph.ops.quantized import Dequantize, IntegerProduct, Quantize, Requantization, Rounding
 from trinn.graph.ops.random import Random
@@ -22,6 +22,7 @@ from trinn.graph.ops.windows import Axis, Conv, ConvTranspose, Pool
 __all__ = [
     "PRIMITIVES",
     "Alias",
+    "Append",
     "Attention",
     "Axis",
     "BitCast",

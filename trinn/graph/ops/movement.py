@@ -15,6 +15,8 @@ from trinn.graph.ops.base import (
     Types,
     nominal_bytes,
     object_array,
+    requested_shape,
+    require_one_element,
     require_rank,
     require_shape,
     same_dtype,
@@ -52,6 +54,51 @@ class Concat(Op):
 
     def counts(self, batch: Batch) -> Array:
         return np.concatenate(batch.masks(), self.axis)
+
+
+@dataclass(frozen=True)
+class Append(Op):
+    """Inputs: past and new, each [batch, heads, positions, depth]; held [batch, 1]; and one length.
+
+    Each row gets the first `held` positions of its past, then the new ones, and then zeros, up to that
+    length. A negative count is 0, and kernels must report one that exceeds the past. The result has the
+    inputs' layout, or `by_position` that of attention's keys: [batch, positions, heads, depth].
+    """
+
+    precision = Precision.MOVES
+    work_per_element = 1
+    parameters = (3,)
+    by_position: bool = False
+
+    @property
+    def axis(self) -> int:
+        """The result's axis of positions."""
+        return 1 if self.by_position else 2
+
+    @staticmethod
+    def complaint(past_length: int) -> str:
+        return f"a row's {{}} earlier positions are out of range for a cache of {past_length}"
+
+    def dtypes(self, inputs: Types) -> tuple[DType, ...]:
+        if inputs[2].dtype != INT64:
+            raise ModelError(f"the counts must be int64, got {inputs[2].dtype}")
+        return (same_dtype(inputs[:2]),)
+
+    def shapes(self, inputs: Types) -> tuple[Shape, ...]:
+        past, new, held, length = inputs
+        for part in (past, new):
+            require_rank(part, 4, "a cache")
+        dims = [unify(new.shape[axis], past.shape[axis], "a cache's other sizes") for axis in (0, 1, 3)]
+        require_shape(held, (dims[0], 1), "the counts")
+        require_one_element(length, "the length")
+        dims.insert(self.axis, *requested_shape(length))
+        return (tuple(dims),)
+
+    def traffic(self, inputs: Types, outputs: Types) -> int:
+        return 2 * nominal_bytes(outputs)
+
+    def rows(self, batch: Batch) -> Rows:
+        return common_rows(batch.roles[:3]).apart_from([1, 2, 3], PLACES)
 
 
 @dataclass(frozen=True)

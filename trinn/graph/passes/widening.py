@@ -29,7 +29,6 @@ from trinn.graph.types import FLOAT32, DType, TensorType
 Fallback: TypeAlias = Callable[[Node], float]
 """A function that says how far down the list of backends a node would go: 0 for the first."""
 
-_MOVES = (ops.Alias, ops.View, ops.Concat, ops.Gather, ops.Pad)
 _TYPED = (ops.Loop, ops.Custom, ops.Random, ops.BitCast)
 """The ops whose meaning depends on their inputs' very types."""
 
@@ -117,10 +116,15 @@ def _around_layers(graph: Graph) -> set[Value]:
     return before | after
 
 
+def _moves(op: ops.Op) -> bool:
+    """Whether the op only copies its inputs' numbers."""
+    return op.precision in (ops.Precision.MOVES, ops.Precision.BRANCHES)
+
+
 def _is_layer(node: Node) -> bool:
     """Whether it sums floats that round, unlike a product with weights such as 1 and -2."""
     op = node.op
-    if kind_of(node.outputs[0].dtype) != "f" or isinstance(op, (ops.Map, *_MOVES, *_TYPED)):
+    if kind_of(node.outputs[0].dtype) != "f" or _moves(op) or isinstance(op, (ops.Map, *_TYPED)):
         return False
     if isinstance(op, ops.MatMul | ops.Conv) and node.inputs[1].is_constant:
         sample = node.inputs[1].type.array.flat[:_SAMPLE]
@@ -133,7 +137,7 @@ def _leading_to_jumps(graph: Graph, readers: Mapping[Value, Sequence[Node]]) -> 
     """The values that reach a function that is not continuous, through Maps and moves alone."""
     found: set[Value] = set()
     for node in reversed(nodes(graph)):
-        passes_on = isinstance(node.op, (ops.Map, *_MOVES)) and node.outputs[0] in found
+        passes_on = (_moves(node.op) or isinstance(node.op, ops.Map)) and node.outputs[0] in found
         if passes_on or (_jumps(node) and not _is_hinge(node, readers[node.outputs[0]])):
             found.update(node.inputs)
     return found
@@ -188,7 +192,7 @@ class _Versions:
         """If it `rounds`, its readers get a result that its own type can hold."""
         op, result = node.op, node.outputs[0]
         is_stored = self._computed.isdisjoint(node.inputs)
-        if isinstance(op, _TYPED) or (is_stored and isinstance(op, (ops.Measure, *_MOVES))):
+        if isinstance(op, _TYPED) or (is_stored and (_moves(op) or isinstance(op, ops.Measure))):
             self._stored.update(zip(node.outputs, _copy(node, op, self.stored, np.dtype), strict=True))
             if result.dtype in self._dtypes and self._keeps_moving_wide(node):
                 (self._wide[result],) = _copy(node, op, self.wide, self._widened)
@@ -208,7 +212,7 @@ class _Versions:
 
     def _rounded(self, x: Value, dtype: DType, node: Node) -> Value:
         """A move changes no digits, and an operator gives only integers that its type holds."""
-        if isinstance(node.op, _MOVES) or (isinstance(node.op, ops.Narrow) and kind_of(dtype) != "f"):
+        if _moves(node.op) or (isinstance(node.op, ops.Narrow) and kind_of(dtype) != "f"):
             return x
         return _cast(_cast(x, dtype, node), self._widened(dtype), node)
 

@@ -54,6 +54,22 @@ def movement_cases() -> Iterator[Case]:
     yield Case("concat-int64", ops.Concat(0), [integers(1, 2), Constant(integers(2**40))])
     yield Case("concat-bool", ops.Concat(1), [sample(3, 2, dtype=bool), sample(3, 5, dtype=bool)])
 
+    def appended(
+        name: str, past: Array, count: int, held: list[int], length: int, **options: Any
+    ) -> Iterator[Case]:
+        new = sample(*past.shape[:2], count, past.shape[3], dtype=past.dtype.type)
+        inputs = [past, new, integers(*held).reshape(-1, 1), np.array(length)]
+        yield Case(f"append-{name}", ops.Append(), inputs, **options)
+        yield Case(f"append-{name}-by-position", ops.Append(by_position=True), inputs, **options)
+
+    yield from appended("ragged", sample(4, 3, 6, 8), 2, [6, 0, 3, -1], 8)
+    yield from appended("cut", sample(2, 2, 9, 5), 3, [9, 4], 6)
+    yield from appended("long", sample(1, 2, 700, 64), 1, [699], 701)
+    yield from appended("no-past", sample(2, 1, 0, 4), 3, [0, 0], 3)
+    yield from appended("nothing-new", sample(1, 2, 3, 3, dtype=np.int8), 0, [2], 4)
+    for count in (4, 2**32 + 1):
+        yield from appended(f"bad-{count}", sample(2, 1, 3, 4), 1, [3, count], 5, fails=OUTSIDE)
+
     def padded(name: str, mode: PadMode, x: Array, widths: list[tuple[int, int]], **options: Any) -> Case:
         fill = Constant(np.array(3, x.dtype))
         return Case(f"pad-{name}", ops.Pad(mode), [x, np.array(widths, np.int64), fill], **options)

@@ -29,6 +29,29 @@ KERNEL gather(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), S
     y[offset_of(position, y_strides)] = value;
 }
 
+// The shape is [batch, heads, positions, depth], and `x` is the past. A bad count gives zeros.
+KERNEL append(Shape shape, INPUT(UNIT, x), Strides x_strides, OUTPUT(UNIT, y), Strides y_strides,
+              INPUT(UNIT, added), INPUT(long, counts), int past_length, int added_length, CHECK) {
+    if (get_global_id(0) >= shape.count) return;
+    SEEK(x);
+    SEEK(y);
+    SEEK(added);
+    SEEK(counts);
+    const Position position = locate(get_global_id(0), shape);
+    const int column = position.s0, place = position.s1, head = position.s2, row = position.s3;
+    const long held = max(counts[row], 0L);
+    UNIT value = 0;
+    if (held > past_length) {
+        complain(held, report, complaint);
+    } else if (place < held) {
+        value = x[offset_of(position, x_strides)];
+    } else if (place < held + added_length) {
+        const int sequence = row * shape.sizes[2].value + head;
+        value = added[(sequence * added_length + place - (int)held) * shape.sizes[0].value + column];
+    }
+    y[offset_of(position, y_strides)] = value;
+}
+
 HELPER UNIT repeat(global const uchar *element, int element_size) {
     union {
         UNIT unit;

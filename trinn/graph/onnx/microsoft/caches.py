@@ -7,16 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from trinn.errors import ModelError
-from trinn.graph import builder
-from trinn.graph.composites import checked_below, stacked, where_less
-from trinn.graph.ir import Value, as_value, constant, elementwise
+from trinn.graph import builder, ops
+from trinn.graph.composites import checked_below, stacked
+from trinn.graph.ir import Value, apply, as_value, constant, elementwise
 from trinn.graph.onnx.operators.common import choice
 from trinn.graph.ops.base import require_rank
 from trinn.graph.sizes import (
     Size,
-    along,
     as_vector,
-    filled,
     merge_from,
     merge_leading,
     positions,
@@ -66,7 +64,7 @@ class Cache:
     @classmethod
     def growing(cls, rows: Rows, past: Size, total: Size) -> Cache:
         capacity = size_from(builder.clip(as_value(total, INT64), past, None))
-        return cls(capacity, total, constant([[0]], INT64), checked_below(rows.cached, past + 1))
+        return cls(capacity, total, constant([[0]], INT64), rows.cached)
 
     @classmethod
     def sliding(cls, rows: Rows, past: Size, new: Size, window: int) -> Cache:
@@ -85,26 +83,18 @@ class Cache:
     def key_positions(self) -> Value:
         return self.first + positions(self.used)
 
-    def appended(self, past: Value, new: Value) -> Value:
-        """Each row's held keys or values, then its new ones, then zeros."""
-        batch, heads, count, depth = sizes_of(new)
-        joined = builder.concat([new, filled(0, new, batch, heads, 1, depth), past], 2)
-        places = positions(self.capacity)
-        from_new = builder.clip(places - self.held, None, count)
-        return _taken(joined, where_less(places, self.held, places + (count + 1), from_new))
+    def attended(self, past: Value, new: Value) -> Value:
+        """The keys or values in use, in the layout that attention reads."""
+        joined = apply(ops.Append(by_position=True), past, new, self.held, as_value(self.used, INT64))
+        return builder.move_axis(joined, 1, 2)
 
-    def attended(self, x: Value) -> Value:
-        """The keys or values in use. One copy lays them out as attention reads them."""
-        batch, heads, length, _ = sizes_of(x)
-        starts = reshaped(positions(batch * heads), batch, 1, heads) * length
-        indices = starts + along(positions(self.used), 1, 3)
-        return builder.move_axis(builder.gather(merge_leading(x, 3), indices), 1, 2)
-
-    def kept(self, x: Value) -> Value:
+    def kept(self, past: Value, new: Value) -> Value:
+        """The keys or values for the next step."""
+        joined = apply(ops.Append(), past, new, self.held, as_value(self.capacity, INT64))
         if self.present is None:
-            return x
+            return joined
         start, count = self.present
-        return _taken(x, builder.clip(start + positions(count), None, self.capacity - 1))
+        return _taken(joined, builder.clip(start + positions(count), None, self.capacity - 1))
 
     def columns(self, bias: Value) -> Value:
         """The columns of a bias [batch, heads, queries, positions] that belong to these keys."""

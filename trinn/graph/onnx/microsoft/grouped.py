@@ -113,13 +113,12 @@ def group_query_attention(
         cache = Cache.sliding(rows, size_of(past_k, 2), size_of(k, 2), local_window_size)
     else:
         cache = Cache.growing(rows, size_of(past_k, 2), total)
-    k, v = cache.appended(past_k, k), cache.appended(past_v, v)
     is_visible = _visible(rows, cache, causal, local_window_size)
     zero = constant(0, np.promote_types(q.dtype, FLOAT32))
     bias = hiding(is_visible, zero if attention_bias is None else cache.columns(widened(attention_bias)))
-    presents = [cache.kept(k), cache.kept(v)]
-    k, v = k_codec.decoded(k, q.dtype), v_codec.decoded(v, q.dtype)
-    k, v = cache.attended(k), cache.attended(v)
+    presents = [cache.kept(past_k, k), cache.kept(past_v, v)]
+    k = k_codec.decoded(cache.attended(past_k, k), q.dtype)
+    v = v_codec.decoded(cache.attended(past_v, v), q.dtype)
 
     if head_sink or smooth_softmax == 1:
         k, v, bias = _with_sink(q, k, v, bias, widened(head_sink) if head_sink else zero)
