@@ -177,3 +177,11 @@ def test_resizing_leaves_out_what_has_no_weight(bench, mode):
     node = built(lambda x: apply(resize, x, graph.constant(np.float32([2, 2]))), x)
     for result in (computed(bench, node, x), exact(node, x)):
         np.testing.assert_allclose(result[:, ::2, ::2], x, atol=1e-6)
+
+
+@pytest.mark.parametrize(("x", "weights"), [([0], [np.inf, np.nan]), ([np.inf, np.nan], [0])])
+def test_a_lone_zero_makes_nan_in_a_convolution(bench, x, weights):
+    x, weights = np.float32(x).reshape(1, -1, 1), np.float32(weights).reshape(-1, 1, 1)
+    node = built(partial(graph.conv, weights=weights), x)
+    assert np.isnan(computed(bench, node, x)).all()
+    assert np.isnan(exact(node, x)).all()

@@ -40,7 +40,7 @@ def convolve(op: Conv | ConvTranspose, axes: Sequence[Axis], x: Array, weights: 
     grouped = weights.reshape(op.groups, outputs // op.groups, *weights.shape[1:])
     for tap, source, target in _taps(axes, transposed=isinstance(op, ConvTranspose)):
         patch, matrices = x[source], np.moveaxis(grouped, (0, 1), (-3, -2))[tap]
-        if op.groups == 1:
+        if op.groups == 1 and depth > 1:  # where a side is one number, BLAS takes 0 times NaN for 0
             result[target] += np.tensordot(patch, matrices[0], (-1, -1))
         else:
             patch = patch.reshape(*patch.shape[:-1], op.groups, depth)
