@@ -15,7 +15,6 @@ from trinn.graph.ops.base import (
     Types,
     nominal_bytes,
     object_array,
-    requested_shape,
     require_one_element,
     require_rank,
     require_shape,
@@ -88,10 +87,15 @@ class Append(Op):
         past, new, held, length = inputs
         for part in (past, new):
             require_rank(part, 4, "a cache")
+        require_rank(held, 2, "the counts")
         dims = [unify(new.shape[axis], past.shape[axis], "a cache's other sizes") for axis in (0, 1, 3)]
-        require_shape(held, (dims[0], 1), "the counts")
+        require_shape(held, (held.shape[0], 1), "the counts")
+        unify(held.shape[0], dims[0], "the batch sizes")
         require_one_element(length, "the length")
-        dims.insert(self.axis, *requested_shape(length))
+        (size,) = length.elements()
+        if isinstance(size, int) and size < 0:
+            raise ModelError(f"a cache's length cannot be negative, got {size}")
+        dims.insert(self.axis, unknown() if size is None else size)
         return (tuple(dims),)
 
     def traffic(self, inputs: Types, outputs: Types) -> int:

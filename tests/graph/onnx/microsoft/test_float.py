@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
+import trinn
 from tests import decoders
 from tests.graph.onnx.microsoft.float_cases import CASES, Case, Stored, drawn, ints, stored
 from tests.graph.onnx.models import load, run, run_peer, single
@@ -138,6 +139,36 @@ def test_lengths_that_do_not_fit_the_cache_fail_the_request(cpu_runtime, last, t
         pytest.raises(Error, match="GroupQueryAttention"),
     ):
         model.run(case.feeds | {"x5": ints(last), "x6": ints(total)})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x5": ints([5, 7]), "x6": ints(8)}, "7 earlier positions are out of range for a cache of"),
+        ({"x6": ints(-1)}, "length cannot be negative, got -1"),
+    ],
+)
+def test_a_length_that_does_not_fit_is_named(cpu_runtime, changes, message):
+    case = CASES["grouped-token-plain"]
+    with cpu_runtime.load(case.model(dynamic=True)) as model, pytest.raises(Error, match=message):
+        model.run(case.feeds | changes)
+
+
+async def test_a_decoders_steps_can_be_batched():
+    def step(seed, length):
+        random = np.random.default_rng(seed)
+        pasts = {info.name: random.standard_normal((1, 2, 6, 16), np.float32) for info in alone.inputs[2:]}
+        mask = (np.arange(7) < length).astype(np.int64)[None]
+        return {"input_ids": np.array([[seed]]), "attention_mask": mask, **pasts}
+
+    async with trinn.open_runtime(backends=["cpu"]) as runtime:
+        alone = await runtime.load(decoders.grouped())
+        batched = await runtime.load(decoders.grouped(), batch=trinn.Batch(max_size=3, max_wait=1e6))
+        steps = [step(1, 7), step(2, 1), step(3, 4)]
+        for feeds, outputs in zip(steps, await batched.run_all(steps), strict=True):
+            for name, expected in (await alone.run(feeds)).items():
+                np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
+        assert batched.statistics().mean_batch_size == 3
 
 
 def test_a_decoders_layers_share_one_mask():

@@ -173,7 +173,7 @@ def convolve(arguments: int, tile: int, scratch: int) -> int:
     for tap in range(taps):
         offsets[tap] = tap * depth
     _fill_table(job, row, rows, channel, table, pointer(scratch + _PATCHES_START, FLOATS))
-    if job.skips_padding and rows <= ROWS:  # so few rows wait for their weights
+    if job.skips_padding and rows <= ROWS:  # with this few rows, reading the weights sets the pace
         taps = _drop_padding(table, offsets, taps, rows, job.zeros)
     product = Product(
         table, offsets, taps, depth, weights, panel_size, job.output, row, 1, rows, column, columns
@@ -264,7 +264,8 @@ class Convolution(CpuKernel[Filter]):
         self._multiply, self._multiply_row = multiply.address, multiply_row.address
         skips_zeros = not self._is_transposed and may_skip_zeros(node, self._channels, self._columns)
         self._multiply_sparse = multiply_sparse.address if skips_zeros else 0
-        self._skips_padding = weights.is_constant and self._taps > 1 and is_finite(self.packed[1])
+        may_skip_taps = not self._is_transposed and self._taps > 1 and weights.is_constant
+        self._skips_padding = may_skip_taps and (skips_zeros or is_finite(self.packed[1]))
         self.variant = skips_zeros, self._skips_padding, self._epilogue.flushes
 
     def workspace(self, inputs: ops.Types, outputs: ops.Types) -> int:
