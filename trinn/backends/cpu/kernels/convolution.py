@@ -264,7 +264,8 @@ class Convolution(CpuKernel[Filter]):
         self._multiply, self._multiply_row = multiply.address, multiply_row.address
         skips_zeros = not self._is_transposed and may_skip_zeros(node, self._channels, self._columns)
         self._multiply_sparse = multiply_sparse.address if skips_zeros else 0
-        may_skip_taps = not self._is_transposed and self._taps > 1 and weights.is_constant
+        is_padded = isinstance(op.padding, str) or any(map(any, op.padding))
+        may_skip_taps = is_padded and not self._is_transposed and self._taps > 1 and weights.is_constant
         self._skips_padding = may_skip_taps and (skips_zeros or is_finite(self.packed[1]))
         self.variant = skips_zeros, self._skips_padding, self._epilogue.flushes
 
