@@ -100,6 +100,7 @@ class Account:
         return next(suitable, None)
 
     def _may_take(self, binding: Binding, arena: Arena) -> bool:
+        """The first test is only a shortcut, which spares a short request a percent of its time."""
         return arena.nbytes <= ALWAYS_SMALL or arena.nbytes <= self.patience * _most_bytes(binding)
 
     def pooled(self) -> Iterator[tuple[Backend, Buffer]]:
